@@ -1,0 +1,97 @@
+"""Augmentation by batch: one random plan, carried out by OpenCV on the CPU or by torch on a GPU."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reid_nas.config.schema import AugmentConfig
+from reid_nas.data.images import IMAGENET_MEAN, IMAGENET_STD, Size, normalise, resize
+
+_FILL = tuple(round(255 * level) for level in IMAGENET_MEAN)
+_LUMA = np.array([0.299, 0.587, 0.114])
+
+
+class Plan(NamedTuple):
+    shift: np.ndarray
+    """[N, 2] rows and columns to move by; the edge is repeated."""
+    flip: np.ndarray
+    """[N]"""
+    colour: np.ndarray
+    """[N, 3, 4] an affine map of RGB."""
+    erase: np.ndarray
+    """[N, 4] top, bottom, left and right of a box to blank; it may be empty."""
+
+    def take(self, rows: slice) -> "Plan":
+        return Plan(*(field[rows] for field in self))
+
+
+def draw_plan(config: AugmentConfig, count: int, size: Size, rng: np.random.Generator) -> Plan:
+    sides = np.array(size)
+    reach = np.round(sides * config.shift).astype(int)
+    shift = rng.integers(-reach, reach + 1, (count, 2))
+    flip = rng.random(count) < config.flip
+
+    # Random erasing (Zhong et al., 2020).
+    area = rng.uniform(0.02, 0.3, (count, 1)) * sides.prod()
+    aspect = np.exp(rng.uniform(-1.2, 1.2, (count, 1)) * [1, -1])
+    extent = np.minimum(np.sqrt(area * aspect).astype(int), sides) * (rng.random((count, 1)) < config.erase)
+    corner = rng.integers(0, sides - extent + 1)
+    erase = np.stack([corner, corner + extent], axis=2).reshape(count, 4)
+    return Plan(shift, flip, _draw_colour(config, count, rng), erase)
+
+
+def _draw_colour(config: AugmentConfig, count: int, rng: np.random.Generator) -> np.ndarray:
+    def factor(strength: float, channels: int = 1) -> np.ndarray:
+        return 1 + rng.uniform(-strength, strength, (count, channels, 1))
+
+    saturation, contrast = factor(config.saturation), factor(config.contrast)
+    linear = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
+    offset = (1 - contrast) * np.array(_FILL)[:, None]
+    gain = factor(config.brightness) * factor(config.tint, channels=3)
+    return (gain * np.concatenate([linear, offset], axis=2)).astype(np.float32)
+
+
+def apply_with_opencv(images: np.ndarray, rows: np.ndarray, plan: Plan, size: Size) -> Tensor:
+    height, width = images.shape[1:3]
+    batch = np.empty((len(rows), height, width, 3), np.uint8)
+    recolour = (plan.colour != np.eye(3, 4)).any()
+    steps = zip(batch, rows, plan.shift.tolist(), plan.flip, plan.colour, plan.erase.tolist(), strict=True)
+    for out, row, (down, right), flip, colour, (top, bottom, left, end) in steps:
+        margins = max(down, 0), max(-down, 0), max(right, 0), max(-right, 0)
+        kept = images[row, margins[1] : height - margins[0], margins[3] : width - margins[2]]
+        cv2.copyMakeBorder(kept, *margins, cv2.BORDER_REPLICATE, dst=out)
+        if flip:
+            cv2.flip(out, 1, dst=out)
+        if recolour:
+            out[:] = cv2.transform(out, colour)
+        if bottom > top and end > left:
+            cv2.rectangle(out, (left, top), (end - 1, bottom - 1), _FILL, cv2.FILLED)
+    return normalise(batch if size == (height, width) else np.stack([resize(out, size) for out in batch]))
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory on CUDA, so that the host does not wait for the copy."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def apply_with_torch(images: np.ndarray, rows: np.ndarray, plan: Plan, size: Size, device: torch.device) -> Tensor:
+    batch = to_device(images[rows], device)
+    shift, flip, colour, erase = (to_device(field, device) for field in plan)
+    fill, mean, std = to_device(np.array([_FILL, IMAGENET_MEAN, IMAGENET_STD], np.float32), device)
+    count, height, width, _ = batch.shape
+    n, y, x = (torch.arange(side, device=device) for side in (count, height, width))
+
+    from_y = (y - shift[:, :1]).clamp(0, height - 1)
+    from_x = (torch.where(flip[:, None], width - 1 - x, x) - shift[:, 1:]).clamp(0, width - 1)
+    pixels = batch[n[:, None, None], from_y[:, :, None], from_x[:, None, :]].float()
+    pixels = torch.einsum("nhwc,ndc->nhwd", pixels, colour[:, :, :3]) + colour[:, None, None, :, 3]
+    in_rows, in_columns = (y >= erase[:, :1]) & (y < erase[:, 1:2]), (x >= erase[:, 2:3]) & (x < erase[:, 3:])
+    erased = (in_rows[:, :, None] & in_columns[:, None, :])[..., None]
+    pixels = torch.where(erased, fill, pixels.round().clamp(0, 255))
+    result = ((pixels / 255 - mean) / std).contiguous().permute(0, 3, 1, 2)
+    return result if size == (height, width) else F.interpolate(result, size, mode="bilinear")

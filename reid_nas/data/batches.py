@@ -1,0 +1,83 @@
+"""Identity-balanced batches. A batch is a function of the seed and the step, so there is no state to save."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from reid_nas.config.schema import AugmentConfig
+from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan, to_device
+from reid_nas.data.store import TrainingSet
+
+
+class IdentitySampler:
+    """Batches of groups, each of `instances` images of one person; with 1, a plain shuffle."""
+
+    def __init__(self, pids: np.ndarray, batch_size: int, instances: int, ranks: int, seed: Sequence[int]):
+        self._people = np.split(np.argsort(pids, kind="stable"), np.cumsum(np.bincount(pids))[:-1])
+        self._seed, self._ranks = seed, ranks
+        # BatchNorm needs two images on each rank, and the triplet loss two people.
+        self.per_rank = max(2, min(batch_size, len(pids)) // ranks)
+        self._instances = min(instances, self.per_rank // 2)
+        self._groups = [max(1, round(len(images) / self._instances)) for images in self._people]
+        self._groups_per_batch = ranks * math.ceil(self.per_rank / self._instances)
+        self.steps_per_epoch = max(1, round(sum(self._groups) / self._groups_per_batch))
+        self._epoch, self._batches = -1, np.empty(0, int)
+
+    def batch(self, step: int) -> np.ndarray:
+        """Positions in `pids`: each rank's share in turn."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._batches = epoch, self._plan(np.random.default_rng([*self._seed, 0, epoch]))
+        return self._batches[position].reshape(self._ranks, -1)[:, : self.per_rank].ravel()
+
+    def _plan(self, rng: np.random.Generator) -> np.ndarray:
+        groups, times = [], []
+        for images, count in zip(self._people, self._groups, strict=True):
+            groups.append(np.resize(rng.permutation(images), (count, self._instances)))
+            # Spreading a person's groups evenly over the epoch keeps them out of each other's batch.
+            times.append((np.arange(count) + rng.random()) / count)
+        ordered = np.concatenate(groups)[np.argsort(np.concatenate(times))]
+        return rng.permutation(
+            np.resize(ordered, (self.steps_per_epoch, self._groups_per_batch * self._instances))
+        )
+
+
+class Batches:
+    """This rank's share of each augmented batch, on the device, under torchreid's keys."""
+
+    def __init__(
+        self,
+        data: TrainingSet,
+        augment: AugmentConfig,
+        *,
+        batch_size: int,
+        instances: int,
+        seed: Sequence[int],
+        device: torch.device,
+        rank: int = 0,
+        ranks: int = 1,
+    ):
+        self.data, self._augment, self._seed, self._device = data, augment, seed, device
+        self._sampler = IdentitySampler(data.pids, batch_size, instances, ranks, seed)
+        self._share = slice(rank * self._sampler.per_rank, (rank + 1) * self._sampler.per_rank)
+
+    def __len__(self) -> int:
+        return self._sampler.steps_per_epoch
+
+    def at(self, step: int, scale: float = 1.0) -> dict[str, Any]:
+        """The batch of this step, at `scale` times the stored resolution."""
+        chosen, data = self._sampler.batch(step), self.data
+        plan = draw_plan(self._augment, len(chosen), data.size, np.random.default_rng([*self._seed, 1, step]))
+        chosen, plan = chosen[self._share], plan.take(self._share)
+        # Whole multiples of the networks' total stride.
+        height, width = (min(side, 16 * max(2, round(side * scale / 16))) for side in data.size)
+        size = data.size if scale == 1 else (height, width)
+        if self._device.type == "cpu":
+            images = apply_with_opencv(data.images, data.rows[chosen], plan, size)
+        else:
+            images = apply_with_torch(data.images, data.rows[chosen], plan, size, self._device)
+        pids, camids = (to_device(labels[chosen], self._device) for labels in (data.pids, data.camids))
+        return {"img": images, "pid": pids, "camid": camids}

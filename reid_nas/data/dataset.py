@@ -1,0 +1,93 @@
+"""A dataset as an index of files. Nothing here opens an image."""
+
+import os
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+SPLITS = ("train", "query", "gallery")
+
+
+class Crop(NamedTuple):
+    path: str
+    pid: str
+    camid: str
+    """Empty where the camera is not known."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    root: Path
+    layout: str
+    train: Sequence[Crop]
+    query: Sequence[Crop]
+    gallery: Sequence[Crop]
+    junk: int = 0
+    distractors: int = 0
+    official_counts: tuple[int, int, int] | None = None
+    needs_split: bool = False
+    """The source has no split of its own; until one is drawn, every crop stands in `train`."""
+    same_camera: bool = False
+    """Whether a match from the query's own camera counts."""
+    generated: bool = False
+    notes: tuple[str, ...] = ()
+
+    def splits(self) -> dict[str, Sequence[Crop]]:
+        return {name: getattr(self, name) for name in SPLITS}
+
+
+class Labels(NamedTuple):
+    """Integer codes for scoring. A gallery item with the query's identity and camera is left out."""
+
+    query_pids: np.ndarray
+    query_camids: np.ndarray
+    gallery_pids: np.ndarray
+    gallery_camids: np.ndarray
+
+    def matched(self) -> np.ndarray:
+        """For each query, whether the gallery shows that person from another camera."""
+        cameras: dict[int, set[int]] = {}
+        for pid, camid in zip(self.gallery_pids.tolist(), self.gallery_camids.tolist(), strict=True):
+            cameras.setdefault(pid, set()).add(camid)
+        queries = zip(self.query_pids.tolist(), self.query_camids.tolist(), strict=True)
+        return np.array([any(c != camid for c in cameras.get(pid, ())) for pid, camid in queries], bool)
+
+    def why_no_match(self) -> str | None:
+        """The reason and the remedy, if not one query can be scored."""
+        if self.matched().any():
+            return None
+        if not np.isin(self.query_pids, self.gallery_pids).any():
+            return "no query has a match, since the queries and the gallery share no identity. Check the labels."
+        return (
+            "no query has a match from another camera: each person was seen by only one camera. "
+            "Add data.same_camera=true to count matches from the query's own camera."
+        )
+
+
+def encode(values: Iterable[Hashable]) -> np.ndarray:
+    """Number the distinct values from 0, in order of first appearance."""
+    codes: dict[Hashable, int] = {}
+    return np.array([codes.setdefault(value, len(codes)) for value in values], np.int64)
+
+
+def labels_of(query: Sequence[Crop], gallery: Sequence[Crop], same_camera: bool) -> Labels:
+    crops, n = [*query, *gallery], len(query)
+    pids = encode(crop.pid for crop in crops)
+    # With each file as a camera of its own, only the query itself is left out.
+    camids = encode(crop.path if same_camera or not crop.camid else (crop.camid,) for crop in crops)
+    return Labels(pids[:n], camids[:n], pids[n:], camids[n:])
+
+
+def in_order(crops: Iterable[Crop]) -> list[Crop]:
+    """An order that does not depend on letter case, zero padding or the file system."""
+    return sorted(
+        crops, key=lambda c: (len(c.pid), c.pid, len(c.camid), c.camid, os.path.basename(c.path).lower(), c)
+    )
+
+
+def identities(crops: Iterable[Crop]) -> set[str]:
+    return {crop.pid for crop in crops}

@@ -1,0 +1,116 @@
+"""Drawn pedestrians for the demo and the tests, saved in Market-1501's layout.
+
+People differ in clothing, of few enough colours that many share each one. Pose, background and
+occlusion change with every image, and light and sharpness with the camera, so raw colour
+statistics say more about the camera than about the person.
+"""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from filelock import FileLock
+
+from reid_nas.data.layouts import GENERATED_MARK
+from reid_nas.files import cache_folder
+
+_HEIGHT, _WIDTH = 128, 64
+_CLOTHES = (
+    *((40, 40, 45), (225, 225, 225), (130, 130, 130), (45, 45, 190), (170, 80, 40)),
+    *((60, 150, 60), (50, 200, 215), (150, 70, 150), (50, 90, 140), (200, 190, 90)),
+)
+_SKIN = ((150, 180, 225), (110, 145, 195), (70, 95, 140))
+_HAIR = ((25, 25, 30), (40, 70, 110), (110, 180, 205), (180, 180, 180))
+Colour = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Person:
+    top: Colour
+    trim: Colour
+    bottom: Colour
+    shoes: Colour
+    bag: Colour | None
+    skin: Colour
+    hair: Colour
+    pattern: int
+    shorts: bool
+    build: int
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator) -> "_Person":
+        top, trim, bottom, shoes, bag = (_CLOTHES[i] for i in rng.integers(len(_CLOTHES), size=5))
+        skin, hair = _SKIN[rng.integers(len(_SKIN))], _HAIR[rng.integers(len(_HAIR))]
+        pattern, shorts, build = int(rng.integers(4)), rng.random() < 0.35, int(rng.integers(10, 15))
+        return cls(top, trim, bottom, shoes, bag if rng.random() < 0.4 else None, skin, hair, pattern, shorts, build)
+
+
+def _box(image: np.ndarray, rng: np.random.Generator, top: int) -> None:
+    x, y = int(rng.integers(-20, _WIDTH)), int(rng.integers(top, _HEIGHT))
+    far = (x + int(rng.integers(15, 45)), y + int(rng.integers(15, 60)))
+    cv2.rectangle(image, (x, y), far, rng.integers(30, 226, 3).tolist(), cv2.FILLED)
+
+
+def _figure(image: np.ndarray, person: _Person, rng: np.random.Generator) -> None:
+    x, y = _WIDTH // 2 + int(rng.integers(-7, 8)), int(rng.integers(-5, 6))
+    half, stride = round(person.build * rng.uniform(0.8, 1.1)), int(rng.integers(0, 11))
+    for side in (-1, 1):
+        hip, knee, foot = ((x + side * (5 + stride * part // 2), y + 68 + 24 * part) for part in range(3))
+        cv2.line(image, knee, foot, person.skin if person.shorts else person.bottom, 8)
+        cv2.line(image, hip, knee, person.bottom, 10)
+        cv2.ellipse(image, (foot[0], foot[1] + 3), (7, 4), 0, 0, 360, person.shoes, cv2.FILLED)
+        hand = (x + side * (half + int(rng.integers(1, 9))), y + 64)
+        cv2.line(image, (x + side * half, y + 30), hand, person.top, 6)
+        cv2.circle(image, hand, 3, person.skin, cv2.FILLED)
+    cv2.rectangle(image, (x - half, y + 26), (x + half, y + 66), person.top, cv2.FILLED)
+    if person.pattern == 1:
+        for row in range(y + 32, y + 64, 12):
+            cv2.line(image, (x - half + 2, row), (x + half - 2, row), person.trim, 4)
+    elif person.pattern == 2:
+        cv2.line(image, (x, y + 29), (x, y + 63), person.trim, 7)
+    elif person.pattern == 3:
+        cv2.circle(image, (x, y + 43), 7, person.trim, cv2.FILLED)
+    if person.bag:
+        centre = (x + int(rng.choice([-1, 1])) * (half + 3), y + 58)
+        cv2.ellipse(image, centre, (6, 10), 0, 0, 360, person.bag, cv2.FILLED)
+    cv2.circle(image, (x, y + 16), 8, person.skin, cv2.FILLED)
+    cv2.ellipse(image, (x, y + 14), (9, 8), 0, 180, 360, person.hair, cv2.FILLED)
+
+
+def _photograph(person: _Person, camera: int, rng: np.random.Generator) -> np.ndarray:
+    look = np.random.default_rng(camera)
+    image = np.full((_HEIGHT, _WIDTH, 3), look.integers(60, 200, 3), np.uint8)
+    for _ in range(5):
+        _box(image, rng, top=-30)
+    _figure(image, person, rng)
+    if rng.random() < 0.25:
+        _box(image, rng, top=_HEIGHT // 2)
+    light = look.uniform(0.8, 1.15, 3) * look.uniform(0.7, 1.1) * rng.uniform(0.85, 1.15)
+    blurred = cv2.GaussianBlur(image, (0, 0), look.uniform(0.5, 1.5))
+    return np.clip(blurred * light + rng.normal(0, 5, (_HEIGHT, _WIDTH, 1)), 0, 255).astype(np.uint8)
+
+
+def generate(root: Path, train: int, test: int, cameras: int = 4, shots: int = 3, seed: int = 0) -> None:
+    """Write `shots` images from each camera of `train` + `test` people."""
+    rng = np.random.default_rng(seed)
+    for folder in ("bounding_box_train", "query", "bounding_box_test"):
+        (root / folder).mkdir(parents=True)
+    for pid in range(1, train + test + 1):
+        person = _Person.draw(rng)
+        for camera in range(1, cameras + 1):
+            for shot in range(shots):
+                folder = "bounding_box_train" if pid <= train else "bounding_box_test" if shot else "query"
+                encoded = cv2.imencode(".jpg", _photograph(person, camera, rng))[1]
+                (root / folder / f"{pid:04d}_c{camera}s1_{shot:06d}_00.jpg").write_bytes(encoded.tobytes())
+    (root / GENERATED_MARK).write_text("These pedestrians were drawn by reid-nas. None is a real person.\n")
+
+
+def demo_dataset() -> Path:
+    root = cache_folder("demo-1") / "generated"
+    with FileLock(root.with_name("lock")):
+        if not (root / GENERATED_MARK).exists():
+            shutil.rmtree(root, ignore_errors=True)
+            generate(root, train=250, test=100)
+    return root

@@ -1,0 +1,125 @@
+"""Finding and decoding image files."""
+
+import io
+import os
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from reid_nas.errors import InputError
+
+MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 500_000_000
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+# HEIC cannot be decoded. It is listed so that it is reported rather than passed over.
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
+)
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+Size = tuple[int, int]
+"""Height, then width."""
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """A folder's contents by name, without what operating systems and notebooks leave there."""
+    try:
+        with os.scandir(folder) as listing:
+            found = [e for e in listing if not e.name.startswith(".") and e.name.lower() not in _LITTER]
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
+    return sorted(found, key=lambda entry: entry.name)
+
+
+def find_images(folder: Path | str, _ancestors: frozenset[str] = frozenset()) -> list[str]:
+    """Every image below `folder`, following links but not their loops."""
+    real = os.path.realpath(folder)
+    if any(Path(ancestor).is_relative_to(real) for ancestor in _ancestors):
+        return []
+    found = []
+    for entry in entries(folder):
+        if os.path.isdir(entry):
+            found += find_images(entry.path, _ancestors | {real})
+        elif is_image_name(entry.name):
+            found.append(entry.path)
+    return found
+
+
+def read_bytes(path: str) -> bytes:
+    try:
+        if not os.path.isfile(path):
+            raise InputError(f"{path}: no such file")
+        if os.path.getsize(path) > MAX_FILE_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes")
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_image(path: str) -> np.ndarray:
+    """Decode to upright 8-bit RGB [H, W, 3]."""
+    raw = read_bytes(path)
+    try:
+        # Pillow reads only the header here, so the size is known before anything is allocated.
+        header = Image.open(io.BytesIO(raw), formats=_supported_formats())
+        if header.width * header.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image = cv2.imdecode(np.frombuffer(raw, np.uint8), cv2.IMREAD_COLOR)
+        # OpenCV builds differ on GIF and AVIF, and premultiply a TIFF's alpha.
+        if image is None or (header.format == "TIFF" and header.has_transparency_data):
+            return np.array(ImageOps.exif_transpose(header).convert("RGB"))
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise InputError(f"{path}: more than the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception:  # decoders raise many kinds of error on damaged files
+        raise InputError(f"{path}: not a readable image") from None
+    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+
+
+@cache
+def _supported_formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def resize(image: np.ndarray, size: Size) -> np.ndarray:
+    return image if image.shape[:2] == size else cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T], chunk: int = 128) -> Iterator[R]:
+    """`map` on torch's thread count, since OpenCV releases the GIL, with few results waiting at once."""
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(items), chunk * threads):
+            chunks = [items[i : i + chunk] for i in range(start, start + chunk * threads, chunk)]
+            for results in list(pool.map(lambda part: [function(item) for item in part], chunks)):
+                yield from results
+
+
+_LEVELS = (np.arange(256, dtype=np.float32)[:, None] / 255 - np.float32(IMAGENET_MEAN)) / np.float32(
+    IMAGENET_STD
+)
+
+
+def normalise(images: np.ndarray) -> torch.Tensor:
+    """uint8 RGB [N, H, W, 3] to the network's input: float32 [N, 3, H, W], channels-last in memory."""
+    rows = np.ascontiguousarray(images).reshape(-1, *images.shape[2:])
+    return torch.from_numpy(cv2.LUT(rows, _LEVELS[None]).reshape(images.shape)).permute(0, 3, 1, 2)

@@ -1,0 +1,31 @@
+"""The three ways a job ends early. The command line maps them to exit statuses."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The input is at fault. The message names the file or key, and the remedy."""
+
+
+class RunError(RuntimeError):
+    """The input looked fine, but the work failed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGINT or SIGTERM stopped the job; the same call continues it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: its nearest neighbour, or else every option."""
+    options = sorted(known)
+    nearest = get_close_matches(word[:100], options, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {', '.join(options)}."
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

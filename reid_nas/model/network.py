@@ -1,0 +1,139 @@
+"""One class builds both a supernet and the network derived from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from reid_nas.arch import CELL_CHOICES, STEM_CHOICE, Architecture, HeadSpec, StageSpec, StemSpec, cell_name
+from reid_nas.layers.switch import Routing
+from reid_nas.model.backbone import backbone_pieces
+from reid_nas.model.cell import Cell, Gate, NormChoice
+from reid_nas.model.choices import Choices, gumbel_noise
+from reid_nas.model.parts import activated, conv
+
+Routes = dict[str, Routing]
+
+
+@dataclass
+class Output:
+    """What a network returns in training. In evaluation it returns the features alone."""
+
+    logits: Tensor
+    features: Tensor
+    routes: Routes
+
+
+class Stem(nn.Module):
+    def __init__(self, spec: StemSpec):
+        super().__init__()
+        self.spec = spec
+        patches = spec.kind == "patch"
+        self.conv = nn.Conv2d(3, spec.channels, 4, 4, bias=False) if patches else conv(3, spec.channels, 7, 2)
+        self.norm = NormChoice(spec.norm, spec.channels)
+        self.pool = nn.Identity() if patches else nn.MaxPool2d(3, 2, 1)
+
+    def forward(self, x: Tensor, gate: Gate) -> Tensor:
+        # ReLU commutes with the max-pool, and has a quarter of the work after it.
+        return self.pool(self.norm(self.conv(x), gate)).relu_()
+
+
+class Stage(nn.Module):
+    def __init__(self, spec: StageSpec, inputs: int, backbone: nn.Module | None):
+        super().__init__()
+        self.entry: nn.Module = nn.Identity()
+        if backbone is not None:
+            self.entry, inputs = backbone, spec.channels
+        elif spec.entry == "conv":
+            self.entry, inputs = activated(conv(inputs, spec.channels, 3, spec.stride)), spec.channels
+        elif spec.entry == "pool":
+            self.entry = nn.Sequential(activated(conv(inputs, inputs)), nn.AvgPool2d(spec.stride))
+        self.cells = nn.ModuleList(
+            Cell(cell, spec.channels if number else inputs, spec.channels, adapter=backbone is not None)
+            for number, cell in enumerate(spec.cells)
+        )
+
+
+class Head(nn.Module):
+    def __init__(self, spec: HeadSpec, inputs: int):
+        super().__init__()
+        self.spec = spec
+        self.mix = activated(conv(inputs, spec.channels)) if spec.channels else nn.Identity()
+        pooled = (spec.channels or inputs) * spec.stripes
+        self.dim = spec.features or pooled
+        self.project = nn.Linear(pooled, self.dim, bias=False) if spec.features else nn.Identity()
+        self.neck = nn.BatchNorm1d(self.dim, affine=spec.relu)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps, dtype = self.mix(maps), self.neck.running_mean.dtype  # type: ignore[union-attr]
+        stripes = maps.tensor_split(self.spec.stripes, dim=2) if self.spec.stripes > 1 else [maps]
+        pooled = torch.cat([stripe.mean((2, 3), dtype=dtype) for stripe in stripes], dim=1)
+        features = self.neck(self.project(pooled).to(dtype))
+        return F.relu(features) if self.spec.relu else features
+
+
+class Network(nn.Module):
+    """With `num_classes=0` there is no classifier, and the network only embeds."""
+
+    def __init__(self, arch: Architecture, num_classes: int = 0, *, sampled: bool = False, weights: str = "none"):
+        super().__init__()
+        self.arch, self.num_classes = arch, num_classes
+        self.recompute = False
+        """Keep only each cell's input for the backward pass."""
+        pieces = backbone_pieces(arch, weights) if arch.stem.backbone else None
+        self.stem = pieces[0] if pieces else Stem(arch.stem)
+        widths = [arch.stem.channels, *(stage.channels for stage in arch.stages)]
+        self.stages = nn.ModuleList(
+            Stage(spec, widths[number], pieces[number + 1] if pieces else None)
+            for number, spec in enumerate(arch.stages)
+        )
+        self.head = Head(arch.head, widths[-1])
+        self.classifier = nn.Linear(self.head.dim, num_classes, bias=False) if num_classes else None
+        self.choices = Choices(arch.choices(), sampled) if arch.choices() else None
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def cells(self) -> dict[str, Cell]:
+        return {
+            cell_name(s, c): cell
+            for s, stage in enumerate(self.stages)
+            for c, cell in enumerate(stage.get_submodule("cells").children())
+            if isinstance(cell, Cell)
+        }
+
+    def forward(self, images: Tensor, lmda: float = 1.0, noise: Tensor | None = None) -> Output | Tensor:
+        """In training, the Gumbel noise is drawn here unless it is given. Evaluation has none."""
+        gates: Mapping[str, Gate] = {}
+        if self.choices is not None:
+            if noise is None and self.training:
+                noise = gumbel_noise(len(self.choices.logits))
+            gates = self.choices.gates(lmda, noise)
+        maps, routes = self.feature_maps(images, gates)
+        features = self.head(maps)
+        if not self.training or self.classifier is None:
+            return features
+        return Output(self.classifier(features), features, routes)
+
+    def feature_maps(self, images: Tensor, gates: Mapping[str, Gate]) -> tuple[Tensor, Routes]:
+        if not torch.compiler.is_exporting():
+            images = images.contiguous(memory_format=torch.channels_last)
+        if isinstance(self.stem, Stem):
+            x = self.stem(images, gates.get(STEM_CHOICE, self.arch.stem.norm[0]))
+        else:
+            x = self.stem(images)
+        routes = {}
+        for s, stage in enumerate(self.stages):
+            assert isinstance(stage, Stage)
+            x = stage.entry(x)
+            for c, cell in enumerate(stage.cells):
+                name = cell_name(s, c)
+                own = {part: gates[f"{name}.{part}"] for part in CELL_CHOICES if f"{name}.{part}" in gates}
+                if self.recompute and self.training:
+                    x, routing = checkpoint(cell, x, own, use_reentrant=False)
+                else:
+                    x, routing = cell(x, own)
+                if routing is not None:
+                    routes[name] = routing
+        return x, routes

@@ -1,0 +1,91 @@
+"""Distances between features, a few rows at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reid_nas.errors import InputError
+
+Metric = Literal["cosine", "euclidean"]
+Rows = Iterator[np.ndarray]
+"""Consecutive blocks of rows of a query-by-gallery matrix. A block is valid until the next is drawn."""
+CPU = torch.device("cpu")
+_VALUES_PER_BLOCK = 2**24
+
+
+def block_rows(columns: int) -> int:
+    return min(1024, max(64, _VALUES_PER_BLOCK // max(columns, 1)))
+
+
+def _largest_magnitude(features: np.ndarray, name: str) -> float:
+    if features.ndim != 2 or 0 in features.shape or features.dtype.kind not in "fiu":
+        raise InputError(f"The {name} features must be numbers of shape [images, dimensions], not {features.shape}.")
+    low, high = float(features.min()), float(features.max())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        row = int(np.argmin(np.isfinite(features).all(1)))
+        raise InputError(f"The {name} features are not finite (NaN or infinity), first in row {row}. Embed again.")
+    return max(-low, high)
+
+
+def prepare(query: np.ndarray, gallery: np.ndarray, metric: Metric) -> Tensor:
+    """Queries, then gallery, as float32 in a range where products are accurate."""
+    if metric not in ("cosine", "euclidean"):
+        raise InputError(f"Unknown metric '{metric}'. Use cosine or euclidean.")
+    largest = max(_largest_magnitude(query, "query"), _largest_magnitude(gallery, "gallery"))
+    if query.shape[1] != gallery.shape[1]:
+        raise InputError(
+            f"The query features have {query.shape[1]} dimensions and the gallery's {gallery.shape[1]}. "
+            "Embed both with the same model."
+        )
+    # A power of two, and one of the points as origin, keep exact ties exact.
+    unit = math.ldexp(0.5, math.frexp(largest)[1])
+    origin = gallery[0].astype(np.float64) / unit
+    points = np.empty((len(query) + len(gallery), query.shape[1]), np.float32)
+    for source, target in ((query, points[: len(query)]), (gallery, points[len(query) :])):
+        for start in range(0, len(source), 1024):
+            block = source[start : start + 1024].astype(np.float64) / unit
+            if metric == "cosine":
+                block /= np.sqrt(np.einsum("nd,nd->n", block, block)).clip(1e-300)[:, None]
+            else:
+                block -= origin
+            target[start : start + 1024] = block
+    return torch.from_numpy(points)
+
+
+def _first_copies(points: np.ndarray) -> np.ndarray:
+    """For each row, the first row that equals it."""
+    first: dict[int, int] = {}
+    found = np.array([first.setdefault(hash(row.tobytes()), number) for number, row in enumerate(points)])
+    for number in np.flatnonzero(found != np.arange(len(found))):
+        if not np.array_equal(points[number], points[found[number]]):
+            found[number] = number
+    return found
+
+
+def blocks(rows: Tensor, columns: Tensor, metric: Metric, device: torch.device = CPU) -> Iterator[Tensor]:
+    """1 - cosine, or the squared euclidean distance, between prepared points."""
+    # A matrix product may round equal columns differently, which would break a tie by position.
+    originals = torch.from_numpy(_first_copies(columns.numpy())).to(device)
+    copies = (originals != torch.arange(len(columns), device=device)).nonzero()[:, 0]
+    columns = columns.to(device)
+    squares = torch.einsum("nd,nd->n", columns, columns)
+    buffer = columns.new_empty(min(len(rows), block_rows(len(columns))), len(columns))
+    for part in rows.split(len(buffer)):
+        part, block = part.to(device), buffer[: len(part)]
+        if metric == "cosine":
+            torch.addmm(columns.new_ones(()), part, columns.T, alpha=-1, out=block)
+        else:
+            torch.addmm(squares, part, columns.T, alpha=-2, out=block)
+            block.add_(part.square().sum(1, keepdim=True)).clamp_(min=0)
+        block[:, copies] = block[:, originals[copies]]
+        yield block
+
+
+def distance_rows(query: np.ndarray, gallery: np.ndarray, metric: Metric, device: torch.device = CPU) -> Rows:
+    """Values that rank as the distances do."""
+    points = prepare(query, gallery, metric)
+    return (block.cpu().numpy() for block in blocks(points[: len(query)], points[len(query) :], metric, device))

@@ -1,0 +1,88 @@
+"""Features with their labels, and the .npz files that hold them."""
+
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from reid_nas.data.dataset import Labels, encode
+from reid_nas.documents import require_version
+from reid_nas.errors import InputError, first_line
+from reid_nas.files import replacing
+from reid_nas.retrieval.distances import CPU, Metric, distance_rows
+from reid_nas.retrieval.metrics import Ranking, rank
+from reid_nas.retrieval.rerank import METHODS
+from reid_nas.system.hardware import memory_bytes
+
+EMBEDDINGS_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Features:
+    query: np.ndarray
+    gallery: np.ndarray
+    labels: Labels
+
+    def ranking(self, metric: Metric = "cosine", device: torch.device = CPU, rerank: str | None = None) -> Ranking:
+        distances = METHODS[rerank] if rerank else distance_rows
+        return rank(distances(self.query, self.gallery, metric, device), self.labels)
+
+
+def _read_arrays(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > memory_bytes() / 2:
+                raise ValueError("it unpacks to more than half of this machine's memory")
+        with np.load(path, allow_pickle=False) as file:
+            arrays = {name: file[name] for name in (*names, "reid_nas_version") if name in file}
+    except Exception as error:  # zipfile, zlib and NumPy each have errors of their own
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Write it with numpy.savez.") from None
+    require_version(np.asarray(arrays.get("reid_nas_version", 1)).tolist(), EMBEDDINGS_VERSION, path)
+    if missing := [name for name in names if name not in arrays]:
+        raise InputError(f"{path} lacks {', '.join(missing)}. It needs the arrays {', '.join(names)}.")
+    return arrays
+
+
+def _as_text(value: Any) -> str:
+    """So that 7, 7.0 and "7" are the same label."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def read_features(path: Path, same_camera: bool = False) -> Features:
+    sides = ("query", "gallery")
+    arrays = _read_arrays(path, [f"{side}_{kind}" for side in sides for kind in ("features", "pids", "camids")])
+    features, pids, camids = [], [], []
+    for side in sides:
+        values = arrays[f"{side}_features"]
+        people, cameras = ([_as_text(v) for v in arrays[f"{side}_{k}"].ravel().tolist()] for k in ("pids", "camids"))
+        if values.ndim != 2 or not len(values) == len(people) == len(cameras):
+            raise InputError(
+                f"{path}: {side}_features has shape {values.shape}, with {len(people)} {side}_pids and "
+                f"{len(cameras)} {side}_camids. Give one row of each for every image."
+            )
+        # Market-1501's junk is neither right nor wrong.
+        kept = [row for row, pid in enumerate(people) if pid != "-1" or side == "query"]
+        features.append(values if len(kept) == len(values) else values[kept])
+        pids += [people[row] for row in kept]
+        camids += [side if same_camera else cameras[row] for row in kept]
+    count, pid_codes, camid_codes = len(features[0]), encode(pids), encode(camids)
+    labels = Labels(pid_codes[:count], camid_codes[:count], pid_codes[count:], camid_codes[count:])
+    return Features(features[0], features[1], labels)
+
+
+def write_embeddings(path: Path, paths: Sequence[str], features: np.ndarray) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.savez(file, paths=np.array(paths), features=features, reid_nas_version=EMBEDDINGS_VERSION)
+
+
+def read_embeddings(path: Path) -> tuple[list[str], np.ndarray]:
+    arrays = _read_arrays(path, ["paths", "features"])
+    if arrays["paths"].ndim != 1 or arrays["paths"].shape != arrays["features"].shape[:1]:
+        raise InputError(f"{path} does not have one path for each row of features. Embed the images again.")
+    return [_as_text(name) for name in arrays["paths"].tolist()], arrays["features"]

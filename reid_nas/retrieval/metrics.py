@@ -1,0 +1,80 @@
+"""CMC, mAP and mINP under the Market-1501 protocol."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from reid_nas.data.dataset import Labels
+from reid_nas.errors import InputError
+
+RANKS = (1, 5, 10, 20)
+Scores = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """One value for each query that has a match."""
+
+    queries: np.ndarray
+    """Their positions among all the queries."""
+    first_hit: np.ndarray
+    average_precision: np.ndarray
+    trapezoid_precision: np.ndarray
+    inverse_negative_penalty: np.ndarray
+    total_queries: int
+
+    def cmc(self, rank: int) -> float:
+        return float((self.first_hit <= rank).mean())
+
+    def scores(self) -> Scores:
+        return {f"rank{rank}": self.cmc(rank) for rank in RANKS} | {
+            "mAP": float(self.average_precision.mean()),
+            "mAP_trapezoid": float(self.trapezoid_precision.mean()),
+            "mINP": float(self.inverse_negative_penalty.mean()),
+            "queries": self.total_queries,
+            "queries_without_match": self.total_queries - len(self.queries),
+        }
+
+
+def rank(distances: Iterable[np.ndarray], labels: Labels) -> Ranking:
+    """Score blocks of rows of the distance matrix.
+
+    Only the ranks of the true matches matter, so only the items up to the last of them are sorted.
+    A wrong item at the same distance as a true match ranks ahead of it.
+    """
+    if reason := labels.why_no_match():
+        raise InputError(f"Cannot score: {reason}")
+    by_person = np.argsort(labels.gallery_pids, kind="stable")
+    starts, ends = (
+        np.searchsorted(labels.gallery_pids[by_person], labels.query_pids, side).tolist()  # type: ignore[call-overload]
+        for side in ("left", "right")
+    )
+    queries, wrong_ahead = [], []
+    for query, row in enumerate(itertools.chain.from_iterable(distances)):
+        person = by_person[starts[query] : ends[query]]
+        matches = row[person[labels.gallery_camids[person] != labels.query_camids[query]]]
+        if len(matches):
+            matches.sort()
+            near = row <= matches[-1]
+            near[person] = False
+            wrong = row.compress(near)
+            wrong.sort()
+            queries.append(query)
+            wrong_ahead.append(wrong.searchsorted(matches, "right"))
+
+    counts = np.array([len(ahead) for ahead in wrong_ahead])
+    firsts = np.cumsum(counts) - counts
+    hits = np.arange(counts.sum()) - np.repeat(firsts, counts) + 1
+    ranks = np.concatenate(wrong_ahead) + hits
+    precision = hits / ranks
+    precision_before = np.where(ranks > 1, (hits - 1) / np.maximum(ranks - 1, 1), 1)
+    return Ranking(
+        np.array(queries),
+        ranks[firsts],
+        np.add.reduceat(precision, firsts) / counts,
+        np.add.reduceat((precision + precision_before) / 2, firsts) / counts,
+        precision[firsts + counts - 1],
+        len(labels.query_pids),
+    )

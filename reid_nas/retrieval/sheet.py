@@ -1,0 +1,35 @@
+"""A contact sheet of a query and its ranked matches."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from reid_nas.data.images import read_image, resize
+from reid_nas.errors import InputError
+from reid_nas.files import require_writable_file, write_bytes
+
+_TILE = (192, 96)
+_PER_ROW = 11
+
+
+def require_sheet_path(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise InputError(f"--sheet {path}: the name must end in .png or .jpg.")
+    require_writable_file(path)
+
+
+def _tile(path: str, caption: str) -> np.ndarray:
+    tile = np.pad(resize(read_image(path), _TILE), ((4, 24), (4, 4), (0, 0)), constant_values=255)
+    cv2.putText(tile, caption, (4, len(tile) - 7), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
+    return tile
+
+
+def draw_sheet(query: str, matches: Sequence[tuple[str, float]], path: Path) -> None:
+    tiles = [_tile(query, "query")]
+    tiles += [_tile(match, f"{rank}: {distance:.3f}") for rank, (match, distance) in enumerate(matches, 1)]
+    if len(tiles) > _PER_ROW:
+        tiles += [np.full_like(tiles[0], 255)] * (-len(tiles) % _PER_ROW)
+    sheet = np.vstack([np.hstack(tiles[start : start + _PER_ROW]) for start in range(0, len(tiles), _PER_ROW)])
+    write_bytes(path, cv2.imencode(path.suffix.lower(), cv2.cvtColor(sheet, cv2.COLOR_RGB2BGR))[1].tobytes())

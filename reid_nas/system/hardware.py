@@ -1,0 +1,93 @@
+"""What this machine offers: devices, cores, number formats and memory."""
+
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from reid_nas.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    present = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if not present.get(name):
+        raise InputError(f"device={name}, but PyTorch finds no such device here. Use device=cpu.")
+    if name != "cuda":
+        return torch.device(name)
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= torch.cuda.device_count():
+        raise InputError(f"There are more processes than the {index} GPUs here. Lower --nproc-per-node.")
+    return torch.device("cuda", index)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The whole numbers in these files; none if one is missing or says `max`."""
+    with suppress(OSError, ValueError):
+        return [int(word) for path in paths for word in path.read_text().split()]
+    return []
+
+
+def usable_cores(cgroup: Path = _CGROUP) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    version_1 = cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
+    quota = _numbers(cgroup / "cpu.max") or _numbers(*version_1)
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
+
+
+def choose_threads(setting: int | str) -> int:
+    if isinstance(setting, int):
+        return setting
+    # torch's own count leaves out hyperthreads and follows OMP_NUM_THREADS, but knows no quota.
+    return max(1, min(torch.get_num_threads(), usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+@contextmanager
+def using_threads(setting: int | str) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(choose_threads(setting))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def memory_bytes() -> float:
+    limits: list[float] = [math.inf, *_numbers(_CGROUP / "memory.max")]
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each large tensor back to the kernel, which then zeroes it for the next.
+
+    This affects the whole process, so only the command line calls it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+def describe_hardware(device: torch.device) -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
+        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    described = f"{name} ({torch.backends.cpu.get_cpu_capability()}), {usable_cores()} cores"
+    return f"{torch.cuda.get_device_name(device)}; {described}" if device.type == "cuda" else described
