@@ -79,7 +79,9 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def apply_with_torch(images: np.ndarray, rows: np.ndarray, plan: Plan, size: Size, device: torch.device) -> Tensor:
+def apply_with_torch(
+    images: np.ndarray, rows: np.ndarray, plan: Plan, size: Size, device: torch.device
+) -> Tensor:
     batch = to_device(images[rows], device)
     shift, flip, colour, erase = (to_device(field, device) for field in plan)
     fill, mean, std = to_device(np.array([_FILL, IMAGENET_MEAN, IMAGENET_STD], np.float32), device)

@@ -63,7 +63,9 @@ def accept_unreadable(faults: dict[str, str], skip: bool) -> None:
 def without_unreadable(dataset: Dataset, skip: bool) -> Dataset:
     faults = _unreadable_in(dataset)
     accept_unreadable(faults, skip)
-    train, query, gallery = ([c for c in crops if c.path not in faults] for crops in dataset.splits().values())
+    train, query, gallery = (
+        [c for c in crops if c.path not in faults] for crops in dataset.splits().values()
+    )
     return replace(dataset, train=train, query=query, gallery=gallery)
 
 
@@ -91,9 +93,13 @@ def concerns(dataset: Dataset) -> list[str]:
             f"{len(shared)} identities are in both training and test, which inflates the scores: "
             + ", ".join(shared[:10])
         )
-    for (split, crops), official in zip(dataset.splits().items(), dataset.official_counts or (), strict=False):
+    for (split, crops), official in zip(
+        dataset.splits().items(), dataset.official_counts or (), strict=False
+    ):
         if len(crops) != official:
-            found.append(f"{split} has {len(crops):,} images; the official {dataset.layout} has {official:,}.")
+            found.append(
+                f"{split} has {len(crops):,} images; the official {dataset.layout} has {official:,}."
+            )
     return found
 
 
@@ -118,4 +124,8 @@ def inspect(dataset: Dataset) -> dict[str, Any]:
     """What was found and what is wrong with it, without stopping at a fault."""
     faults = _unreadable_in(dataset)
     problems = [*faults.values(), *filter(None, [why_unscorable(dataset)]), *concerns(dataset)]
-    return describe(dataset) | {"unreadable": list(faults), "problems": problems, "notes": list(dataset.notes)}
+    return describe(dataset) | {
+        "unreadable": list(faults),
+        "problems": problems,
+        "notes": list(dataset.notes),
+    }

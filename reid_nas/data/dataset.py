@@ -61,7 +61,9 @@ class Labels(NamedTuple):
         if self.matched().any():
             return None
         if not np.isin(self.query_pids, self.gallery_pids).any():
-            return "no query has a match, since the queries and the gallery share no identity. Check the labels."
+            return (
+                "no query has a match, since the queries and the gallery share no identity. Check the labels."
+            )
         return (
             "no query has a match from another camera: each person was seen by only one camera. "
             "Add data.same_camera=true to count matches from the query's own camera."

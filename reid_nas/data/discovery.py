@@ -35,7 +35,9 @@ def open_dataset(location: PathLike, options: DataConfig) -> Dataset:
     else:
         raise InputError(f"{location} does not exist. {_EXPECTED}")
     dataset = replace(dataset, same_camera=options.same_camera)
-    return with_drawn_split(dataset, options.test_share, options.split_seed) if dataset.needs_split else dataset
+    return (
+        with_drawn_split(dataset, options.test_share, options.split_seed) if dataset.needs_split else dataset
+    )
 
 
 def _only_dataset_below(top: Path, distractors: bool) -> Dataset:

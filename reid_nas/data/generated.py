@@ -44,7 +44,9 @@ class _Person:
         top, trim, bottom, shoes, bag = (_CLOTHES[i] for i in rng.integers(len(_CLOTHES), size=5))
         skin, hair = _SKIN[rng.integers(len(_SKIN))], _HAIR[rng.integers(len(_HAIR))]
         pattern, shorts, build = int(rng.integers(4)), rng.random() < 0.35, int(rng.integers(10, 15))
-        return cls(top, trim, bottom, shoes, bag if rng.random() < 0.4 else None, skin, hair, pattern, shorts, build)
+        return cls(
+            top, trim, bottom, shoes, bag if rng.random() < 0.4 else None, skin, hair, pattern, shorts, build
+        )
 
 
 def _box(image: np.ndarray, rng: np.random.Generator, top: int) -> None:

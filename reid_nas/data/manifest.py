@@ -45,7 +45,9 @@ def _find_header(text: str, source: Path) -> tuple[str, int, list[str]] | None:
 
 def is_manifest(path: Path) -> bool:
     try:
-        return path.suffix.lower() in (".csv", ".tsv") and bool(_find_header(read_text(path, MAX_BYTES), path))
+        return path.suffix.lower() in (".csv", ".tsv") and bool(
+            _find_header(read_text(path, MAX_BYTES), path)
+        )
     except InputError:
         return False
 

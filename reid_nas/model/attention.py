@@ -49,7 +49,9 @@ class SelfAttention(nn.Module):
 
         def along(side: int) -> Tensor:
             centres = (torch.arange(side, device=like.device) + 0.5) / side
-            return torch.cos(math.pi * centres[:, None] * torch.arange(1, _FREQUENCIES + 1, device=like.device))
+            return torch.cos(
+                math.pi * centres[:, None] * torch.arange(1, _FREQUENCIES + 1, device=like.device)
+            )
 
         rows, columns = along(height)[:, None].expand(-1, width, -1), along(width).expand(height, -1, -1)
         return torch.cat([rows, columns], dim=2).flatten(0, 1).to(like.dtype)

@@ -51,7 +51,9 @@ def backbone_pieces(arch: Architecture, weights: str = "none") -> list[nn.Sequen
         wanted = model.state_dict()
         # The ImageNet classifier is the only part of the file that has no place here.
         heads = ("fc.", "head.", "classifier.")
-        load_exactly(model, {k: v for k, v in state.items() if k in wanted or not k.startswith(heads)}, weights)
+        load_exactly(
+            model, {k: v for k, v in state.items() if k in wanted or not k.startswith(heads)}, weights
+        )
     pieces, channels = _cut(model, name, len(arch.stages))
     if channels[1:] != [stage.channels for stage in arch.stages]:
         raise InputError(f"The stages of '{name}' have {channels[1:]} channels. Give the architecture those.")

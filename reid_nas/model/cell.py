@@ -67,10 +67,14 @@ class Cell(nn.Module):
             elif name != SKIP:
                 self.operation[name] = build_operation(name, inputs, outputs, nn.BatchNorm2d)
         has_branch = len(self.operation) > 0
-        self.attention = nn.ModuleDict({name: ATTENTIONS[name](outputs) for name in spec.attention if has_branch})
+        self.attention = nn.ModuleDict(
+            {name: ATTENTIONS[name](outputs) for name in spec.attention if has_branch}
+        )
         self.inner = NormChoice(spec.inner if has_branch else (), outputs)
         self.shortcut = (
-            nn.Sequential(conv(inputs, outputs), nn.BatchNorm2d(outputs)) if inputs != outputs else nn.Identity()
+            nn.Sequential(conv(inputs, outputs), nn.BatchNorm2d(outputs))
+            if inputs != outputs
+            else nn.Identity()
         )
         self.outer = NormChoice(spec.outer, outputs)
 

@@ -41,7 +41,9 @@ class Choices(nn.Module):
     def gates(self, lmda: float, noise: Tensor | None) -> Mapping[str, Gate]:
         if self.sampled:
             return self.path(lmda, noise)
-        logits = self.logits if noise is None else self.logits + noise.to(self.logits.device, non_blocking=True)
+        logits = (
+            self.logits if noise is None else self.logits + noise.to(self.logits.device, non_blocking=True)
+        )
         return self.by_name(self._softmax(logits.float() / lmda).unbind())
 
     def path(self, lmda: float = 1.0, noise: Tensor | None = None) -> dict[str, str]:

@@ -51,7 +51,10 @@ def parse_metadata(metadata: Mapping[str, str], source: Path) -> tuple[Architect
     preprocessing = validate(Preprocessing, entry("preprocessing"), str(source))
     if (preprocessing.mean, preprocessing.std) != (IMAGENET_MEAN, IMAGENET_STD):
         raise InputError(f"{source} asks for a normalisation other than ImageNet's, which is not supported.")
-    return validate(Architecture, entry("architecture"), str(source)), (preprocessing.height, preprocessing.width)
+    return validate(Architecture, entry("architecture"), str(source)), (
+        preprocessing.height,
+        preprocessing.width,
+    )
 
 
 def _with_sorted_metadata(content: bytes) -> bytes:
@@ -59,12 +62,16 @@ def _with_sorted_metadata(content: bytes) -> bytes:
     length = int.from_bytes(content[:8], "little")
     header = json.loads(content[8 : 8 + length])
     header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-    return content[:8] + json.dumps(header, separators=(",", ":")).encode().ljust(length) + content[8 + length :]
+    return (
+        content[:8] + json.dumps(header, separators=(",", ":")).encode().ljust(length) + content[8 + length :]
+    )
 
 
 def save_model(network: Network, size: Size, path: Path) -> None:
     """The classifier is left out: it belongs to the training identities, not to the embedding."""
-    state = {k: v.cpu().contiguous() for k, v in network.state_dict().items() if not k.startswith("classifier.")}
+    state = {
+        k: v.cpu().contiguous() for k, v in network.state_dict().items() if not k.startswith("classifier.")
+    }
     write_bytes(path, _with_sorted_metadata(save(state, metadata_of(network.arch, size))))
 
 
@@ -90,7 +97,9 @@ def load_model(location: Path) -> tuple[Network, Size]:
             require_same_shapes(shapes_of(skeleton(arch).state_dict()), shapes, path)
             state = {key: file.get_tensor(key) for key in shapes}
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is truncated or not a model ({first_line(error)}). Copy it again.") from None
+        raise InputError(
+            f"{path} is truncated or not a model ({first_line(error)}). Copy it again."
+        ) from None
     fitted_to(arch, size)
     with torch.random.fork_rng(devices=[]):
         network = Network(arch)

@@ -19,7 +19,9 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     def record(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         calls.setdefault(module, []).append((output if type(module) is nn.Conv2d else inputs[0]).grad_fn)
 
-    hooks = [m.register_forward_hook(record) for m in model.modules() if type(m) in (nn.Conv2d, nn.BatchNorm2d)]
+    hooks = [
+        m.register_forward_hook(record) for m in model.modules() if type(m) in (nn.Conv2d, nn.BatchNorm2d)
+    ]
     with torch.enable_grad():
         readers = _count_readers(model(example).grad_fn)
     for hook in hooks:
@@ -30,7 +32,10 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     replacements: dict[nn.Module, nn.Module] = {}
     for norm, node in once.items():
         if isinstance(norm, nn.BatchNorm2d) and node in convolutions and readers.get(node) == 1:
-            replacements |= {convolutions[node]: fuse_conv_bn_eval(convolutions[node], norm), norm: nn.Identity()}
+            replacements |= {
+                convolutions[node]: fuse_conv_bn_eval(convolutions[node], norm),
+                norm: nn.Identity(),
+            }
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             setattr(parent, name, replacements.get(child, child))

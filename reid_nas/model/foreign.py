@@ -41,7 +41,9 @@ def read_torch_file(path: Path) -> Any:
             "Save only its state dict, and use that."
         ) from None
     except Exception as error:  # torch raises many kinds of error on damaged files
-        raise InputError(f"{path} is damaged or not a checkpoint ({first_line(error)}). Copy it again.") from None
+        raise InputError(
+            f"{path} is damaged or not a checkpoint ({first_line(error)}). Copy it again."
+        ) from None
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:
@@ -91,7 +93,9 @@ def load_torchreid_model(name: str, path: Path) -> nn.Module:
     from reid_nas.system.torchreid_parts import models
 
     state = read_state_dict(path)
-    classes = next((len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")), 1)
+    classes = next(
+        (len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")), 1
+    )
     try:
         model = models.build_model(name, classes, pretrained=False, use_gpu=False)
     except KeyError as error:

@@ -40,12 +40,16 @@ def mup_scalings(network: Network, config: InitConfig) -> dict[str, Scaling]:
         if weight.ndim > 1 and name in wider:
             outputs_grow, inputs_grow = (weight.shape[side] != wider[name].shape[side] for side in (0, 1))
             # The stem and depthwise kernels have a fixed fan-in, and so count as vectors.
-            scalings[name] = Scaling(("hidden" if outputs_grow else "readout") if inputs_grow else "vector", ratio)
+            scalings[name] = Scaling(
+                ("hidden" if outputs_grow else "readout") if inputs_grow else "vector", ratio
+            )
     return scalings
 
 
 def readouts(network: Network) -> set[nn.Module]:
-    routers: set[nn.Module] = {module.router for module in network.modules() if isinstance(module, SwitchGate)}
+    routers: set[nn.Module] = {
+        module.router for module in network.modules() if isinstance(module, SwitchGate)
+    }
     return routers | ({network.classifier} if network.classifier else set())
 
 
@@ -88,7 +92,13 @@ def _width_exponent(method: str, scaling: Scaling) -> float:
 
 
 def new_network(
-    arch: Architecture, num_classes: int, config: InitConfig, seed: int, *, sampled: bool = False, weights: str = "none"
+    arch: Architecture,
+    num_classes: int,
+    config: InitConfig,
+    seed: int,
+    *,
+    sampled: bool = False,
+    weights: str = "none",
 ) -> Network:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

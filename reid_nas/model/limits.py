@@ -59,7 +59,10 @@ class CostTable:
         return self.base + self.added_by(picks)
 
     def expected(self, probabilities: Tensor) -> Tensor:
-        self._skips, self._extras = self._skips.to(probabilities.device), self._extras.to(probabilities.device)
+        self._skips, self._extras = (
+            self._skips.to(probabilities.device),
+            self._extras.to(probabilities.device),
+        )
         skipped = torch.where(self._skips >= 0, probabilities[self._skips], 0)
         return self.base + (probabilities * (1 - skipped) * self._extras).sum()
 
@@ -91,7 +94,9 @@ def _knapsack(space: Architecture, scores: Scores, limits: Sequence[Limit]) -> d
         added = [[limit.table.added_by(option) for option in options]]
         constraints.append(LinearConstraint(added, ub=limit.value - limit.table.base))
     losses = [-sum(scores[choice][name] for choice, name in option.items()) for option in options]
-    solution = milp(losses, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options={"mip_rel_gap": 0})
+    solution = milp(
+        losses, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options={"mip_rel_gap": 0}
+    )
     if solution.x is None:
         return None
     return {choice: name for i in np.flatnonzero(solution.x > 0.5) for choice, name in options[i].items()}
@@ -147,4 +152,6 @@ def random_path(space: Architecture, limits: Sequence[Limit], rng: np.random.Gen
         picks = {choice: names[rng.integers(len(names))] for choice, names in space.choices().items()}
         if all(limit.table.predicted(picks) <= limit.value for limit in limits) and meets(picks, limits):
             return picks
-    return best_within({c: {name: rng.gumbel() for name in names} for c, names in space.choices().items()}, limits)
+    return best_within(
+        {c: {name: rng.gumbel() for name in names} for c, names in space.choices().items()}, limits
+    )

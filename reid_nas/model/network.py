@@ -78,7 +78,9 @@ class Head(nn.Module):
 class Network(nn.Module):
     """With `num_classes=0` there is no classifier, and the network only embeds."""
 
-    def __init__(self, arch: Architecture, num_classes: int = 0, *, sampled: bool = False, weights: str = "none"):
+    def __init__(
+        self, arch: Architecture, num_classes: int = 0, *, sampled: bool = False, weights: str = "none"
+    ):
         super().__init__()
         self.arch, self.num_classes = arch, num_classes
         self.recompute = False

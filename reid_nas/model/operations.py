@@ -17,7 +17,9 @@ class Residual(nn.Sequential):
     """ResNet's basic block (He et al., 2016)."""
 
     def __init__(self, inputs: int, outputs: int, norm: NormFactory):
-        super().__init__(activated(conv(inputs, outputs, 3), norm), residual_output(conv(outputs, outputs, 3)))
+        super().__init__(
+            activated(conv(inputs, outputs, 3), norm), residual_output(conv(outputs, outputs, 3))
+        )
 
 
 class InvertedResidual(nn.Sequential):
@@ -56,7 +58,9 @@ class OmniScale(nn.Module):
         narrow = max(1, outputs // 4)
 
         def light() -> nn.Module:
-            return nn.Sequential(conv(narrow, narrow), activated(conv(narrow, narrow, 3, groups=narrow), norm))
+            return nn.Sequential(
+                conv(narrow, narrow), activated(conv(narrow, narrow, 3, groups=narrow), norm)
+            )
 
         self.reduce = activated(conv(inputs, narrow), norm)
         self.streams = nn.ModuleList(nn.Sequential(*(light() for _ in range(depth))) for depth in range(1, 5))
@@ -85,7 +89,9 @@ def register_operation(name: str, operation: Operation) -> None:
     It should make its norms with `norm(channels)`, since an expert may not use BatchNorm.
     """
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name) or hasattr(nn.ModuleDict(), name):
-        raise InputError(f"'{name}' cannot name an operation. Use lower-case letters, digits and underscores.")
+        raise InputError(
+            f"'{name}' cannot name an operation. Use lower-case letters, digits and underscores."
+        )
     if name in (SKIP, SWITCH) or OPERATIONS.setdefault(name, operation) is not operation:
         raise InputError(f"There is already an operation called '{name}'. Choose another name.")
 

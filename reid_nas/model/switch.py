@@ -17,7 +17,9 @@ class Switch(nn.Module):
         # What all images have in common would otherwise send them all the same way.
         self.centre = nn.BatchNorm1d(inputs, affine=False)
         self.gate = SwitchGate(inputs, len(experts))
-        self.experts = nn.ModuleList(build_operation(name, inputs, outputs, per_image_norm) for name in experts)
+        self.experts = nn.ModuleList(
+            build_operation(name, inputs, outputs, per_image_norm) for name in experts
+        )
         self.run_every_expert = False
         """Gives a graph of fixed shapes, for export and for counting costs."""
 

@@ -23,11 +23,15 @@ def block_rows(columns: int) -> int:
 
 def _largest_magnitude(features: np.ndarray, name: str) -> float:
     if features.ndim != 2 or 0 in features.shape or features.dtype.kind not in "fiu":
-        raise InputError(f"The {name} features must be numbers of shape [images, dimensions], not {features.shape}.")
+        raise InputError(
+            f"The {name} features must be numbers of shape [images, dimensions], not {features.shape}."
+        )
     low, high = float(features.min()), float(features.max())
     if not (math.isfinite(low) and math.isfinite(high)):
         row = int(np.argmin(np.isfinite(features).all(1)))
-        raise InputError(f"The {name} features are not finite (NaN or infinity), first in row {row}. Embed again.")
+        raise InputError(
+            f"The {name} features are not finite (NaN or infinity), first in row {row}. Embed again."
+        )
     return max(-low, high)
 
 
@@ -88,4 +92,6 @@ def blocks(rows: Tensor, columns: Tensor, metric: Metric, device: torch.device =
 def distance_rows(query: np.ndarray, gallery: np.ndarray, metric: Metric, device: torch.device = CPU) -> Rows:
     """Values that rank as the distances do."""
     points = prepare(query, gallery, metric)
-    return (block.cpu().numpy() for block in blocks(points[: len(query)], points[len(query) :], metric, device))
+    return (
+        block.cpu().numpy() for block in blocks(points[: len(query)], points[len(query) :], metric, device)
+    )

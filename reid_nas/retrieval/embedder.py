@@ -45,19 +45,25 @@ class Embedder:
         if torchreid:
             return embedder_of(load_torchreid_model(torchreid, path), size or TORCHREID_SIZE, chosen)
         if size is not None:
-            raise InputError(f"{path} records its input size. data.height and data.width are for --torchreid.")
+            raise InputError(
+                f"{path} records its input size. data.height and data.width are for --torchreid."
+            )
         if path.suffix.lower() == ".onnx":
             session = onnx_session(path)
             _, size = parse_metadata(session.get_modelmeta().custom_metadata_map, path)
             return cls(onnx_forward(session), size, torch.device("cpu"))
         return embedder_of(*load_model(path), chosen)
 
-    def __call__(self, images: Image | Iterable[Image], *, bgr: bool = False, batch_size: int | None = None) -> np.ndarray:
+    def __call__(
+        self, images: Image | Iterable[Image], *, bgr: bool = False, batch_size: int | None = None
+    ) -> np.ndarray:
         """Return float32 [n, D] for file paths, or for uint8 arrays [H, W, 3] of any size.
 
         Arrays are taken as RGB. Pass `bgr=True` for arrays from OpenCV; it does not affect files.
         """
-        if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and _is_one_image(images)):
+        if isinstance(images, str | os.PathLike) or (
+            isinstance(images, np.ndarray) and _is_one_image(images)
+        ):
             images = [images]
         items: Sequence[Any] = list(images)
         if batch_size is None:
@@ -99,7 +105,9 @@ def _as_rgb(image: Any, bgr: bool) -> np.ndarray:
             f"An image must be a path, or a uint8 array [height, width, 3]; got {array.dtype} of shape {array.shape}."
         )
     array = np.atleast_3d(array)
-    return np.ascontiguousarray(array[:, :, [0, 0, 0] if array.shape[2] < 3 else [2, 1, 0] if bgr else [0, 1, 2]])
+    return np.ascontiguousarray(
+        array[:, :, [0, 0, 0] if array.shape[2] < 3 else [2, 1, 0] if bgr else [0, 1, 2]]
+    )
 
 
 def embedder_of(model: nn.Module, size: Size, device: torch.device) -> Embedder:
@@ -126,7 +134,9 @@ def onnx_session(model: Path | bytes, threads: int | None = None) -> Any:
         return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no base class
         name = model if isinstance(model, Path) else "The export"
-        raise InputError(f"{name} is truncated or not an ONNX model ({first_line(error)}). Export it again.") from None
+        raise InputError(
+            f"{name} is truncated or not an ONNX model ({first_line(error)}). Export it again."
+        ) from None
 
 
 def onnx_forward(session: Any) -> Callable[[Tensor], Tensor]:

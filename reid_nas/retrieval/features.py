@@ -27,7 +27,9 @@ class Features:
     gallery: np.ndarray
     labels: Labels
 
-    def ranking(self, metric: Metric = "cosine", device: torch.device = CPU, rerank: str | None = None) -> Ranking:
+    def ranking(
+        self, metric: Metric = "cosine", device: torch.device = CPU, rerank: str | None = None
+    ) -> Ranking:
         distances = METHODS[rerank] if rerank else distance_rows
         return rank(distances(self.query, self.gallery, metric, device), self.labels)
 
@@ -56,11 +58,15 @@ def _as_text(value: Any) -> str:
 
 def read_features(path: Path, same_camera: bool = False) -> Features:
     sides = ("query", "gallery")
-    arrays = _read_arrays(path, [f"{side}_{kind}" for side in sides for kind in ("features", "pids", "camids")])
+    arrays = _read_arrays(
+        path, [f"{side}_{kind}" for side in sides for kind in ("features", "pids", "camids")]
+    )
     features, pids, camids = [], [], []
     for side in sides:
         values = arrays[f"{side}_features"]
-        people, cameras = ([_as_text(v) for v in arrays[f"{side}_{k}"].ravel().tolist()] for k in ("pids", "camids"))
+        people, cameras = (
+            [_as_text(v) for v in arrays[f"{side}_{k}"].ravel().tolist()] for k in ("pids", "camids")
+        )
         if values.ndim != 2 or not len(values) == len(people) == len(cameras):
             raise InputError(
                 f"{path}: {side}_features has shape {values.shape}, with {len(people)} {side}_pids and "

@@ -107,7 +107,9 @@ def graph(
         yield rows
 
 
-def k_reciprocal(query: np.ndarray, gallery: np.ndarray, metric: Metric = "cosine", device: torch.device = CPU) -> Rows:
+def k_reciprocal(
+    query: np.ndarray, gallery: np.ndarray, metric: Metric = "cosine", device: torch.device = CPU
+) -> Rows:
     """Zhong et al. (2017) with their k1 = 20, k2 = 6 and lambda = 0.3, on sparse matrices."""
     k1, k2, plain_share = 20, 6, 0.3
     points, queries = prepare(query, gallery, metric), len(query)

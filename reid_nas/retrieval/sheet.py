@@ -31,5 +31,7 @@ def draw_sheet(query: str, matches: Sequence[tuple[str, float]], path: Path) -> 
     tiles += [_tile(match, f"{rank}: {distance:.3f}") for rank, (match, distance) in enumerate(matches, 1)]
     if len(tiles) > _PER_ROW:
         tiles += [np.full_like(tiles[0], 255)] * (-len(tiles) % _PER_ROW)
-    sheet = np.vstack([np.hstack(tiles[start : start + _PER_ROW]) for start in range(0, len(tiles), _PER_ROW)])
+    sheet = np.vstack(
+        [np.hstack(tiles[start : start + _PER_ROW]) for start in range(0, len(tiles), _PER_ROW)]
+    )
     write_bytes(path, cv2.imencode(path.suffix.lower(), cv2.cvtColor(sheet, cv2.COLOR_RGB2BGR))[1].tobytes())

@@ -1,0 +1,47 @@
+"""Losses on features. All compare cosines, as retrieval does."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MARGIN = 0.3
+_SHARPNESS = 10.0
+_EXCLUDED = -1e4  # finite, so that a row with nothing left gives no NaN
+
+
+def _cosines(features: Tensor) -> Tensor:
+    unit = F.normalize(features.float(), dim=1)
+    return unit @ unit.T
+
+
+def _diagonal(like: Tensor) -> Tensor:
+    return torch.eye(len(like), dtype=torch.bool, device=like.device)
+
+
+def triplet_loss(features: Tensor, pids: Tensor) -> Tensor:
+    """Each image against its farthest match and nearest stranger (Hermans et al., 2017)."""
+    cosines, same = _cosines(features), pids[:, None] == pids
+    farthest_match = cosines.masked_fill(~same, 1).amin(1)
+    nearest_stranger = cosines.masked_fill(same, -1).amax(1)
+    return (nearest_stranger - farthest_match + _MARGIN).relu().mean()
+
+
+def retrieval_loss(features: Tensor, pids: Tensor, camids: Tensor) -> Tensor:
+    """How badly each match stands out from the strangers. It needs no classifier, so it suits unseen people.
+
+    As in scoring, only matches from other cameras count, if the batch has any.
+    """
+    logits, same = _SHARPNESS * _cosines(features), pids[:, None] == pids
+    across = same & (camids[:, None] != camids)
+    matches = torch.where(across.any(), across, same & ~_diagonal(same))
+    strangers = logits.masked_fill(same, _EXCLUDED).logsumexp(1, keepdim=True)
+    return (F.softplus(strangers - logits) * matches).sum() / matches.sum().clamp_min(1)
+
+
+def distillation_loss(features: Tensor, teachers: Tensor) -> Tensor:
+    """The student ranks the batch as the teacher does, whatever the two's dimensions and identities."""
+    student, teacher = (
+        (_SHARPNESS * _cosines(of)).masked_fill(_diagonal(of), _EXCLUDED).log_softmax(1)
+        for of in (features, teachers)
+    )
+    return F.kl_div(student, teacher, log_target=True, reduction="batchmean")

@@ -1,0 +1,73 @@
+"""Muon (Jordan et al., 2024): momentum, made orthogonal, for each weight matrix.
+
+torch's own takes no convolution kernels, and works in bf16, which most processors only emulate.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Newton-Schulz on a stack [N, rows, columns]: every singular value is moved to about 1.
+
+    A kernel is many times as wide as it is tall, so the iteration runs on its small Gram matrix.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    a, b, c = _QUINTIC
+    matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
+    gram, product = matrices @ matrices.mT, None
+    for remaining in reversed(range(_ITERATIONS)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else factor @ product
+        if remaining:
+            gram = factor @ gram @ factor
+    assert product is not None
+    return product @ matrices
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """The order of a matrix's columns does not matter here, and this one avoids copying channels-last."""
+    return tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor
+
+
+class Muon(torch.optim.Optimizer):
+    _step_supports_amp_scaling = True
+    found_inf: Tensor | None = None
+    """As in torch's fused optimisers: where this is 1, the step changes nothing."""
+
+    def __init__(self, params: Iterable[Any], lr: float, momentum: float, weight_decay: float):
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape: dict[torch.Size, list[Tensor]] = {}
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_shape.setdefault(weight.shape, []).append(weight)
+            for weights in by_shape.values():
+                self._update(weights, group)
+
+    def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        gradients = torch.stack([_in_memory_order(weight.grad) for weight in weights])  # type: ignore[arg-type]
+        taken = gradients.new_ones(()) if self.found_inf is None else 1 - self.found_inf
+        gradients.nan_to_num_(0, 0, 0).mul_(taken)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(gradient)
+            momentum = self.state[weight]["momentum"].lerp_(gradient, taken * (1 - group["momentum"]))
+            gradient.lerp_(momentum, group["momentum"])  # Nesterov
+        rows, columns = gradients.flatten(2).shape[1:]
+        rate = taken * group["lr"]
+        updates = orthogonalised(gradients.flatten(2)).mul_(rate * max(1, rows / columns) ** 0.5)
+        kept = 1 - rate * group["weight_decay"]
+        for weight, update in zip(weights, updates.reshape(gradients.shape), strict=True):
+            _in_memory_order(weight).mul_(kept).sub_(update)
