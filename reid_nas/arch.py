@@ -17,6 +17,7 @@ from reid_nas.errors import InputError, did_you_mean
 from reid_nas.files import shipped_configs, write_json
 
 ARCH_VERSION = 1
+ARCH_FILE = "arch.json"
 MAX_CELLS = 256
 MAX_CHANNELS = 16_384
 MAX_SIDE = 2048
@@ -170,6 +171,16 @@ def cell_name(stage: int, cell: int) -> str:
     return f"stage{stage + 1}.cell{cell + 1}"
 
 
+def operation_behind(choice: str) -> str:
+    """The choice whose skip would leave this one with nothing to act on; empty if there is none."""
+    cell, _, part = choice.rpartition(".")
+    return f"{cell}.operation" if part in ("attention", "inner") else ""
+
+
+def is_moot(choice: str, picks: Picks) -> bool:
+    return picks.get(operation_behind(choice)) == SKIP
+
+
 def load_architecture(name_or_path: str, shelf: Literal["architectures", "spaces"]) -> Architecture:
     """Read a JSON or YAML file, a run folder's `arch.json`, or a shipped file by its name."""
     shipped = {path.stem: path for path in (shipped_configs() / shelf).iterdir()}
@@ -177,7 +188,7 @@ def load_architecture(name_or_path: str, shelf: Literal["architectures", "spaces
     if name_or_path in shipped:
         path = shipped[name_or_path]
     elif os.path.isdir(path):
-        path /= "arch.json"
+        path /= ARCH_FILE
     elif not os.path.exists(path):
         raise InputError(
             f"'{name_or_path}' is neither a file nor one of the shipped {shelf}; "

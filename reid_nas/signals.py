@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from reid_nas.errors import Interrupted
 
@@ -19,18 +19,27 @@ def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, previous)
 
 
-def raising_on_signals() -> AbstractContextManager[None]:
+@contextmanager
+def raising_on_signals() -> Iterator[list[int]]:
+    """Yield a list of the signals that have arrived."""
+    received: list[int] = []
+
     def interrupt(number: int) -> None:
+        received.append(number)
         raise Interrupted(number)
 
-    return _handled_by(interrupt)
+    with _handled_by(interrupt):
+        yield received
 
 
 @contextmanager
 def deferring_signals() -> Iterator[list[int]]:
-    """Yield a list that collects the signals which arrive. One that the block ignores is raised after it."""
+    """Yield a list that collects the signals which arrive. They take effect after the block."""
     received: list[int] = []
     with _handled_by(received.append):
         yield received
     if received:
+        handler = signal.getsignal(received[0])
+        if callable(handler) and handler is not signal.default_int_handler:
+            handler(received[0], None)
         raise Interrupted(received[0])

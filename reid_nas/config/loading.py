@@ -12,6 +12,7 @@ from reid_nas.documents import MAX_DEPTH, parse_yaml, read_mapping, require_vers
 from reid_nas.errors import InputError, did_you_mean
 from reid_nas.files import PathLike, shipped_configs, write_text
 
+CONFIG_FILE = "config.yaml"
 Overrides = Mapping[str, Any]
 """Values by dotted key, in the order in which they were given."""
 

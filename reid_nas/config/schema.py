@@ -48,6 +48,10 @@ class DataConfig(Frozen):
     distractors: bool = _key(False, "Add Market-1501's `images` folder to the gallery.")
     combine_all: bool = _key(False, "Also train on the sources' query and gallery images.")
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
 
 class ModelConfig(Frozen):
     space: str | Architecture = _key("cpu", "A shipped space's name, a YAML or JSON file, or a space itself.")
@@ -81,7 +85,7 @@ class LossConfig(Frozen):
     balance: float = _key(0.01, "Weight of the switch gates' balance loss.", ge=0)
     teacher: str | None = _key(None, "A trained model to distil while training the derived network.")
     teacher_torchreid: str | None = _key(None, "The teacher's architecture, if it is a torchreid checkpoint.")
-    distill: float = _key(4.0, "Weight of the distillation loss.", ge=0)
+    distill: float = _key(1.0, "Weight of the distillation loss.", ge=0)
 
 
 class StageConfig(Frozen):
@@ -155,6 +159,13 @@ class TrainConfig(StageConfig):
     widen: Positive = _key(1.0, "Multiplies the architecture's widths; training then starts afresh.")
 
 
+class EvaluationConfig(Frozen):
+    metric: Literal["cosine", "euclidean"] = _key("cosine", "The distance; `--metric` sets this.")
+    rerank: Literal["graph", "k-reciprocal"] | None = _key(
+        None, "Also give re-ranked scores; `--rerank` sets this."
+    )
+
+
 class CheckpointConfig(Frozen):
     seconds: float = _key(60.0, "Time between checkpoints.", ge=0)
 
@@ -177,6 +188,7 @@ class Config(Frozen):
     loss: LossConfig = LossConfig()
     search: SearchConfig = SearchConfig(minutes=2)
     train: TrainConfig = TrainConfig(minutes=8)
+    evaluation: EvaluationConfig = EvaluationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     report: ReportConfig = ReportConfig()
 

@@ -2,7 +2,6 @@
 
 import io
 import os
-
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache

@@ -86,6 +86,10 @@ class TrainingSet:
         held = np.isin(self.pids, np.random.default_rng(seed).permutation(eligible)[:count])
         return self._subset(~held), self._subset(held)
 
+    def first_people(self, images: int) -> "TrainingSet":
+        """Whole identities, at least two, until there are about this many images."""
+        return self._subset(self.pids < max(2, np.searchsorted(np.cumsum(np.bincount(self.pids)), images)))
+
     def _subset(self, keep: np.ndarray) -> "TrainingSet":
         pids = encode(self.pids[keep].tolist())
         return replace(self, rows=self.rows[keep], pids=pids, camids=self.camids[keep])

@@ -43,7 +43,8 @@ class SwitchGate(nn.Module):
 
     def forward(self, x: Tensor) -> Routing:
         device = x.device.type
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        autocasting = not x.is_meta and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if autocasting else nullcontext():
             x = x.to(torch.promote_types(x.dtype, torch.float32))
             if self.training and self.switch_eps > 0:
                 x = x * torch.empty_like(x).uniform_(1 - self.switch_eps, 1 + self.switch_eps)

@@ -6,6 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from reid_nas.layers.winograd import Conv3x3
+
+# Exactly these: another subclass may do more than convolve.
+_FOLDABLE = (nn.Conv2d, Conv3x3, nn.BatchNorm2d)
+
 
 def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     """A copy of `model`, in evaluation mode, that computes the same with fewer passes over memory.
@@ -17,11 +22,9 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     calls: dict[nn.Module, list[torch.autograd.graph.Node | None]] = {}
 
     def record(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        calls.setdefault(module, []).append((output if type(module) is nn.Conv2d else inputs[0]).grad_fn)
+        calls.setdefault(module, []).append((output if isinstance(module, nn.Conv2d) else inputs[0]).grad_fn)
 
-    hooks = [
-        m.register_forward_hook(record) for m in model.modules() if type(m) in (nn.Conv2d, nn.BatchNorm2d)
-    ]
+    hooks = [m.register_forward_hook(record) for m in model.modules() if type(m) in _FOLDABLE]
     with torch.enable_grad():
         readers = _count_readers(model(example).grad_fn)
     for hook in hooks:

@@ -10,7 +10,7 @@ import torch
 from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import Tensor
 
-from reid_nas.arch import SKIP, STEM_CHOICE, Architecture, CellSpec, Picks
+from reid_nas.arch import SKIP, STEM_CHOICE, Architecture, CellSpec, Picks, is_moot, operation_behind
 from reid_nas.data.images import Size
 from reid_nas.errors import InputError
 from reid_nas.model.outline import Piece, cell_pieces, reference_path
@@ -18,12 +18,6 @@ from reid_nas.model.outline import Piece, cell_pieces, reference_path
 Scores = Mapping[str, Mapping[str, float]]
 """A log-probability, up to a constant for each choice, by choice and candidate."""
 _MAX_TIGHTENINGS = 12
-
-
-def _operation_behind(choice: str) -> str | None:
-    """The choice whose skip would leave this one with nothing to act on."""
-    cell, _, part = choice.rpartition(".")
-    return f"{cell}.operation" if part in ("attention", "inner") else None
 
 
 class CostTable:
@@ -45,14 +39,14 @@ class CostTable:
                     variant = replace(pieces[cell], spec=spec.narrowed(**{part: name}))
                     self.extra[choice, name] = measure(variant) - measure(pieces[cell])
         position = {key: number for number, key in enumerate(self.extra)}
-        skips = [position.get((_operation_behind(choice) or "", SKIP), -1) for choice, _ in self.extra]
+        skips = [position.get((operation_behind(choice), SKIP), -1) for choice, _ in self.extra]
         self._skips, self._extras = torch.tensor(skips), torch.tensor([float(v) for v in self.extra.values()])
 
     def measured(self, picks: Picks) -> float:
         return self._measure(Piece(self.space.derive(picks), self._size))
 
     def added_by(self, picks: Picks) -> float:
-        live = (key for key in picks.items() if picks.get(_operation_behind(key[0]) or "") != SKIP)
+        live = (key for key in picks.items() if not is_moot(key[0], picks))
         return sum(self.extra[key] for key in live)
 
     def predicted(self, picks: Picks) -> float:

@@ -5,11 +5,15 @@ from typing import TypeVar
 
 from torch import nn
 
+from reid_nas.layers.winograd import Conv3x3
+
 Layer = TypeVar("Layer", bound=nn.Module)
 NormFactory = Callable[[int], nn.Module]
 
 
 def conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    if (kernel, stride, groups) == (3, 1, 1):
+        return Conv3x3(inputs, outputs)
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
 
 

@@ -95,3 +95,11 @@ def distance_rows(query: np.ndarray, gallery: np.ndarray, metric: Metric, device
     return (
         block.cpu().numpy() for block in blocks(points[: len(query)], points[len(query) :], metric, device)
     )
+
+
+def nearest(query: np.ndarray, gallery: np.ndarray, metric: Metric, count: int) -> list[tuple[int, float]]:
+    """The rows of `gallery` that are nearest to one feature, with their distances."""
+    row = next(distance_rows(query[None], gallery, metric))[0]
+    order = np.argsort(row, kind="stable")[:count]
+    distances = row[order].clip(0) if metric == "cosine" else np.linalg.norm(gallery[order] - query, axis=1)
+    return list(zip(order.tolist(), distances.tolist(), strict=True))

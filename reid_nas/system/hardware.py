@@ -1,6 +1,5 @@
 """What this machine offers: devices, cores, number formats and memory."""
 
-import ctypes
 import math
 import os
 import platform
@@ -74,20 +73,13 @@ def memory_bytes() -> float:
     return min(limits)
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each large tensor back to the kernel, which then zeroes it for the next.
-
-    This affects the whole process, so only the command line calls it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 2**30)
-
-
-def describe_hardware(device: torch.device) -> str:
+def processor_name() -> str:
     name = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
         name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    described = f"{name} ({torch.backends.cpu.get_cpu_capability()}), {usable_cores()} cores"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def describe_hardware(device: torch.device) -> str:
+    described = f"{processor_name()}, {usable_cores()} cores"
     return f"{torch.cuda.get_device_name(device)}; {described}" if device.type == "cuda" else described

@@ -21,6 +21,9 @@ class Checkpoints:
         self.newest = run / "checkpoints" / f"{stage}.pt"
         self._previous = self.newest.with_suffix(".previous.pt")
 
+    def exist(self) -> bool:
+        return self.newest.exists() or self._previous.exists()
+
     def save(self, content: dict[str, Any]) -> None:
         buffer = io.BytesIO()  # torch's own file writer would hide a full disk behind an obscure error
         torch.save({"version": CHECKPOINT_VERSION, **content}, buffer)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from reid_nas.errors import InputError, Interrupted, RunError, first_line
+from reid_nas.errors import InputError, RunError, first_line
 from reid_nas.signals import deferring_signals
 from reid_nas.system.progress import Progress, log
 from reid_nas.training.checkpoints import Checkpoints
@@ -53,6 +53,7 @@ class Stage:
                 ) from None
         self._team.adopt_leaders_statistics(engine.network)
         steps = self._at.step
+        engine.move_to(steps - 1, annealed=1.0)  # where a finished stage was only loaded
         return {"steps": steps, "epochs": steps / len(engine.batches), "seconds": self._at.seconds}
 
     def _resume(self) -> None:
@@ -100,7 +101,8 @@ class Stage:
                     saved_at = at.seconds
                 bar.update(self._progress(), detail)
                 if signal:
-                    raise Interrupted(int(signal))
+                    signals.append(int(signal))  # it may have reached only another rank
+                    break
 
     def _record(self) -> str:
         engine, name = self._engine, self._engine.name

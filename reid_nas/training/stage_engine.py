@@ -79,9 +79,12 @@ class StageEngine(ImageSoftmaxNASEngine):
             find_unused_parameters=network.choices is not None or self.routes.has_switches,
         )
 
+    def move_to(self, step: int, annealed: float) -> None:
+        self.epoch, self._annealed = step // len(self.batches), annealed
+
     def take_step(self, step: int, progress: float, annealed: float) -> Summary:
         """`progress` sets the learning rate, and `annealed`, which is 1 on the last step, the temperature."""
-        self.epoch, self._annealed = step // len(self.batches), annealed
+        self.move_to(step, annealed)
         factor = lr_factor(self.stage, progress, step, self.epoch)
         self.optimizer.scale_lr(factor)
         self.lr = factor * self.stage.lr

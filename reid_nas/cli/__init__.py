@@ -1,0 +1,65 @@
+"""The command line: argument parsing and printing only."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from reid_nas.errors import InputError, RunError
+from reid_nas.signals import raising_on_signals
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)  # rich redirects it above a bar
+
+
+def _take_over_process() -> None:
+    """Process-wide settings, which the library itself never touches."""
+    from reid_nas.system.allocator import keep_freed_memory
+
+    keep_freed_memory()
+    log = logging.getLogger("reid_nas")
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a file name need not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _stop(status: int, message: str) -> NoReturn:
+    if os.environ.get("RANK", "0") == "0" or status == 1:
+        print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def _dispatch(words: list[str]) -> None:
+    from reid_nas.cli import torchreid_style
+
+    if torchreid_style.is_meant(words):
+        torchreid_style.run(words)
+    else:
+        from reid_nas.cli.commands import app
+
+        app(words, prog_name="reid-nas")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    _take_over_process()
+    with raising_on_signals() as received:
+        try:
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        except BaseException as error:
+            # Libraries wrap or swallow an interruption, so what was received decides, not what was raised.
+            if received:
+                _stop(128 + received[0], "Interrupted. The same command continues from here.")
+            if isinstance(error, InputError):
+                _stop(2, f"Error: {error}")
+            if isinstance(error, RunError):
+                _stop(1, f"Error: {error}")
+            if isinstance(error, OSError) and error.strerror:
+                where = f" ({error.filename})" if error.filename else ""
+                _stop(1, f"Error: {error.strerror}{where}. Once that is mended, the same command continues.")
+            raise

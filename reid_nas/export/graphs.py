@@ -1,0 +1,68 @@
+"""A network as a graph that other runtimes load: ONNX, or torch.export's."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reid_nas.model.folding import fold_batch_norm
+from reid_nas.model.outline import with_fixed_shapes
+
+_OPSET = 18
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The exporters warn about their own internals. Running the result is the check that counts."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _traced(module: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
+    folded: Any = with_fixed_shapes(fold_batch_norm(module, example))
+    folded.to(memory_format=torch.contiguous_format)
+    batch = torch.cat([example, example])  # a batch of one would be taken for a constant
+    return torch.export.export(folded, (batch,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+
+
+def to_onnx(module: nn.Module, example: Tensor, metadata: Mapping[str, str]) -> bytes:
+    with quietly():
+        program = torch.onnx.export(
+            _traced(module, example),
+            input_names=["images"],
+            output_names=["features"],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=_OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    for part in (
+        model.graph,
+        *model.graph.node,
+        *model.graph.value_info,
+        *model.graph.input,
+        *model.graph.output,
+    ):
+        del part.metadata_props[:]  # stack traces, with the paths of this machine
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
+    return bytes(model.SerializeToString())
+
+
+def to_pt2(module: nn.Module, example: Tensor, metadata: Mapping[str, str]) -> bytes:
+    buffer = io.BytesIO()
+    with quietly():
+        torch.export.save(_traced(module, example), buffer, extra_files=dict(metadata))
+    return buffer.getvalue()

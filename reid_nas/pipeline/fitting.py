@@ -1,0 +1,66 @@
+"""The training stage of a single architecture."""
+
+from pathlib import Path
+
+import torch
+
+from reid_nas.arch import Architecture
+from reid_nas.config.schema import Config
+from reid_nas.data.store import TrainingSet
+from reid_nas.errors import InputError
+from reid_nas.model.derive import inherit
+from reid_nas.model.file import load_model
+from reid_nas.model.initialise import new_network
+from reid_nas.model.network import Network
+from reid_nas.pipeline.searching import SUPERNET_FILE, refresh_statistics
+from reid_nas.results import Result
+from reid_nas.retrieval.embedder import Embedder
+from reid_nas.training.site import Site
+from reid_nas.training.stage import Stage
+from reid_nas.training.stage_engine import StageEngine
+
+
+def weights_source(config: Config, folder: Path) -> Path | None:
+    """The model that training starts from, if any."""
+    train = config.train
+    if train.start_from:
+        return Path(train.start_from)
+    if train.inherit:
+        if not Path(train.inherit, SUPERNET_FILE).is_file():
+            raise InputError(
+                f"--inherit: {train.inherit} has no {SUPERNET_FILE}. Give a run whose search is done."
+            )
+        return Path(train.inherit, SUPERNET_FILE)
+    return folder / SUPERNET_FILE if train.arch is None and train.keep_weights and train.widen == 1 else None
+
+
+def first_network(arch: Architecture, identities: int, config: Config, source: Path | None) -> Network:
+    """The classifier is always new, so the source may have been trained on other people."""
+    weights = "none" if source else config.model.weights
+    network = new_network(arch, identities, config.init, config.seed, weights=weights)
+    if source:
+        inherit(network, load_model(source)[0].state_dict(), source)
+    return network
+
+
+def load_teacher(config: Config, device: torch.device) -> Embedder | None:
+    if config.loss.teacher is None:
+        return None
+    return Embedder.load(config.loss.teacher, device=device.type, torchreid=config.loss.teacher_torchreid)
+
+
+def fit(
+    arch: Architecture,
+    config: Config,
+    data: TrainingSet,
+    site: Site,
+    folder: Path,
+    source: Path | None = None,
+) -> tuple[Network, Result]:
+    """The trained network, on the CPU, and how long it trained."""
+    network = first_network(arch, data.num_identities, config, source).to(site.device)
+    if source and source.name == SUPERNET_FILE:
+        refresh_statistics(network, data, config, site.device)
+    engine = StageEngine(network, data, config, config.train, site, teacher=load_teacher(config, site.device))
+    length = Stage(engine, folder, config.checkpoint.seconds).run()
+    return network.cpu().eval(), dict(length)

@@ -1,0 +1,138 @@
+"""A run folder belongs to one process at a time, and to one set of settings and data."""
+
+import platform
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from reid_nas import __version__
+from reid_nas.arch import ARCH_FILE, load_architecture
+from reid_nas.config.loading import CONFIG_FILE, flattened, load_config, save_config
+from reid_nas.config.schema import Config
+from reid_nas.data.checks import describe
+from reid_nas.data.manifest import write_manifest
+from reid_nas.errors import InputError
+from reid_nas.files import RUN_RECORD, remove_partial_files, require_writable
+from reid_nas.model.file import MODEL_FILE
+from reid_nas.pipeline.inputs import Inputs, fingerprints
+from reid_nas.results import METRICS, SEARCH, read_record, write_result
+from reid_nas.system.team import Team
+from reid_nas.training.checkpoints import Checkpoints
+
+ONNX_FILE = "model.onnx"
+_OURS = (
+    CONFIG_FILE,
+    ARCH_FILE,
+    MODEL_FILE,
+    ONNX_FILE,
+    METRICS,
+    SEARCH,
+    "report.html",
+    "split.csv",
+    "checkpoints",
+)
+_MAY_CHANGE = ("threads", "device", "compile", "checkpoint.", "report.", "data.sources", "data.targets")
+_MAY_ALSO_CHANGE = ("search.recompute", "train.recompute")
+
+
+@contextmanager
+def locked(folder: Path, team: Team) -> Iterator[None]:
+    """The operating system frees the lock however the process ends."""
+    with ExitStack() as stack:
+
+        def acquire() -> None:
+            require_writable(folder)
+            try:
+                stack.enter_context(FileLock(folder / ".lock", timeout=0))
+            except Timeout:
+                raise InputError(
+                    f"{folder} is in use by another process. Wait, or choose another --out."
+                ) from None
+            if (folder / RUN_RECORD).exists():
+                remove_partial_files(folder)
+
+        team.by_leader(acquire)
+        yield
+
+
+def stored_config(folder: Path) -> Config | None:
+    # The record is written first, so a run that was killed between the two has no config yet.
+    begun = (folder / RUN_RECORD).exists() and (folder / CONFIG_FILE).exists()
+    return load_config(folder / CONFIG_FILE) if begun else None
+
+
+def differences(before: dict[str, Any], after: dict[str, Any], ignored: tuple[str, ...] = ()) -> list[str]:
+    lines = []
+    for key in before | after:
+        old, new = before.get(key), after.get(key)
+        if old != new and not key.startswith(ignored):
+            is_long = isinstance(old, dict) or isinstance(new, dict)
+            lines.append(f"{key}: another architecture or width" if is_long else f"{key}: {old} -> {new}")
+    return lines
+
+
+def require_same(folder: Path, changes: list[str]) -> None:
+    if changes:
+        listing = "".join(f"\n  {line}" for line in changes)
+        raise InputError(
+            f"{folder} holds a run with other settings or data:{listing}\n"
+            "Undo these changes to continue it, or choose another --out."
+        )
+
+
+def claim(folder: Path, config: Config, inputs: Inputs, hardware: str) -> None:
+    """Begin a run in `folder`, or check that this is the run which is there."""
+    prints, stored = fingerprints(inputs), stored_config(folder)
+    if stored is None:
+        found = [name for name in _OURS if (folder / name).exists()]
+        if found and not ((folder / RUN_RECORD).exists() and found == ["split.csv"]):
+            raise InputError(
+                f"{folder} is not a run folder, and its {found[0]} would be lost. Choose another --out."
+            )
+        _begin(folder, config, inputs, {"hardware": hardware, "fingerprints": prints})
+        return
+
+    ignored: tuple[str, ...] = (*_MAY_CHANGE, *_MAY_ALSO_CHANGE)
+    if (
+        (folder / SEARCH).exists()
+        and not Checkpoints(folder, "train").exist()
+        and not (folder / MODEL_FILE).exists()
+    ):
+        # Only the search is done, so how its result is trained is still open.
+        trains_it = config.train.arch in (None, load_architecture(str(folder), "architectures"))
+        open_keys = tuple(
+            f"train.{key}" for key in type(config.train).model_fields if key not in ("arch", "widen")
+        )
+        ignored += open_keys + (
+            ("train.arch", "model.", "search.") if config.train.arch and trains_it else ()
+        )
+        config = (
+            config.model_copy(update={"model": stored.model, "search": stored.search})
+            if config.train.arch
+            else config
+        )
+    changes = differences(flattened(stored), flattened(config), ignored)
+    require_same(folder, changes + differences(read_record(folder).get("fingerprints", {}), prints))
+    if config != stored and not (folder / METRICS).exists():
+        save_config(config, folder / CONFIG_FILE)
+
+
+def _begin(folder: Path, config: Config, inputs: Inputs, facts: dict[str, Any]) -> None:
+    versions = {"reid-nas": __version__, "python": platform.python_version()}
+    versions |= {name: version(name) for name in ("torch", "onnxruntime", "numpy")}
+    record = {
+        "command": shlex.join([Path(sys.argv[0]).name.replace("__main__.py", "reid-nas"), *sys.argv[1:]]),
+        "versions": versions,
+        "datasets": [describe(dataset) for dataset in inputs.all],
+    }
+    write_result(folder / RUN_RECORD, record | facts)
+    drawn = [dataset for dataset in inputs.all if dataset.needs_split]
+    for number, dataset in enumerate(drawn, 1):
+        write_manifest(dataset, folder / ("split.csv" if number == 1 else f"split-{number}.csv"))
+    save_config(config, folder / CONFIG_FILE)

@@ -1,0 +1,112 @@
+"""A whole job: check everything, search, train, score, export and report. Each part is done once."""
+
+from pathlib import Path
+
+from reid_nas.arch import ARCH_FILE, Architecture, load_architecture
+from reid_nas.config.schema import Config
+from reid_nas.data.store import TrainingSet
+from reid_nas.errors import InputError
+from reid_nas.export.writer import write_onnx
+from reid_nas.model.backbone import backbone_pieces
+from reid_nas.model.cost import count_macs, count_params
+from reid_nas.model.file import MODEL_FILE, save_model
+from reid_nas.model.limits import Limit
+from reid_nas.model.network import Network
+from reid_nas.model.outline import Piece
+from reid_nas.pipeline.fitting import first_network, fit, load_teacher, weights_source
+from reid_nas.pipeline.folder import ONNX_FILE, claim, locked, stored_config
+from reid_nas.pipeline.inputs import Inputs, open_inputs
+from reid_nas.pipeline.resolve import resolved
+from reid_nas.pipeline.scoring import features_of, query_details
+from reid_nas.pipeline.searching import final_space, limits_of, search
+from reid_nas.report.page import write_page
+from reid_nas.results import METRICS, QUERIES, SEARCH, Result, read_result, write_result
+from reid_nas.retrieval.embedder import embedder_of
+from reid_nas.retrieval.rerank import require_feasible
+from reid_nas.system.hardware import choose_device, describe_hardware, using_threads
+from reid_nas.system.progress import log
+from reid_nas.system.team import joined_team
+from reid_nas.training.site import Site
+
+
+def run_job(config: Config, folder: Path, *, stop_after_search: bool = False) -> Result:
+    """Returns `search.json` or `metrics.json`, whichever the job ends with."""
+    device = choose_device(config.device)
+    goal = folder / (SEARCH if stop_after_search else METRICS)
+    if stop_after_search and (config.train.arch or config.train.start_from):
+        raise InputError(
+            "This config names an architecture to train, so there is nothing to search. Use train."
+        )
+    with using_threads(config.threads), joined_team(device) as team, locked(folder, team):
+        stored = team.by_leader(lambda: stored_config(folder))
+        if stored and config.precision == "auto":  # the run may have begun on other hardware
+            config = config.changed(precision=stored.precision)
+        config = resolved(config, device)
+        site = Site(device, config.precision, team)
+        inputs = team.by_leader(lambda: open_inputs(config.data))
+        searched, done = team.by_leader(lambda: ((folder / SEARCH).exists(), goal.exists()))
+        searches = config.train.arch is None and not searched
+        limits = [] if done else team.by_leader(lambda: _check_ahead(config, inputs, site, folder, searches))
+        team.by_leader(lambda: claim(folder, config, inputs, describe_hardware(device)))
+        if done:
+            log.info(f"{folder} is already finished.")
+        else:
+            data = TrainingSet.join(inputs.sources, config.data.size)
+            if searches:
+                search(config, data, limits, site, folder)
+            if not stop_after_search:
+                _train(config, inputs, data, site, folder)
+        if not (done and (folder / "report.html").exists()):
+            team.by_leader(lambda: write_page(folder, images=config.report.images))
+        return team.by_leader(lambda: read_result(goal))
+
+
+def _check_ahead(config: Config, inputs: Inputs, site: Site, folder: Path, searches: bool) -> list[Limit]:
+    """Open now whatever a later stage will need."""
+    load_teacher(config, site.device)
+    if config.evaluation.rerank:
+        require_feasible(config.evaluation.rerank, max(len(d.query) + len(d.gallery) for d in inputs.scored))
+    source = weights_source(config, folder)
+    if isinstance(config.train.arch, Architecture):
+        first_network(config.train.arch, 2, config, source)
+    elif searches and final_space(config).stem.backbone:
+        backbone_pieces(final_space(config), config.model.weights)
+    return limits_of(config) if searches else []
+
+
+def _train(config: Config, inputs: Inputs, data: TrainingSet, site: Site, folder: Path) -> None:
+    team, size, given = site.team, config.data.size, config.train.arch
+    if isinstance(given, Architecture):
+        team.by_leader(lambda: given.save(folder / ARCH_FILE))
+    arch = team.by_leader(lambda: load_architecture(str(folder / ARCH_FILE), "architectures"))
+    log.info(f"Training on {len(data.pids):,} images of {data.num_identities} people.")
+    network, length = fit(arch, config, data, site, folder, weights_source(config, folder))
+    team.by_leader(lambda: save_model(network, size, folder / MODEL_FILE))
+    datasets = _score(network, config, inputs, site, folder)
+
+    def conclude() -> None:
+        piece = Piece(arch, size)
+        latency = write_onnx(network, size, folder / ONNX_FILE)["latency_ms"]
+        facts = {"params": count_params(piece), "macs": count_macs(piece), "latency_ms": latency}
+        first = datasets[inputs.scored[0].name]
+        write_result(folder / METRICS, first | facts | {"datasets": datasets, "train": length})
+
+    team.by_leader(conclude)
+
+
+def _score(network: Network, config: Config, inputs: Inputs, site: Site, folder: Path) -> Result:
+    embedder = embedder_of(network, config.data.size, site.device)
+    metric, rerank = config.evaluation.metric, config.evaluation.rerank
+    datasets: Result = {}
+    for dataset in inputs.scored:
+        log.info(f"Scoring {dataset.name}.")
+        features = features_of(embedder, dataset, site.team)
+        if site.team.leads:
+            ranking = features.ranking(metric, site.device)
+            datasets[dataset.name] = ranking.scores() | {"metric": metric, "generated": dataset.generated}
+            if rerank:
+                reranked = features.ranking(metric, site.device, rerank).scores()
+                datasets[dataset.name] |= {"rerank": rerank, "reranked": reranked}
+            if dataset is inputs.scored[0]:
+                write_result(folder / QUERIES, query_details(dataset, features, ranking, metric))
+    return datasets

@@ -1,0 +1,93 @@
+"""A config with nothing left to `auto` or to other files, so that it repeats the run anywhere."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from reid_nas.arch import Architecture, load_architecture
+from reid_nas.config.schema import Config, TrainConfig
+from reid_nas.errors import InputError
+from reid_nas.model.backbone import with_backbone
+from reid_nas.model.file import load_model
+from reid_nas.model.outline import fitted_to, skeleton
+from reid_nas.system.hardware import has_fast_bf16
+
+_BASE_LENGTH = {"minutes": 8, "epochs": 30, "steps": 6000}
+_WIDEST = 1.5
+
+
+def width_for(train: TrainConfig) -> float:
+    """A longer budget pays for a wider network. The spaces are drawn for the default of eight minutes."""
+    ratio = next(getattr(train, key) / base for key, base in _BASE_LENGTH.items() if getattr(train, key))
+    return min(_WIDEST, max(1.0, round(4 * ratio**0.25) / 4))
+
+
+def precision_for(device: torch.device, arch: Architecture) -> str:
+    if device.type == "cuda":
+        return "bf16" if has_fast_bf16(device) else "fp16"
+    thin = any(cell.operation == ("omni_scale",) for _, cell in arch.cells())  # slower in bf16
+    return "bf16" if has_fast_bf16(device) and not thin else "fp32"
+
+
+def _absolute(location: str | None) -> str | None:
+    return None if location is None else os.path.abspath(os.path.expanduser(location))
+
+
+def _space(config: Config) -> Architecture:
+    space, width = config.model.space, config.model.width
+    if isinstance(space, str):
+        if width == "auto" and space == "cpu":
+            width = width_for(config.train)
+        space = load_architecture(space, "spaces")
+    if config.model.backbone:
+        space = with_backbone(space, config.model.backbone)
+    return fitted_to(space if width == "auto" else space.widened(width), config.data.size)
+
+
+def _given_architecture(config: Config) -> Architecture | None:
+    train, width = config.train, config.model.width
+    if train.start_from:
+        if train.inherit or isinstance(train.arch, str):
+            raise InputError(
+                "--from takes both architecture and weights from its model. Drop --arch and --inherit."
+            )
+        arch = load_model(Path(train.start_from))[0].arch
+    elif isinstance(train.arch, str):
+        arch = load_architecture(train.arch, "architectures")
+        arch = arch if width == "auto" else arch.widened(width)
+    elif train.arch is None:
+        return None
+    else:
+        arch = train.arch
+    if open_choices := arch.choices():
+        raise InputError(
+            f"--arch must have one candidate in each choice, but {next(iter(open_choices))} has several. "
+            "Search such a space with model.space."
+        )
+    if train.widen != 1 and (train.inherit or train.start_from):
+        raise InputError("Weights cannot be carried into a wider network. Leave train.widen at 1.")
+    return fitted_to(arch.widened(train.widen), config.data.size)
+
+
+def resolved(config: Config, device: torch.device) -> Config:
+    arch = _given_architecture(config)
+    space = arch or _space(config)
+    if arch is None:
+        if not space.choices():
+            raise InputError("model.space has nothing to choose between. Train it with `train --arch`.")
+        skeleton(space.widened(config.train.widen))
+    weights = config.model.weights
+    return config.changed(
+        precision=precision_for(device, space) if config.precision == "auto" else config.precision,
+        data={key: tuple(map(_absolute, getattr(config.data, key))) for key in ("sources", "targets")},
+        model={
+            "width": 1.0,
+            "backbone": None,
+            "weights": weights if weights in ("hub", "none") else _absolute(weights),
+        }
+        | ({} if arch else {"space": space}),
+        loss={"teacher": _absolute(config.loss.teacher)},
+        train={key: _absolute(getattr(config.train, key)) for key in ("inherit", "start_from")}
+        | ({"arch": arch, "widen": 1.0} if arch else {}),
+    )

@@ -1,0 +1,90 @@
+"""Scores of a model on a dataset."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from reid_nas.data.dataset import Crop, Dataset, labels_of
+from reid_nas.data.store import TrainingSet
+from reid_nas.model.network import Network
+from reid_nas.results import Result
+from reid_nas.retrieval.distances import CPU, Metric, distance_rows
+from reid_nas.retrieval.embedder import Embedder, embedder_of
+from reid_nas.retrieval.features import Features
+from reid_nas.retrieval.metrics import Ranking
+from reid_nas.system.team import ALONE, Team
+
+_HELD_OUT_IMAGES = 3000
+_EXAMPLES, _MATCHES, _CMC_RANKS = 4, 8, 20
+
+
+def features_of(embedder: Embedder, dataset: Dataset, team: Team = ALONE) -> Features:
+    """Each rank embeds its share of the images, and every rank gets them all."""
+
+    def embedded(crops: Sequence[Crop]) -> np.ndarray:
+        shares = team.gather(embedder([crop.path for crop in crops[team.share(len(crops))]]))
+        return shares[0] if team.size == 1 else np.concatenate(shares)
+
+    labels = labels_of(dataset.query, dataset.gallery, dataset.same_camera)
+    return Features(embedded(dataset.query), embedded(dataset.gallery), labels)
+
+
+def scores_of(features: Features, metric: Metric, rerank: str | None, device: torch.device = CPU) -> Result:
+    scores: Result = features.ranking(metric, device).scores() | {"metric": metric}
+    if rerank:
+        scores |= {"rerank": rerank, "reranked": features.ranking(metric, device, rerank).scores()}
+    return scores
+
+
+def held_out_map(network: Network, held_out: TrainingSet) -> float:
+    """mAP among training identities that the network has not seen."""
+    held_out = held_out.first_people(_HELD_OUT_IMAGES)
+    embedder = embedder_of(network, held_out.size, next(network.parameters()).device)
+    features = embedder(held_out.images[held_out.rows])
+    return Features(features, features, held_out.labels_against_itself()).ranking().scores()["mAP"]
+
+
+def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric: Metric) -> Result:
+    """What the report shows beyond the scores."""
+    cameras = np.array([dataset.query[query].camid or "unknown" for query in ranking.queries])
+    by_camera = {
+        str(camera): {
+            "queries": int((of := cameras == camera).sum()),
+            "rank1": float((ranking.first_hit[of] == 1).mean()),
+            "mAP": float(ranking.average_precision[of].mean()),
+        }
+        for camera in dict.fromkeys(sorted(cameras, key=lambda name: (len(name), name)))
+    }
+
+    def examples(order: np.ndarray) -> list[Result]:
+        one_each = {dataset.query[ranking.queries[row]].pid: row for row in order[::-1]}
+        rows = order[np.isin(order, list(one_each.values()))][:_EXAMPLES]
+        return [
+            _example(dataset, features, int(ranking.queries[row]), metric)
+            | {"AP": float(ranking.average_precision[row])}
+            for row in rows
+        ]
+
+    order = np.argsort(ranking.average_precision, kind="stable")
+    cmc = [ranking.cmc(rank) for rank in range(1, _CMC_RANKS + 1)]
+    return {
+        "dataset": dataset.name,
+        "cmc": cmc,
+        "cameras": by_camera,
+        "best": examples(order[::-1]),
+        "worst": examples(order),
+    }
+
+
+def _example(dataset: Dataset, features: Features, query: int, metric: Metric) -> Result:
+    labels = features.labels
+    row = next(distance_rows(features.query[query : query + 1], features.gallery, metric))[0]
+    correct = labels.gallery_pids == labels.query_pids[query]
+    counted = ~(correct & (labels.gallery_camids == labels.query_camids[query]))
+    order = np.lexsort((correct, row))
+    matches = [
+        {"path": dataset.gallery[i].path, "correct": bool(correct[i])}
+        for i in order[counted[order]][:_MATCHES]
+    ]
+    return {"path": dataset.query[query].path, "matches": matches}

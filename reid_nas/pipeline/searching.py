@@ -1,0 +1,162 @@
+"""The search stage: train a supernet, then derive its most probable path within the limits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from reid_nas.arch import ARCH_FILE, SKIP, Architecture, Picks, is_moot
+from reid_nas.config.schema import Config
+from reid_nas.data.store import TrainingSet
+from reid_nas.export.latency import latency_ms
+from reid_nas.model.cost import count_macs, count_params, training_seconds
+from reid_nas.model.derive import derive, reestimate_batch_norm
+from reid_nas.model.file import save_model
+from reid_nas.model.initialise import new_network
+from reid_nas.model.limits import CostTable, Limit, best_within, require_attainable
+from reid_nas.model.network import Network
+from reid_nas.model.outline import Piece
+from reid_nas.pipeline.scoring import held_out_map
+from reid_nas.results import SEARCH, Result, write_result
+from reid_nas.system.progress import log
+from reid_nas.training.architect import Architect, restyled
+from reid_nas.training.site import Site
+from reid_nas.training.stage import Stage
+from reid_nas.training.stage_engine import StageEngine
+
+SUPERNET_FILE = "supernet.safetensors"
+NEAR_TIE = 0.1
+_STATISTICS_IMAGES = 512
+_MEASURES: dict[str, Callable[[Piece], float]] = {
+    "max_params": count_params,
+    "max_macs": count_macs,
+    "max_latency_ms": latency_ms,
+}
+
+
+def final_space(config: Config) -> Architecture:
+    """The space at the width at which its result is trained, and so limited."""
+    assert isinstance(config.model.space, Architecture)
+    return config.model.space.widened(config.train.widen)
+
+
+def limits_of(config: Config) -> list[Limit]:
+    """Refuses limits that no network meets."""
+    if config.search.max_latency_ms:
+        log.info("Timing each candidate in ONNX Runtime; the table is kept for later runs.")
+    limits = [
+        Limit(f"search.{key}", value, CostTable(final_space(config), config.data.size, measure))
+        for key, measure in _MEASURES.items()
+        if (value := getattr(config.search, key))
+    ]
+    require_attainable(limits)
+    return limits
+
+
+def refresh_statistics(network: Network, data: TrainingSet, config: Config, device: torch.device) -> None:
+    count = min(config.search.batch_size // config.search.accumulate, 64)
+    stage = config.search.model_copy(update={"instances": 1, "batch_size": count})
+    batches = Site(device).batches(data, restyled(0), stage, (config.seed, 3))
+    steps = min(len(batches), _STATISTICS_IMAGES // max(count, 1))
+    reestimate_batch_norm(network, (batches.at(step)["img"] for step in range(steps)))
+
+
+def path_of(supernet: Network, picks: Picks, data: TrainingSet, config: Config) -> Network:
+    network = derive(supernet, supernet.arch.derive(picks))
+    refresh_statistics(network, data, config, next(supernet.parameters()).device)
+    return network
+
+
+def search(config: Config, data: TrainingSet, limits: Sequence[Limit], site: Site, folder: Path) -> None:
+    """Leaves `arch.json`, the supernet, and last of all `search.json`."""
+    space, size = config.model.space, config.data.size
+    assert isinstance(space, Architecture)
+    seen, held_out = data.hold_out(config.data.holdout, config.data.split_seed)
+    if held_out is None and config.search.objective == "heldout":
+        log.warning("No identities can be held out, so the logits learn from the training loss.")
+    sampled = config.search.mode == "sampled"
+    supernet = new_network(
+        space, seen.num_identities, config.init, config.seed, sampled=sampled, weights=config.model.weights
+    ).to(site.device)
+    time = CostTable(final_space(config), size, training_seconds) if config.search.time_weight else None
+    architect = Architect(supernet, config.search, site, config.seed, held_out, time, limits)
+    engine = StageEngine(supernet, seen, config, config.search, site, architect=architect)
+    log.info(
+        f"Searching {space.size():,} networks, on {len(seen.pids):,} images of {seen.num_identities} people."
+    )
+    length = Stage(engine, folder, config.checkpoint.seconds).run()
+
+    def conclude() -> None:
+        choices = supernet.choices
+        assert choices is not None
+        lmda = engine.lmda
+        probabilities = choices.by_name(choices.probabilities(lmda).tolist())
+        picks = best_within(choices.by_name(choices.logits.tolist()), limits)
+        arch = final_space(config).derive(picks)
+        piece = Piece(arch, size)
+        ties = near_ties(probabilities, picks)
+        result: Result = length | {
+            "picks": picks,
+            "probabilities": probabilities,
+            "near_ties": ties,
+            "warnings": _warnings(space, picks, ties),
+            "params": count_params(piece),
+            "macs": count_macs(piece),
+            "limits": {
+                limit.key: {
+                    "limit": limit.value,
+                    "predicted": limit.table.predicted(picks),
+                    "measured": limit.table.measured(picks),
+                }
+                for limit in limits
+            },
+        }
+        if held_out is not None:
+            result["held_out"] = {
+                "identities": held_out.num_identities,
+                "supernet_mAP": held_out_map(_mixed(supernet, lmda, seen, config), held_out),
+                "derived_mAP": held_out_map(path_of(supernet, picks, seen, config), held_out),
+            }
+        for warning in result["warnings"]:
+            log.warning(warning)
+        save_model(supernet, size, folder / SUPERNET_FILE)
+        arch.save(folder / ARCH_FILE)
+        write_result(folder / SEARCH, result)
+
+    site.team.by_leader(conclude)
+
+
+def _mixed(supernet: Network, lmda: float, data: TrainingSet, config: Config) -> Network:
+    """A copy in which every candidate runs, weighted as at the search's end."""
+    mixed = derive(supernet, supernet.arch)
+    assert mixed.choices is not None
+    mixed.choices.logits.data /= lmda
+    refresh_statistics(mixed, data, config, mixed.choices.logits.device)
+    return mixed
+
+
+def near_ties(probabilities: Mapping[str, Mapping[str, float]], picks: Picks) -> list[str]:
+    """The choices that matter to the derived network and that another seed might well decide otherwise."""
+    ties = []
+    for choice, of in probabilities.items():
+        first, second, *_ = sorted(of.values(), reverse=True)
+        if first - second < NEAR_TIE and not is_moot(choice, picks):
+            ties.append(choice)
+    return ties
+
+
+def _warnings(space: Architecture, picks: Picks, ties: Sequence[str]) -> list[str]:
+    warnings = []
+    operations = [cell.operation[0] for _, cell in space.derive(picks).cells()]
+    skips = sum(pick == SKIP for pick in picks.values())
+    if 3 * skips > 2 * len(operations) and not space.stem.backbone:
+        warnings.append(
+            f"The search collapsed to skips: {skips} of {len(operations)} cells do nothing. "
+            "Search for longer, lower search.time_weight, or loosen the limits."
+        )
+    if ties:
+        warnings.append(
+            f"{len(ties)} of {len(picks)} choices ended in near-ties ({', '.join(ties)}). "
+            "Either they matter little, or the search was too short."
+        )
+    return warnings

@@ -1,0 +1,85 @@
+"""Charts as SVG data URLs. As images they can run nothing, whatever names they show."""
+
+import base64
+import io
+from collections.abc import Callable, Mapping, Sequence
+from statistics import mean
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from reid_nas.results import Result
+
+Curve = Mapping[int, float]
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7f7f7f")  # Okabe and Ito's
+_STYLE: Any = {
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "reid-nas",
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8a929c",
+    "axes.grid": True,
+    "grid.color": "#e8ebef",
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+}
+
+
+def colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def _chart(
+    draw: Callable[[Axes], None], across: str, up: str, height: float = 2.3, right: float = 0.96
+) -> str:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(3.8, height))
+        figure.subplots_adjust(left=0.16, right=right, bottom=0.46 / height, top=1 - 0.08 / height)
+        axes = figure.add_subplot(xlabel=across, ylabel=up)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        draw(axes)
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _plot(axes: Axes, curves: Sequence[Curve]) -> None:
+    for number, curve in enumerate(curves):
+        axes.plot(
+            list(curve), list(curve.values()), color=colour(number), marker="o" if len(curve) < 3 else ""
+        )
+
+
+def lines(curves: Sequence[Curve], up: str, across: str = "step") -> str:
+    return _chart(lambda axes: _plot(axes, curves), across, up)
+
+
+def probabilities(curves: Sequence[Curve], temperature: Curve) -> str:
+    def draw(axes: Axes) -> None:
+        _plot(axes, curves)
+        axes.set_ylim(-0.02, 1.02)
+        beside = axes.twinx()
+        beside.plot(
+            list(temperature), list(temperature.values()), ":", color="#6b7480", drawstyle="steps-pre"
+        )
+        beside.set_ylim(0, 1.05 * max(temperature.values(), default=1))
+        beside.set_ylabel("temperature (dotted)", color="#6b7480")
+        beside.grid(False)
+
+    return _chart(draw, "step", "probability", height=2.0, right=0.86)
+
+
+def cost_against_accuracy(groups: Sequence[Sequence[Result]]) -> str:
+    def draw(axes: Axes) -> None:
+        for number, entries in enumerate(groups):
+            for entry in entries:
+                cost, scores = entry["macs"] / 1e6, [100 * score for score in entry["mAP"]]
+                axes.plot([cost, cost], [min(scores), max(scores)], color=colour(number))
+                axes.plot(cost, mean(scores), "o", color=colour(number))
+
+    return _chart(draw, "million multiply-adds", "mAP", height=2.8)

@@ -1,0 +1,43 @@
+"""Crops of people, and where the network looks in them, as JPEG data URLs."""
+
+import base64
+
+import cv2
+import numpy as np
+import torch
+
+from reid_nas.data.images import Size, normalise, read_image, resize
+from reid_nas.errors import InputError
+from reid_nas.model.network import Network
+
+_SHOWN = (128, 64)
+
+
+def _url(image: np.ndarray) -> str:
+    encoded = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 85])[1]
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.tobytes()).decode()
+
+
+def _read(path: str) -> np.ndarray | None:
+    try:
+        return read_image(path)
+    except InputError:  # the dataset may have moved since the run
+        return None
+
+
+def thumbnail(path: str) -> str | None:
+    image = _read(path)
+    return None if image is None else _url(resize(image, _SHOWN))
+
+
+@torch.no_grad()
+def activation(network: Network, size: Size, path: str) -> str | None:
+    """The energy of the last feature map over the crop (Zagoruyko and Komodakis, 2017)."""
+    image = _read(path)
+    if image is None:
+        return None
+    maps, _ = network.feature_maps(normalise(resize(image, size)[None]), {})
+    energy = resize(maps[0].square().sum(0).numpy(), _SHOWN)
+    levels = (255 * (energy - energy.min()) / max(float(np.ptp(energy)), 1e-12)).astype(np.uint8)
+    heat = cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), cv2.COLOR_BGR2RGB)
+    return _url(cv2.addWeighted(resize(image, _SHOWN), 0.45, heat, 0.55, 0))
