@@ -70,7 +70,7 @@ def train(
     targets: Locations = (),
     overrides: Overrides | None = None,
 ) -> Result:
-    """As `run` without the search: train `arch`, from `inherit`'s supernet if given, or fine-tune `start_from`."""
+    """Train `arch`, from the supernet of `inherit` if given, or fine-tune `start_from`. Then as `run`."""
     given = {"train.arch": arch or inherit, "train.inherit": inherit, "train.start_from": start_from}
     overrides = {key: os.fspath(value) for key, value in given.items() if value} | dict(overrides or {})
     settings = _job_config(config, data, targets, overrides)
@@ -118,7 +118,7 @@ def export_model(
     data: PathLike | None = None,
     overrides: Overrides | None = None,
 ) -> Result:
-    """Write .onnx, .pt2 or .json, by the suffix of `out`. `int8` calibrates on the training crops of `data`."""
+    """Write .onnx, .pt2 or .json, by the suffix of `out`. `int8` calibrates on `data`'s training crops."""
     if int8 != (data is not None):
         raise InputError("--int8 and --data go together: the training crops calibrate the 8-bit ranges.")
     with model_settings(overrides) as settings:

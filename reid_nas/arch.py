@@ -89,7 +89,7 @@ class HeadSpec(Frozen):
     """An optional 1x1 convolution, pooling, an optional linear layer, and a BatchNorm neck."""
 
     channels: Channels | None = None
-    stripes: int = Field(1, ge=1, le=16)
+    stripes: int = Field(default=1, ge=1, le=16)
     features: Channels | None = None
     relu: bool = False
 

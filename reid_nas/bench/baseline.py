@@ -1,4 +1,4 @@
-"""torchreid as it comes, and OSNet-AIN's supernet assembled from its blocks. None of our tuning is in here."""
+"""torchreid as it comes, and OSNet-AIN's supernet assembled from its blocks. It has none of our tuning."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -41,13 +41,11 @@ def verdict(searched: Result, random: Sequence[Result], others: Sequence[Result]
     lead, margin = own - mean(drawn), _margin_of_error(searched["mAP"], drawn)
     against = f"{100 * lead:+.1f} mAP against the mean of {len(drawn)} random networks"
     if lead > margin:
-        text = (
-            f"The search is better than random: {against}, beyond the margin of error of {100 * margin:.1f}."
-        )
+        text = f"The search is better than random: {against}, beyond the error of {100 * margin:.1f}."
     elif lead > 0 and math.isinf(margin):
         text = f"The search is no better than random on this evidence: {against}, too few to judge by."
     elif lead > 0:
-        text = f"The search is no better than random: {against}, within the margin of error of {100 * margin:.1f}."
+        text = f"The search is no better than random: {against}, within the error of {100 * margin:.1f}."
     else:
         text = f"The search is no better than random: {against}."
     rivals = ", ".join(f"{100 * (own - mean(entry['mAP'])):+.1f} against {entry['name']}" for entry in others)

@@ -88,7 +88,7 @@ def save_config(config: Config, path: Path) -> None:
 
 
 def flattened(config: Config) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, section in config.model_dump(mode="json").items():
         values |= (
             {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}

@@ -113,8 +113,8 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], chunk: int = 128
                 yield from results
 
 
-_LEVELS = (np.arange(256, dtype=np.float32)[:, None] / 255 - np.float32(IMAGENET_MEAN)) / np.float32(
-    IMAGENET_STD
+_LEVELS = ((np.arange(256)[:, None] / 255 - np.array(IMAGENET_MEAN)) / np.array(IMAGENET_STD)).astype(
+    np.float32
 )
 
 

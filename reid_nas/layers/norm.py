@@ -71,7 +71,7 @@ def _spread(per_channel: Tensor, like: Tensor) -> Tensor:
 
 
 class _Moments(torch.autograd.Function):
-    """Its backward finishes the gradient that `_ScaleAndShift` began, so no second tensor is made and added."""
+    """Its backward finishes the gradient that `_ScaleAndShift` began, which saves a tensor and a sum."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, pending: list[Tensor]) -> Affine:

@@ -53,7 +53,7 @@ class SwitchGate(nn.Module):
         weight, index = probabilities.max(dim=1)
 
         routed = index[:, None] == torch.arange(self.experts, device=x.device)
-        items = torch.sym_max(x.shape[0], 1)
+        items = routed.sum().clamp_min(1)
         balance_loss = self.experts * (routed.sum(0) * probabilities.sum(0)).sum() / items / items
 
         factor = self.capacity[0 if self.training else 1]

@@ -108,7 +108,7 @@ def _pays(x: Tensor, outputs: int) -> bool:
 
 
 class Conv3x3(nn.Conv2d):
-    """A padded 3x3 convolution that takes Winograd's way while it trains in fp32 on the CPU, where that pays."""
+    """A padded 3x3 convolution that takes Winograd's way to train in fp32 on the CPU, where that pays."""
 
     def __init__(self, inputs: int, outputs: int):
         super().__init__(inputs, outputs, 3, padding=1, bias=False)

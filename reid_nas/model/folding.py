@@ -26,7 +26,7 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
 
     hooks = [m.register_forward_hook(record) for m in model.modules() if type(m) in _FOLDABLE]
     with torch.enable_grad():
-        readers = _count_readers(model(example).grad_fn)
+        readers = _count_readers(model(example.clone().requires_grad_()).grad_fn)
     for hook in hooks:
         hook.remove()
 
@@ -45,9 +45,9 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     return model.eval().requires_grad_(False)
 
 
-def _count_readers(root: torch.autograd.graph.Node) -> dict[torch.autograd.graph.Node | None, int]:
+def _count_readers(root: torch.autograd.graph.Node | None) -> dict[torch.autograd.graph.Node | None, int]:
     readers: dict[torch.autograd.graph.Node | None, int] = {}
-    unvisited = [root]
+    unvisited = [root] if root else []
     while unvisited:
         for node, _ in unvisited.pop().next_functions:
             if node is not None and node not in readers:

@@ -1,5 +1,6 @@
 """One class builds both a supernet and the network derived from it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -57,6 +58,16 @@ class Stage(nn.Module):
         )
 
 
+def _pool(maps: Tensor, stripes: int, dtype: torch.dtype) -> Tensor:
+    """Means over horizontal stripes. A row on a border is shared, so they are the same at any resolution."""
+    if stripes == 1:
+        return maps.mean((2, 3), dtype=dtype)
+    rows = maps.permute(0, 2, 3, 1).mean(2, dtype=dtype)
+    height = rows.shape[1]
+    finer = rows[:, :, None].expand(-1, -1, stripes // math.gcd(height, stripes), -1)
+    return finer.flatten(1, 2).unflatten(1, (stripes, -1)).mean(2).flatten(1)
+
+
 class Head(nn.Module):
     def __init__(self, spec: HeadSpec, inputs: int):
         super().__init__()
@@ -68,9 +79,8 @@ class Head(nn.Module):
         self.neck = nn.BatchNorm1d(self.dim, affine=spec.relu)
 
     def forward(self, maps: Tensor) -> Tensor:
-        maps, dtype = self.mix(maps), self.neck.running_mean.dtype  # type: ignore[union-attr]
-        stripes = maps.tensor_split(self.spec.stripes, dim=2) if self.spec.stripes > 1 else [maps]
-        pooled = torch.cat([stripe.mean((2, 3), dtype=dtype) for stripe in stripes], dim=1)
+        maps, dtype = self.mix(maps), self.neck.running_mean.dtype
+        pooled = _pool(maps, self.spec.stripes, dtype)
         features = self.neck(self.project(pooled).to(dtype))
         return F.relu(features) if self.spec.relu else features
 

@@ -89,7 +89,7 @@ def cell_pieces(space: Architecture, size: Size) -> dict[str, Piece]:
         if len(pieces) == len(network.cells()) and min(pieces[-1].size) > 1:
             raise  # the size is not at fault
         height = width = 0
-    if height * width < 2 or height < space.head.stripes:
+    if height * width < 2:
         raise InputError(
             f"An input of {size[0]}x{size[1]} is too small for this network: too little is left of it by "
             "the last stage. Raise data.height and data.width."

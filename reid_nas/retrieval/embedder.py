@@ -102,7 +102,8 @@ def _as_rgb(image: Any, bgr: bool) -> np.ndarray:
     array = np.asarray(image)
     if array.dtype != np.uint8 or not _is_one_image(array) or array.size == 0:
         raise InputError(
-            f"An image must be a path, or a uint8 array [height, width, 3]; got {array.dtype} of shape {array.shape}."
+            f"An image must be a path, or a uint8 array [height, width, 3]; "
+            f"got {array.dtype} of shape {array.shape}."
         )
     array = np.atleast_3d(array)
     return np.ascontiguousarray(
@@ -117,7 +118,8 @@ def embedder_of(model: nn.Module, size: Size, device: torch.device) -> Embedder:
         folded = fold_batch_norm(model, example)
     except RuntimeError as error:
         raise InputError(
-            f"The model cannot take {size[0]}x{size[1]} images ({first_line(error)}). Check data.height and data.width."
+            f"The model cannot take {size[0]}x{size[1]} images ({first_line(error)}). "
+            "Check data.height and data.width."
         ) from None
     return Embedder(folded.to(device, memory_format=torch.channels_last), size, device)  # type: ignore[call-overload]
 

@@ -48,7 +48,7 @@ def rank(distances: Iterable[np.ndarray], labels: Labels) -> Ranking:
         raise InputError(f"Cannot score: {reason}")
     by_person = np.argsort(labels.gallery_pids, kind="stable")
     starts, ends = (
-        np.searchsorted(labels.gallery_pids[by_person], labels.query_pids, side).tolist()  # type: ignore[call-overload]
+        np.searchsorted(labels.gallery_pids[by_person], labels.query_pids, side).tolist()
         for side in ("left", "right")
     )
     queries, wrong_ahead = [], []

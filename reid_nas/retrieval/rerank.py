@@ -166,6 +166,6 @@ def require_feasible(method: str, images: int) -> None:
     needed = images * (_BYTES_PER_IMAGE + 8 * block_rows(images))
     if needed > memory_bytes():
         raise InputError(
-            f"--rerank {method} needs about {needed / 1e9:.0f} GB for {images:,} images, and this machine has "
-            f"{memory_bytes() / 1e9:.0f} GB. Use a smaller gallery, or leave out --rerank."
+            f"--rerank {method} needs about {needed / 1e9:.0f} GB for {images:,} images, "
+            f"and this machine has {memory_bytes() / 1e9:.0f} GB. Use a smaller gallery, or leave out --rerank."
         )

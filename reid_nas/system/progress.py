@@ -27,7 +27,7 @@ class Progress:
                 bars.TextColumn("{task.description}", markup=False),
             )
             self._bar = bars.Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
-            self._task = self._bar.add_task("", total=1.0, completed=done)
+            self._task = self._bar.add_task("", total=1.0)
 
     def __enter__(self) -> Self:
         if self._bar:

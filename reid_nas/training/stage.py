@@ -132,7 +132,7 @@ class Stage:
     @torch.no_grad()
     def _gives_finite_features(self) -> bool:
         features = self._engine.network.eval()(self._engine.batches.at(0)["img"])
-        return bool(features.isfinite().all()) and self._engine.guard.skipped_in_a_row < 3
+        return bool(features.isfinite().all() and self._engine.guard.skipped_in_a_row < 3)
 
     def _require_healthy(self) -> None:
         if self._engine.guard.has_diverged():

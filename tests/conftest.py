@@ -1,0 +1,60 @@
+import logging
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import TINY, cli
+
+from reid_nas.data.generated import generate
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["REID_NAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_tidy():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the tensors are tiny
+    yield
+    log = logging.getLogger("reid_nas")
+    log.handlers, log.propagate, log.level = [], True, logging.NOTSET
+
+
+@pytest.fixture(scope="session")
+def people(tmp_path_factory):
+    """20 people to train on and 8 to test, each twice from 3 cameras. Do not change it; use `own_people`."""
+    root = tmp_path_factory.mktemp("data") / "people"
+    generate(root, train=20, test=8, cameras=3, shots=2)
+    return root
+
+
+@pytest.fixture
+def own_people(people, tmp_path):
+    return shutil.copytree(people, tmp_path / "people")
+
+
+@pytest.fixture(scope="session")
+def finished(people, tmp_path_factory):
+    """A finished run. Do not change it; use `own_run`."""
+    out = tmp_path_factory.mktemp("runs") / "finished"
+    assert cli("run", "--data", people, "--out", out, *TINY).status == 0
+    return out
+
+
+@pytest.fixture
+def own_run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")

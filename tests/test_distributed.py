@@ -1,0 +1,76 @@
+"""Two real gloo processes, on loopback."""
+
+import signal
+import time
+
+import pytest
+import torch
+from distributed_worker import CASES, CPU, engine_of, first_gradients
+from support import ROOT, TINY, cli, read_json, torchrun
+
+from reid_nas.training.checkpoints import Checkpoints
+from reid_nas.training.site import Site
+
+
+def finish(process):
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == 0, err
+    return out
+
+
+@pytest.fixture(scope="module")
+def ranks(people, tmp_path_factory):
+    out = tmp_path_factory.mktemp("ranks")
+    finish(torchrun(ROOT / "tests/distributed_worker.py", people, out))
+    return [torch.load(out / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_ranks_end_with_identical_weights(ranks, case):
+    torch.testing.assert_close(ranks[0][case], ranks[1][case], rtol=0, atol=0)
+    assert ranks[0][case]["weights"]["choices.logits"].abs().sum() > 0
+
+
+@pytest.mark.parametrize("case", CASES[:2], ids="-".join)
+def test_gradients_match_one_process_that_accumulates_the_same_halves(ranks, people, case):
+    alone = first_gradients(engine_of(people, Site(CPU), *case, "search.accumulate=2"))
+    torch.testing.assert_close(ranks[0][case]["gradients"], alone, atol=1e-5, rtol=1e-3)
+
+
+def test_a_run_under_torchrun_resumes_exactly_and_scores_each_image_once(people, tmp_path):
+    def start(name):
+        return torchrun(
+            "-m", "reid_nas", "run", "--data", people, "--out", tmp_path / name, *TINY, "checkpoint.seconds=0"
+        )
+
+    assert finish(start("whole")).count("Rank-1 ") == 1
+    process, checkpoints = start("parts"), Checkpoints(tmp_path / "parts", "search")
+    while process.poll() is None and not checkpoints.exist():
+        time.sleep(0.01)
+    process.send_signal(signal.SIGTERM)
+    assert "Interrupted" in process.communicate(timeout=300)[1]
+    finish(start("parts"))
+    assert (tmp_path / "parts/model.safetensors").read_bytes() == (
+        tmp_path / "whole/model.safetensors"
+    ).read_bytes()
+    alone = cli("evaluate", tmp_path / "whole", "--data", people, "--json").json()
+    shared = read_json(tmp_path / "whole/metrics.json")
+    assert (shared["queries"], shared["mAP"]) == (24, pytest.approx(alone["mAP"]))
+
+
+def test_a_time_budget_ends_all_ranks_together(people, tmp_path):
+    finish(
+        torchrun(
+            "-m",
+            "reid_nas",
+            "search",
+            "--data",
+            people,
+            "--out",
+            tmp_path,
+            *TINY,
+            "search.mode=dense",
+            "search.minutes=0.02",
+        )
+    )
+    assert read_json(tmp_path / "search.json")["steps"] >= 2

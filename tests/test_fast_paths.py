@@ -1,0 +1,150 @@
+"""Each fast path against its plain formula, gradients included."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from support import SIZE, arch_of, images, network_of
+from torch import nn
+
+from reid_nas.config.schema import AugmentConfig
+from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan
+from reid_nas.data.images import normalise
+from reid_nas.layers.norm import InstanceNorm
+from reid_nas.layers.winograd import Conv3x3, winograd_conv2d
+from reid_nas.model.cell import NormChoice
+from reid_nas.model.folding import fold_batch_norm
+from reid_nas.model.switch import Switch
+from reid_nas.training.muon import Muon, orthogonalised
+
+
+def assert_same_function(fast, plain, inputs, **tolerances):
+    upstream = torch.randn_like(plain)
+    torch.testing.assert_close(fast, plain, **tolerances)
+    found, wanted = (
+        torch.autograd.grad(y, inputs, upstream, materialize_grads=True, retain_graph=True)
+        for y in (fast, plain)
+    )
+    torch.testing.assert_close(found, wanted, **tolerances)
+
+
+def maps(*shape):
+    return (
+        (torch.randn(shape, dtype=torch.float64) + 1)
+        .contiguous(memory_format=torch.channels_last)
+        .requires_grad_()
+    )
+
+
+@given(*[st.integers(1, 3)] * 3, *[st.integers(1, 13)] * 2)
+def test_winograd_is_a_convolution(count, inputs, outputs, height, width):
+    x, kernel = maps(count, inputs, height, width), maps(outputs, inputs, 3, 3)
+    assert_same_function(winograd_conv2d(x, kernel), F.conv2d(x, kernel, padding=1), (x, kernel))
+
+
+def test_winograd_is_taken_in_training_and_is_accurate_in_fp32():
+    layer, x = Conv3x3(64, 64), torch.randn(16, 64, 16, 8)
+    fast, plain = layer(x), layer.eval()(x)
+    assert type(fast.grad_fn) is not type(plain.grad_fn)
+    assert (fast - plain).norm() / plain.norm() < 1e-5
+
+
+def test_instance_norm_matches_torch():
+    norm, x = InstanceNorm(3).double(), maps(2, 3, 4, 5)
+    norm.weight.data.normal_()
+    plain = F.instance_norm(x, weight=norm.weight, bias=norm.bias)
+    assert_same_function(norm(x), plain, (x, *norm.parameters()))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("names", [("batch", "instance"), ("none", "instance")])
+def test_a_folded_mix_of_norms_is_their_weighted_sum(names, training):
+    choice, x = NormChoice(names, 3).double().train(training), maps(4, 3, 5, 2)
+    for weight in choice.parameters():
+        weight.data.normal_()
+    twin = copy.deepcopy(choice, {id(weight): weight for weight in choice.parameters()})
+    shares = torch.tensor([0.3, 0.7], dtype=torch.float64, requires_grad=True)
+    gate = dict(zip(names, shares, strict=True))
+    plain = sum(gate[name] * twin[name](x) for name in names)
+    assert_same_function(choice(x, gate), plain, (x, shares, *choice.parameters()))
+    torch.testing.assert_close(choice.state_dict(), twin.state_dict())
+
+
+def test_a_switch_runs_only_the_routed_expert_and_gives_its_output():
+    switch, x = Switch(4, 6, ["residual", "pointwise"]).double().eval(), maps(12, 4, 5, 3)
+    switch.gate.router.weight.data.normal_()
+    switch.centre.running_mean.fill_(1)
+    switch.gate.router.bias.data.zero_()
+    seen = []
+    for expert in switch.experts:
+        expert.register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0])))
+    fast, routing = switch(x)
+    assert len(seen) == 2 and sum(seen) == 12
+    plain = torch.cat([switch.experts[e](image[None]) for e, image in zip(routing.index, x, strict=True)])
+    assert_same_function(fast, plain, (x, *switch.experts.parameters()))
+
+
+def test_folding_removes_batch_norm_and_keeps_the_function():
+    network, x = network_of(arch_of({"operation": "omni_scale"}, {"operation": "residual"})), images(3)
+    folded = fold_batch_norm(network, x)
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in folded.modules())
+    torch.testing.assert_close(folded(x), network(x), atol=1e-4, rtol=1e-4)
+
+
+def test_recomputation_gives_the_same_gradients():
+    network, x = (
+        network_of(arch_of({"operation": ["residual", "switch"], "inner": ["batch", "instance"]})).train(),
+        images(6),
+    )
+    outputs = []
+    for network.recompute in (False, True):
+        torch.manual_seed(1)
+        outputs.append(network(x).logits)
+    assert_same_function(*outputs, list(network.parameters()))
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 72), (1, 16, 16), (3, 20, 6)])
+def test_the_gram_iteration_is_newton_schulz(shape):
+    matrices = torch.randn(shape)
+    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(
+        orthogonalised(matrices), (left * values[:, None] @ right).float(), atol=2e-3, rtol=0
+    )
+
+
+def test_muon_steps_as_torchs_does():
+    kernel = nn.Parameter(torch.randn(16, 8, 3, 3).contiguous(memory_format=torch.channels_last))
+    matrix, start = nn.Parameter(kernel.detach().flatten(1).clone()), kernel.detach().flatten(1).clone()
+    settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.05}
+    ours, theirs = Muon([kernel], **settings), torch.optim.Muon([matrix], **settings)
+    for _ in range(3):
+        kernel.grad = torch.randn_like(kernel)
+        matrix.grad = kernel.grad.flatten(1).clone()
+        ours.step(), theirs.step()
+    assert (kernel.flatten(1) - matrix).norm() < 0.05 * (matrix - start).norm()  # theirs is in bf16
+
+
+def test_augmentation_is_the_same_by_opencv_and_by_torch():
+    rng = np.random.default_rng(0)
+    store, rows = rng.integers(0, 256, (9, *SIZE, 3), np.uint8), np.array([3, 3, 8, 0, 1, 5])
+    config = AugmentConfig(erase=0.5, brightness=0.3, contrast=0.3, saturation=0.3, tint=0.2)
+    plan = draw_plan(config, len(rows), SIZE, rng)
+    for size in (SIZE, (48, 24)):
+        on_cpu, on_device = (
+            apply_with_opencv(store, rows, plan, size),
+            apply_with_torch(store, rows, plan, size, torch.device("cpu")),
+        )
+        torch.testing.assert_close(on_cpu, on_device, atol=0.04, rtol=0)
+
+
+def test_normalising_by_table_is_imagenets_formula():
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 5, 4, 3), np.uint8)
+    wanted = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    np.testing.assert_allclose(normalise(pixels).permute(0, 2, 3, 1), wanted, atol=1e-6)

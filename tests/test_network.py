@@ -1,0 +1,162 @@
+import itertools
+
+import pytest
+import torch
+from support import SIZE, arch_of, images, network_of
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from reid_nas import InputError, register_operation
+from reid_nas.arch import load_architecture
+from reid_nas.config.loading import load_config
+from reid_nas.config.schema import InitConfig
+from reid_nas.export.graphs import to_onnx
+from reid_nas.model import operations
+from reid_nas.model.choices import gumbel_noise
+from reid_nas.model.cost import count_macs, count_params
+from reid_nas.model.derive import derive, reestimate_batch_norm
+from reid_nas.model.initialise import new_network
+from reid_nas.model.network import Network
+from reid_nas.model.outline import Piece, fitted_to
+from reid_nas.retrieval.embedder import onnx_forward, onnx_session
+from reid_nas.system import torchreid_parts as torchreid
+
+EVERYTHING = {
+    "operation": [*operations.OPERATIONS, "switch", "skip"],
+    "attention": ["none", "channel", "self_attention"],
+    "inner": ["batch", "instance"],
+    "outer": ["none", "instance"],
+}
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.parametrize("operation", EVERYTHING["operation"])
+def test_the_derived_network_is_the_supernets_most_likely_path(operation, sampled):
+    seed = EVERYTHING["operation"].index(operation)
+    torch.manual_seed(seed)
+    supernet, x = network_of(arch_of(EVERYTHING, EVERYTHING), sampled=sampled), images(4)
+    path = supernet.choices.path(noise=10 * gumbel_noise(len(supernet.choices.logits)))
+    path["stage2.cell1.operation"] = operation
+    supernet.choices.logits.data = supernet.choices.indicator(path)
+    derived = derive(supernet, supernet.arch.derive(supernet.choices.path())).eval()
+    assert derived.choices is None
+    torch.testing.assert_close(derived(x), supernet(x, lmda=0.01), atol=1e-4, rtol=1e-4)
+
+
+def test_noise_is_fresh_in_training_and_absent_in_evaluation():
+    supernet, x = network_of(arch_of({"inner": ["batch", "instance"]})), images(4)
+    assert torch.equal(supernet(x), supernet(x))
+    assert not torch.allclose(supernet.train()(x).features, supernet(x).features)
+
+
+def test_sampled_paths_follow_the_tempered_softmax_and_only_they_run():
+    supernet = Network(arch_of({"operation": ["residual", "pointwise"]}), 3, sampled=True)
+    supernet.choices.logits.data = torch.tensor([1.0, 0.0])
+    wins = [
+        supernet.choices.path(0.5, gumbel_noise(2))["stage1.cell1.operation"] == "residual"
+        for _ in range(2000)
+    ]
+    assert sum(wins) / 2000 == pytest.approx(0.881, abs=0.025)
+    supernet(images(4), noise=torch.tensor([0.0, 9.0])).logits.square().sum().backward()
+    candidates = supernet.cells()["stage1.cell1"].operation
+    assert [next(candidate.parameters()).grad is None for candidate in candidates.values()] == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("uniform", [0.0, 1 - 2**-24])
+def test_no_nan_when_cold_with_extreme_noise_or_in_half_precision(monkeypatch, uniform, dtype):
+    supernet, x = network_of(arch_of(EVERYTHING)).train(), images(6, (16, 16))
+    monkeypatch.setattr(torch, "rand", lambda count, generator: torch.tensor([uniform, 0.5] * count)[:count])
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        output = supernet(x, lmda=0.01)
+    output.logits.float().square().mean().backward()
+    assert all(weight.grad.isfinite().all() for weight in supernet.parameters() if weight.grad is not None)
+    assert output.features.isfinite().all() and supernet.choices.logits.grad is not None
+
+
+@pytest.mark.parametrize("operation", operations.OPERATIONS)
+def test_an_image_embeds_the_same_alone_in_a_batch_and_in_onnx(operation):
+    first = {"operation": operation, "attention": "channel", "outer": "none"}
+    second = {
+        "operation": "switch",
+        "experts": [operation, "residual"],
+        "attention": "self_attention",
+        "inner": "instance",
+    }
+    network, x = network_of(arch_of(first, second)), images(24)
+    router = network.cells()["stage2.cell1"].operation["switch"].gate.router
+    router.bias.data.zero_()
+    reestimate_batch_norm(network, [x])
+    assert network.feature_maps(x, {})[1]["stage2.cell1"].index.unique().tolist() == [0, 1]
+    together = network(x).detach()
+    torch.testing.assert_close(
+        torch.cat([network(image[None]) for image in x]), together, atol=1e-3, rtol=1e-3
+    )
+    torch.testing.assert_close(
+        onnx_forward(onnx_session(to_onnx(network, x[:1], {})))(x), together, atol=2e-3, rtol=1e-3
+    )
+
+
+def test_the_router_learns_from_the_task_behind_an_instance_norm():
+    network = network_of(arch_of({"operation": "switch", "inner": "instance"})).train()
+    network(images(8)).logits[:, 0].exp().sum().backward()
+    assert network.cells()["stage1.cell1"].operation["switch"].gate.router.weight.grad.norm() > 1e-4
+
+
+def test_a_dropped_image_keeps_its_shortcut():
+    cell = network_of(arch_of({"operation": "switch"})).cells()["stage1.cell1"].train()
+    cell.operation["switch"].gate.capacity = (0.25, None)
+    x = torch.rand(8, 8, 4, 4)
+    y, routing = cell(x, {})
+    assert (routing.index < 0).sum() >= 6
+    assert (y == x).flatten(1).all(1).tolist() == (routing.index < 0).tolist()
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("osnet", "osnet_x1_0"), ("osnet_ain", "osnet_ain_x1_0")])
+def test_the_baselines_cost_what_torchreids_models_do(ours, theirs):
+    model = torchreid.models.build_model(theirs, 1, pretrained=False).eval()
+    with FlopCounterMode(display=False) as counter:
+        model(images(1))
+    piece = Piece(load_architecture(ours, "architectures"), SIZE)
+    assert count_macs(piece) == counter.get_total_flops() // 2
+    # Theirs also has a classifier, and a bias that the next norm cancels.
+    assert count_params(piece) == sum(weight.numel() for weight in model.parameters()) - 513 - 512
+
+
+def test_a_switch_counts_every_experts_weights_and_the_dearest_ones_work():
+    both = Piece(arch_of({"operation": "switch", "experts": ["pointwise", "residual"]}), SIZE)
+    assert count_macs(both) == count_macs(Piece(arch_of({"operation": "residual"}), SIZE)) + 8 * 2
+    assert count_params(both) == sum(weight.numel() for weight in Network(both.spec).parameters())
+
+
+def test_the_presets_spaces():
+    assert load_architecture("osnet_ain", "spaces").size() == 4096
+    for preset in ("demo", "cpu", "gpu", "cross_domain", "pretrained"):
+        config = load_config(preset)
+        space = fitted_to(load_architecture(config.model.space, "spaces"), config.data.size)
+        assert {"switch", "self_attention", "skip"} <= set(itertools.chain(*space.choices().values()))
+
+
+def test_self_attention_is_offered_only_where_it_is_affordable():
+    cell = {"attention": ["none", "self_attention"]}
+    assert list(fitted_to(arch_of(cell, cell), (256, 128)).choices()) == ["stage2.cell1.attention"]
+
+
+def test_a_registered_operation_is_a_candidate(monkeypatch):
+    monkeypatch.setattr(operations, "OPERATIONS", dict(operations.OPERATIONS))
+    arch = arch_of({"operation": "lone"})
+    with pytest.raises(InputError, match="register_operation"):
+        Network(arch)
+    register_operation("lone", lambda inputs, outputs, norm: nn.Conv2d(inputs, outputs, 1, bias=False))
+    assert count_params(Piece(arch, SIZE)) == 48 * 8 + 16 + 64 + 16
+    with pytest.raises(InputError, match="already"):
+        register_operation("residual", nn.Identity)
+
+
+def test_residual_outputs_have_their_own_initialiser_scaled_by_one_paths_depth():
+    cell = {"operation": ["residual", "pointwise", "skip"]}
+    config = InitConfig(method="normal", output_method="scaled_normal", std=0.1)
+    first, last = (
+        new_network(arch_of(cell, cell, width=32), 2, config, 0).cells()["stage2.cell1"].operation["residual"]
+    )
+    assert (first[0].weight.std().item(), last.weight.std().item()) == pytest.approx((0.1, 0.05), rel=0.03)

@@ -1,0 +1,217 @@
+"""Whole jobs, through the command line."""
+
+import cv2
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ROOT, TINY, arch_of, cli, read_json
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from reid_nas.arch import load_architecture
+from reid_nas.config.loading import load_config
+from reid_nas.pipeline.resolve import resolved
+from reid_nas.system import torchreid_parts as torchreid
+
+QUICK = ("search.steps=2", "train.steps=2")
+
+
+def scalars(run):
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    return {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def test_a_run_leaves_its_files_and_learns(finished):
+    names = {"config.yaml", "arch.json", "model.safetensors", "model.onnx", "metrics.json", "report.html"}
+    assert names <= {path.name for path in finished.iterdir()}
+    metrics, losses = read_json(finished / "metrics.json"), scalars(finished)["train/loss"]
+    assert metrics["datasets"]["people"].items() <= metrics.items() and metrics["queries"] == 24
+    weights = load_file(finished / "model.safetensors")
+    assert metrics["params"] == sum(v.numel() for k, v in weights.items() if k.endswith(("weight", "bias")))
+    assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 0.3
+
+
+def test_someone_elses_code_gives_the_onnx_file_the_same_score(finished, people):
+    session = onnxruntime.InferenceSession(finished / "model.onnx")
+    assert (session.get_inputs()[0].name, session.get_inputs()[0].shape) == ("images", ["batch", 3, 64, 32])
+
+    def embedded(folder):
+        paths = sorted((people / folder).iterdir())
+        pixels = np.stack([cv2.resize(cv2.imread(str(path)), (32, 64))[:, :, ::-1] for path in paths])
+        batch = ((pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2)
+        features = torch.from_numpy(session.run(None, {"images": batch.astype(np.float32)})[0])
+        return features, np.array([int(p.name[:4]) for p in paths]), np.array([int(p.name[6]) for p in paths])
+
+    (query, *of_query), (gallery, *of_gallery) = embedded("query"), embedded("bounding_box_test")
+    matrix = torchreid.metrics.compute_distance_matrix(query, gallery, "cosine").numpy()
+    _, mean_ap = torchreid.metrics.evaluate_rank(
+        matrix, of_query[0], of_gallery[0], of_query[1], of_gallery[1], max_rank=20
+    )
+    assert read_json(finished / "metrics.json")["mAP"] == pytest.approx(mean_ap, abs=0.002)
+
+
+def test_tensorboard_has_the_curves(finished):
+    curves = scalars(finished)
+    for tag in (
+        "search/loss",
+        "search/acc",
+        "search/lr",
+        "train/acc",
+        "choice/stage2.cell1.operation/switch",
+    ):
+        assert len(curves[tag]) >= 20
+    search = load_config(finished / "config.yaml").search
+    assert (curves["search/lmda"][0], curves["search/lmda"][-1]) == (search.init_lmda, search.min_lmda)
+    for tag in (
+        "dropped/stage2.cell1",
+        "load/stage2.cell1/1_pointwise",
+        "route/stage2.cell1/2_residual/camera 3",
+    ):
+        assert 0 <= np.mean(curves[f"search/{tag}"]) < 1
+
+
+def test_the_shortest_timed_search_anneals_all_the_way(people, tmp_path):
+    assert cli("search", "--data", people, "--out", tmp_path, *TINY, "search.minutes=1e-5").status == 0
+    assert scalars(tmp_path)["search/lmda"][-1] == load_config("cpu").search.min_lmda
+
+
+def test_the_saved_config_repeats_the_run(finished, tmp_path):
+    assert cli("run", "--config", finished / "config.yaml", "--out", tmp_path).status == 0
+    for name in ("arch.json", "model.safetensors"):
+        assert (tmp_path / name).read_bytes() == (finished / name).read_bytes()
+
+
+def test_a_finished_run_is_printed_and_not_touched(own_run, people):
+    def state():
+        return {
+            path: path.stat().st_mtime_ns
+            for path in own_run.rglob("*")
+            if path.is_file() and path.name != ".lock"
+        }
+
+    before, outcome = state(), cli("run", "--data", people, "--out", own_run, *TINY)
+    assert (
+        f"{100 * read_json(own_run / 'metrics.json')['mAP']:.1f}" in outcome.out
+        and "generated" in outcome.out
+    )
+    assert cli("run", "--data", people, "--out", own_run, *TINY, "train.lr=0.5").refused("train.lr", "-> 0.5")
+    assert state() == before
+
+
+@pytest.mark.parametrize("command", ["run", "train"])
+def test_a_search_can_be_trained_in_its_own_folder(finished, people, tmp_path, command):
+    common = ("--data", people, "--out", tmp_path, *TINY)
+    assert (
+        cli("search", *common, "train.steps=7").status == 0 and not (tmp_path / "model.safetensors").exists()
+    )
+    given = ("--arch", tmp_path / "arch.json", "--inherit", tmp_path) if command == "train" else ()
+    assert cli(command, *given, *common).status == cli(command, *given, *common).status == 0
+    assert (tmp_path / "model.safetensors").read_bytes() == (finished / "model.safetensors").read_bytes()
+
+
+def test_fine_tuning_starts_from_the_model_on_other_people(finished, own_people, tmp_path):
+    for path in own_people.glob("bounding_box_train/000*"):
+        path.unlink()
+    words = ("train.steps=1", "train.lr=1e-9", "device=cpu")
+    assert (
+        cli("train", "--from", finished, "--data", own_people, "--out", tmp_path / "run", *words).status == 0
+    )
+    before, after = (load_file(run / "model.safetensors") for run in (finished, tmp_path / "run"))
+    torch.testing.assert_close(after["stem.conv.weight"], before["stem.conv.weight"])
+    assert load_config(tmp_path / "run/config.yaml").data.size == (64, 32)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        (
+            "search.mode=dense",
+            "search.mc_iter=2",
+            "precision=fp16",
+            "search.optimizer=rmsprop",
+            "search.lr=1e-3",
+        ),
+        (
+            "search.mode=sampled",
+            "search.objective=train",
+            "precision=bf16",
+            "search.accumulate=3",
+            "search.recompute=true",
+        ),
+        ("--config", "gpu", "model.space=gpu", "model.width=0.25", "search.batch_size=4"),
+        ("--config", "osnet_ain", "model.space=osnet_ain", "model.width=0.125", "search.batch_size=4"),
+        ("--config", "cross_domain", "model.space=cross_domain", "init.mup=true", "train.widen=2"),
+    ],
+    ids=["fp16", "bf16", "gpu", "osnet_ain", "cross_domain"],
+)
+def test_presets_and_options_search(people, tmp_path, words):
+    outcome = cli("search", "--data", people, "--out", tmp_path, *TINY, "search.steps=3", *words)
+    assert outcome.status == 0, outcome.err
+    assert load_architecture(str(tmp_path), "architectures").size() == 1
+    assert any(len(set(curve)) > 1 for tag, curve in scalars(tmp_path).items() if tag.startswith("choice/"))
+
+
+def test_the_gpu_preset_trains_on_the_cpu_with_a_teacher(finished, people, tmp_path):
+    words = (
+        "data.height=64",
+        "data.width=32",
+        "search.batch_size=4",
+        "train.batch_size=4",
+        f"loss.teacher={finished}",
+    )
+    assert cli("run", "--config", "gpu", "--data", people, "--out", tmp_path, *QUICK, *words).status == 0
+    assert read_json(tmp_path / "metrics.json")["params"] <= 2_500_000
+
+
+def test_the_cpu_preset_grows_with_its_budget():
+    short, long = (resolved(load_config("cpu", {"train.minutes": m}), torch.device("cpu")) for m in (8, 55))
+    assert short.model.space.stages[-1].channels < long.model.space.stages[-1].channels
+
+
+def test_awkward_data_just_works(people, tmp_path):
+    files = sorted(people.glob("bounding_box_train/*"))
+    rows = [f"{files[0]},a,1,train", f"{files[6]},b,1,train", f"{files[7]},b,1,train"]
+    rows += [f"{files[12]},c,1,query", f"{files[14]},c,2,gallery"]
+    (tmp_path / "m.csv").write_text("\n".join(["path,pid,camid,split", *rows]))
+    assert cli("run", "--data", tmp_path / "m.csv", "--out", tmp_path / "run", *TINY, *QUICK).status == 0
+    assert read_json(tmp_path / "run/metrics.json")["mAP"] == 1
+
+
+def test_mistakes_are_refused_before_any_work(finished, people, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").write_text("")
+    other, huge = tmp_path / "other.json", tmp_path / "huge.json"
+    arch_of({"operation": "omni_scale"}).save(other)
+    arch_of({}, {}, width=8000).save(huge)
+    run = ("run", "--data", people)
+    mistakes = {
+        "bounding_box_train": ("run", "--data", tmp_path / "empty"),
+        "never downloads": ("run", "--data", tmp_path / "missing"),
+        "too small": (*run, "data.height=4", "data.width=4"),
+        "Cannot write": (*run, "--out", tmp_path / "file/run"),
+        "no model": (*run, f"loss.teacher={tmp_path / 'missing'}"),
+        "did you mean 'osnet'": ("train", "--data", people, "--arch", "osnt"),
+        "one candidate": ("train", "--data", people, "--arch", ROOT / "tests/tiny_space.yaml"),
+        "do not match": ("train", "--data", people, "--arch", other, "--inherit", finished),
+        "limit is 500,000,000": ("train", "--data", people, "--arch", huge),
+        "needs --arch": ("train", "--data", people),
+    } | ({} if torch.cuda.is_available() else {"device=cuda": (*run, "device=cuda")})
+    for told, (command, *words) in mistakes.items():
+        assert cli(command, "--out", tmp_path / "run", *TINY, *words).refused(told), told
+        assert not (tmp_path / "run/run.json").exists()
+
+
+def test_unreadable_images_are_all_named_and_can_be_skipped(own_people, tmp_path):
+    broken = [next(own_people.glob(f"{folder}/*")) for folder in ("bounding_box_train", "bounding_box_test")]
+    for path in broken:
+        path.write_text("not an image")
+    words = ("search", "--data", own_people, "--out", tmp_path / "run", *TINY, *QUICK)
+    assert cli(*words).refused(*broken, "data.skip_unreadable=true")
+    assert cli(*words, "data.skip_unreadable=true").status == 0
+
+
+def test_someone_elses_files_are_not_overwritten(people, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert cli("run", "--data", people, "--out", tmp_path, *TINY).refused("config.yaml")
+    assert (tmp_path / "config.yaml").read_text() == "mine"

@@ -1,0 +1,218 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import SIZE, TINY, arch_of, cli, images, read_json, tiny_config, training_set
+from torch import nn
+
+from reid_nas import InputError
+from reid_nas.config.schema import InitConfig
+from reid_nas.data.store import TrainingSet
+from reid_nas.model import operations
+from reid_nas.model.cost import count_macs, count_params, training_seconds
+from reid_nas.model.initialise import new_network
+from reid_nas.model.limits import CostTable, Limit, best_within, random_path, require_attainable
+from reid_nas.model.outline import Piece
+from reid_nas.training.architect import Architect
+from reid_nas.training.optimisers import build_optimisers
+from reid_nas.training.site import Site
+from reid_nas.training.stage_engine import StageEngine
+
+CPU = Site(torch.device("cpu"))
+CELL = {"operation": ["residual", "pointwise", "switch", "skip"], "attention": ["none", "self_attention"]}
+SPACE = arch_of(CELL, CELL)
+PATHS = [
+    dict(zip(SPACE.choices(), names, strict=True)) for names in itertools.product(*SPACE.choices().values())
+]
+
+
+class Noise(nn.Module):
+    """Ignores the image, and drowns the shortcut in a value of its own for each image and channel."""
+
+    def __init__(self, inputs, outputs, norm):
+        super().__init__()
+        self.unused = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return torch.randn_like(x[:, :, :1, :1]).expand_as(x) + 0 * self.unused
+
+
+def searched(space, data, seed, steps, *words, **costs):
+    config = tiny_config(f"seed={seed}", "search.logits_warmup=0.1", "search.low_resolution=0", *words)
+    seen, held_out = data.hold_out(0.3, 0)
+    supernet = new_network(
+        space, seen.num_identities, config.init, seed, sampled=config.search.mode == "sampled"
+    )
+    architect = Architect(supernet, config.search, CPU, seed, held_out, **costs)
+    engine = StageEngine(supernet, seen, config, config.search, CPU, architect=architect)
+    for step in range(steps):
+        engine.take_step(step, step / steps, step / steps)
+    return supernet.choices
+
+
+@pytest.mark.parametrize("objective", ["train", "heldout"])
+@pytest.mark.parametrize("mode", ["dense", "sampled"])
+def test_a_planted_candidate_is_found_ahead_of_a_batch_norm(monkeypatch, mode, objective):
+    monkeypatch.setattr(
+        operations, "OPERATIONS", operations.OPERATIONS | {"noise_a": Noise, "noise_b": Noise}
+    )
+    rows = np.arange(120)
+    colours = np.random.default_rng(0).integers(0, 256, (20, 1, 1, 3), np.uint8)  # one for each person
+    data, found = (
+        TrainingSet(np.tile(colours[rows // 6], (1, 16, 16, 1)), rows, rows // 6, rows % 2, ("a", "b")),
+        0,
+    )
+    for seed in range(5):
+        names = ["noise_a", "noise_b"]
+        names.insert(seed % 3, "pointwise")
+        choices = searched(
+            arch_of({"operation": names}),
+            data,
+            seed,
+            40,
+            f"search.mode={mode}",
+            f"search.objective={objective}",
+        )
+        found += choices.path()["stage1.cell1.operation"] == "pointwise"
+    assert found >= 4
+
+
+@pytest.mark.parametrize("mode", ["dense", "sampled"])
+def test_limits_and_time_steer_the_logits(people, mode):
+    space, data = arch_of({"operation": ["residual", "pointwise"]}), training_set(people)
+    table = CostTable(space, SIZE, count_macs)
+    tight = Limit("search.max_macs", table.measured({"stage1.cell1.operation": "pointwise"}), table)
+    by_limit = searched(space, data, 0, 25, f"search.mode={mode}", limits=[tight])
+    by_time = searched(
+        space,
+        data,
+        0,
+        25,
+        f"search.mode={mode}",
+        "search.time_weight=50",
+        time=CostTable(space, SIZE, training_seconds),
+    )
+    assert by_limit.probabilities()[1] > 0.7 and by_time.probabilities()[1] > 0.7
+
+
+@pytest.mark.parametrize("measure", [count_params, count_macs])
+def test_the_cost_table_is_exact_and_so_is_its_expectation(measure):
+    table = CostTable(SPACE, SIZE, measure)
+    costs = [measure(Piece(SPACE.derive(path), SIZE)) for path in PATHS]
+    assert [table.predicted(path) for path in PATHS] == costs
+    choices = new_network(SPACE, 2, InitConfig(), 0).choices
+    choices.logits.data.normal_()
+    chances = choices.by_name(choices.probabilities().tolist())
+    wanted = sum(
+        cost * math.prod(chances[c][n] for c, n in path.items())
+        for path, cost in zip(PATHS, costs, strict=True)
+    )
+    assert table.expected(choices.probabilities()).item() == pytest.approx(wanted, rel=1e-5)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, len(PATHS) - 1), st.integers(0, 999))
+def test_the_derived_path_is_the_most_probable_within_the_limits(anchor, seed):
+    rng = np.random.default_rng(seed)
+    tables = [CostTable(SPACE, SIZE, measure) for measure in (count_params, count_macs)]
+    limits = [Limit("key", table.measured(PATHS[anchor]), table) for table in tables]
+    scores = {choice: {name: rng.normal() for name in names} for choice, names in SPACE.choices().items()}
+    allowed = [path for path in PATHS if all(limit.table.measured(path) <= limit.value for limit in limits)]
+    assert best_within(scores, limits) == max(
+        allowed, key=lambda path: sum(scores[c][n] for c, n in path.items())
+    )
+    assert random_path(SPACE, limits, rng) in allowed
+
+
+def test_a_limit_holds_even_where_costs_do_not_add_up():
+    def measure(piece):  # whole networks are dearer than their parts predict
+        return count_macs(piece) ** (1.02 if piece.inputs == 3 else 1)
+
+    table = CostTable(SPACE, SIZE, measure)
+    scores = {
+        choice: {name: float(n % 3) for n, name in enumerate(names)}
+        for choice, names in SPACE.choices().items()
+    }
+    for path in PATHS[::7]:
+        assert table.measured(
+            best_within(scores, [Limit("key", table.measured(path), table)])
+        ) <= table.measured(path)
+
+
+def test_an_impossible_limit_names_the_smallest_value():
+    table = CostTable(SPACE, SIZE, count_params)
+    least = min(map(table.measured, PATHS))
+    require_attainable([Limit("search.max_params", least, table)])
+    with pytest.raises(InputError, match=f"smallest possible value is {least}"):
+        require_attainable([Limit("search.max_params", least - 1, table)])
+
+
+def test_a_search_meets_its_limit_and_reports_skips_and_ties(people, tmp_path):
+    words = ("search", "--data", people, *TINY, "search.steps=2", "--out", tmp_path)
+    assert cli(*words, "search.max_params=10").refused("search.max_params", "1584")
+    outcome = cli(*words, "search.max_params=1584", "search.logits_lr=1e-4")
+    assert read_json(tmp_path / "search.json")["params"] == 1584
+    assert "collapsed to skips" in outcome.err and "near-ties" in outcome.err
+
+
+def test_a_latency_limit_is_measured_once_and_met(people, tmp_path, monkeypatch):
+    space = tmp_path / "space.json"
+    arch_of({"operation": ["residual", "skip"]}, width=64).save(space)
+    words = (
+        "search",
+        "--data",
+        people,
+        *TINY,
+        f"model.space={space}",
+        "search.steps=2",
+        "--out",
+        tmp_path / "run",
+    )
+    refusal = cli(*words, "search.max_latency_ms=1e-6")
+    least = float(refusal.err.partition("smallest possible value is ")[2].partition(". ")[0])
+    monkeypatch.setattr("reid_nas.export.latency.to_onnx", None)
+    assert cli(*words, f"search.max_latency_ms={least}").status == 0
+    assert read_json(tmp_path / "run/search.json")["limits"]["search.max_latency_ms"]["measured"] <= least
+
+
+def coordinate_changes(width, mup, optimiser):
+    """How far three steps move the last convolution's output, and the logits."""
+    config = tiny_config(
+        f"init.mup={mup}", "init.mup_base_width=8", f"train.optimizer={optimiser}", "train.lr=0.001"
+    )
+    network = new_network(arch_of({"operation": "inverted_residual"}, {}, width=width), 4, config.init, 0)
+    optimisers, seen = build_optimisers(network, config.train, config.init), []
+    torch.manual_seed(0)
+    x, pids = images(8, (16, 16)), torch.arange(8) % 4
+    for layer in (network.cells()["stage2.cell1"].operation["residual"], network.classifier):
+        layer.register_forward_hook(lambda _, __, output: seen.append(output.detach().clone()))
+    for _ in range(4):
+        optimisers.zero_grad()
+        nn.functional.cross_entropy(network(x).logits, pids).backward()
+        for member in optimisers.members:
+            member.step()
+    return [
+        (after - before).square().mean().sqrt().item()
+        for before, after in zip(seen[:2], seen[-2:], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("optimiser", ["adamw", "muon"])
+def test_updates_keep_their_size_across_widths_only_with_mup(optimiser):
+    def spread(mup):
+        changes = np.array([coordinate_changes(width, mup, optimiser) for width in (16, 48, 128)])
+        return (changes.max(0) / changes.min(0)).max()
+
+    assert spread(True) < 2 and spread(False) > 4
+
+
+@pytest.mark.parametrize(
+    "word", ["init.method=orthogonal", "init.output_method=scaled_orthogonal", "train.optimizer=sgd"]
+)
+def test_mup_refuses_what_it_does_not_cover(word):
+    with pytest.raises(InputError, match=word):
+        tiny_config("init.mup=true", word)
