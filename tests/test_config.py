@@ -20,7 +20,7 @@ def test_each_preset_survives_being_saved(preset, tmp_path):
     assert load_config(tmp_path / "c.yaml", default_preset="gpu") == load_config(preset)
 
 
-@pytest.mark.parametrize("path", (ROOT / "configs/architectures").iterdir(), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/architectures/*")), ids=lambda path: path.name)
 def test_shipped_architectures_are_single_paths(path):
     assert load_architecture(path.stem, "architectures").size() == 1
 

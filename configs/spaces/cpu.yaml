@@ -4,7 +4,7 @@ stem: {kind: patch, channels: 32}
 stages:
   - channels: 32
     cells:
-      - {operation: [residual, inverted_residual, skip], attention: [none, channel]}
+      - {operation: [residual, inverted_residual, skip]}
   - channels: 64
     entry: conv
     cells:
@@ -15,3 +15,4 @@ stages:
   - channels: 128
     entry: conv
     cells: [*cell, *cell]
+head: {stripes: 4, features: 256}

@@ -21,7 +21,7 @@ _TEST_BATCH = 100
 def _block(inputs: int, outputs: int, inner: bool, outer: bool) -> nn.Module:
     block = (_ain.OSBlockINin if inner else _ain.OSBlock)(inputs, outputs)
     # The paper's outer norm stands before the last ReLU; behind it, it costs the same.
-    return nn.Sequential(block, nn.InstanceNorm2d(outputs)) if outer else block
+    return nn.Sequential(block, nn.InstanceNorm2d(outputs, affine=True)) if outer else block
 
 
 class _FourBlocks(nn.ModuleList):

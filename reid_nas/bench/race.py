@@ -101,11 +101,11 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
         "threads": threads,
         "rounds": rounds,
         "contenders": contenders,
-        "figures": _figures(work, contenders),
+        "figures": figures_of(work, contenders),
     }
 
 
-def _figures(work: str, of: Result) -> dict[str, float]:
+def figures_of(work: str, of: Result) -> dict[str, float]:
     def ratio(first: str, second: str, key: str = "median") -> float:
         return of[first][key] / of[second][key]
 

@@ -72,7 +72,7 @@ class InitConfig(Frozen):
 class AugmentConfig(Frozen):
     flip: float = _key(0.5, "Probability of a mirror image.", ge=0, le=1)
     shift: float = _key(0.0625, "Largest shift, as a share of each side.", ge=0, le=0.4)
-    erase: float = _key(0.5, "Probability of blanking a box.", ge=0, le=1)
+    erase: float = _key(0.3, "Probability of blanking a box.", ge=0, le=1)
     brightness: float = _key(0.0, "Largest relative change of brightness.", ge=0, le=1)
     contrast: float = _key(0.0, "Largest relative change of contrast.", ge=0, le=1)
     saturation: float = _key(0.0, "Largest relative change of saturation.", ge=0, le=1)
@@ -99,7 +99,7 @@ class StageConfig(Frozen):
     )
     lr: Positive = _key(0.04, "Peak learning rate.")
     adamw_lr_ratio: Positive = _key(0.075, "With `muon`, AdamW's learning rate as a share of `lr`.")
-    weight_decay: float = _key(0.02, "Decoupled with `muon` and `adamw`, and L2 otherwise.", ge=0)
+    weight_decay: float = _key(0.1, "Decoupled with `muon` and `adamw`, and L2 otherwise.", ge=0)
     momentum: float = _key(0.9, "Momentum, or Adam's first beta.", ge=0, lt=1)
     beta2: float = _key(0.999, "Adam's second beta, or RMSprop's alpha.", ge=0, lt=1)
     nesterov: bool = _key(False, "Nesterov momentum for `sgd`.")
@@ -107,7 +107,7 @@ class StageConfig(Frozen):
     warmup: float = _key(0.05, "Share of the stage over which the learning rate rises.", ge=0, lt=1)
     milestones: tuple[Count, ...] = _key((), "With `step`, the epochs at which the rate falls.")
     gamma: Positive = _key(0.1, "With `step`, the factor by which it falls.")
-    low_resolution: float = _key(0.0, "Share of the stage that runs at 3/4 resolution.", ge=0, le=1)
+    low_resolution: float = _key(0.5, "Share of the stage that runs at 3/4 resolution.", ge=0, le=1)
     accumulate: Count = _key(1, "Pieces that a batch is passed in, to save memory.")
     recompute: bool = _key(False, "Activation checkpointing: less memory for more time.")
 
@@ -119,7 +119,7 @@ class StageConfig(Frozen):
 
 
 class SearchConfig(StageConfig):
-    mode: Literal["dense", "sampled"] = _key("dense", "Run every candidate, or one drawn path.")
+    mode: Literal["dense", "sampled"] = _key("sampled", "Run every candidate, or one drawn path.")
     mc_iter: int | None = _key(None, "Draws on each batch; unset, 1 if dense and 2 if sampled.", ge=1, le=256)
     average_draws: bool = _key(False, "One optimiser step for all draws; always so if sampled.")
     init_lmda: Positive = _key(5.0, "First temperature.")
@@ -135,7 +135,7 @@ class SearchConfig(StageConfig):
     restyle: float = _key(0.0, "How far held-out images are recoloured, as if by new cameras.", ge=0, le=1)
     logits_lr: Positive = _key(0.05, "Learning rate of the logits (Adam, no decay).")
     logits_warmup: float = _key(0.2, "Share of the search under uniform choice.", ge=0, lt=1)
-    time_weight: float = _key(0.5, "Weight of the log of a path's expected training time.", ge=0)
+    time_weight: float = _key(0.15, "Weight of the log of a path's expected training time.", ge=0)
     max_params: Count | None = _key(None, "Limit on the derived network's parameters.")
     max_macs: int | None = _key(None, "Limit on its multiply-adds for one image.", ge=1, le=10**15)
     max_latency_ms: Positive | None = _key(None, "Limit on its ONNX Runtime latency, one image, one thread.")
@@ -186,7 +186,7 @@ class Config(Frozen):
     init: InitConfig = InitConfig()
     augment: AugmentConfig = AugmentConfig()
     loss: LossConfig = LossConfig()
-    search: SearchConfig = SearchConfig(minutes=2)
+    search: SearchConfig = SearchConfig(minutes=2, weight_decay=0.2, low_resolution=1)
     train: TrainConfig = TrainConfig(minutes=8)
     evaluation: EvaluationConfig = EvaluationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -97,9 +97,8 @@ def winograd_conv2d(x: Tensor, weight: Tensor) -> Tensor:
     return _Winograd.apply(x, weight)
 
 
-def _pays(x: Tensor, outputs: int) -> bool:
+def pays(count: int, inputs: int, outputs: int, height: int, width: int) -> bool:
     """The transforms cost in proportion to the channels and sides, and the kernel's is paid once a batch."""
-    count, inputs, height, width = x.shape
     return (
         min(inputs, outputs) >= max(48, height + width)
         and height * width >= 16
@@ -116,6 +115,7 @@ class Conv3x3(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         plain = not self.training or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
         on_cpu_in_fp32 = input.device.type == "cpu" and input.dtype == torch.float32
-        if not plain and on_cpu_in_fp32 and self.bias is None and _pays(input, self.out_channels):
+        sizes = input.shape[0], self.in_channels, self.out_channels, *input.shape[2:]
+        if not plain and on_cpu_in_fp32 and self.bias is None and pays(*sizes):
             return winograd_conv2d(input, self.weight)
         return super().forward(input)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
+from reid_nas.layers.winograd import pays
 from reid_nas.model.outline import Piece
 from reid_nas.model.switch import Switch
 
@@ -17,15 +18,15 @@ from reid_nas.model.switch import Switch
 class _Work:
     macs: int = 0
     depthwise_macs: int = 0
+    winograd_macs: int = 0
     values_written: int = 0
     kernels: int = 0
 
 
-# Nanoseconds of training for each unit of an image's forward work, and for each parameter's update,
-# at batch 64 on one AVX-512 core. Fixed, so that a seed gives the same search on any machine at any
-# load; only their ratios matter. docs/search.md says how well they predict.
-_NANOSECONDS_PER_WORK = (0.02, 1.0, 1.0, 1000.0)
-_NANOSECONDS_PER_PARAMETER = 0.5
+# Nanoseconds of training for each unit of an image's forward work, fitted on one AVX2 core in fp32.
+# Fixed, so that a seed gives the same search on any machine at any load; only their ratios matter.
+# docs/search.md says how well they predict.
+_NANOSECONDS_PER_WORK = (0.084, 0.25, -0.037, 1.3, 2150.0)
 
 
 class _Counter(TorchDispatchMode):
@@ -38,8 +39,12 @@ class _Counter(TorchDispatchMode):
         if formula := flop_registry.get(func.overloadpacket):
             macs = formula(*args, **(kwargs or {}), out_val=result) // 2
             self.work.macs += macs
-            if func is torch.ops.aten.convolution.default and args[1].shape[1] == 1:
-                self.work.depthwise_macs += macs
+            if func is torch.ops.aten.convolution.default:
+                outputs, inputs, *kernel = args[1].shape
+                if inputs == 1:
+                    self.work.depthwise_macs += macs
+                elif kernel == [3, 3] and args[3][0] == 1 and pays(64, inputs, outputs, *result.shape[2:]):
+                    self.work.winograd_macs += macs
         written = result[0] if isinstance(result, tuple) and result else result
         if isinstance(written, Tensor) and not func.is_view and written.numel():
             self.work.values_written += written.numel()
@@ -81,6 +86,5 @@ def count_macs(piece: Piece) -> int:
 
 def training_seconds(piece: Piece) -> float:
     """An estimate of one core's time to train on one image. Multiply-adds alone are a poor guide to it."""
-    parameters, work = _measure(piece)
-    terms = zip(astuple(work), _NANOSECONDS_PER_WORK, strict=True)
-    return 1e-9 * (sum(count * rate for count, rate in terms) + parameters * _NANOSECONDS_PER_PARAMETER)
+    terms = zip(astuple(_measure(piece)[1]), _NANOSECONDS_PER_WORK, strict=True)
+    return 1e-9 * sum(count * rate for count, rate in terms)

@@ -60,7 +60,7 @@ def fit(
     """The trained network, on the CPU, and how long it trained."""
     network = first_network(arch, data.num_identities, config, source).to(site.device)
     if source and source.name == SUPERNET_FILE:
-        refresh_statistics(network, data, config, site.device)
+        refresh_statistics(network, data, config.seed)
     engine = StageEngine(network, data, config, config.train, site, teacher=load_teacher(config, site.device))
     length = Stage(engine, folder, config.checkpoint.seconds).run()
     return network.cpu().eval(), dict(length)

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from reid_nas import __version__
 from reid_nas.arch import ARCH_FILE, load_architecture
 from reid_nas.config.loading import CONFIG_FILE, flattened, load_config, save_config
-from reid_nas.config.schema import Config
+from reid_nas.config.schema import Config, TrainConfig
 from reid_nas.data.checks import describe
 from reid_nas.data.manifest import write_manifest
 from reid_nas.errors import InputError
@@ -37,8 +37,10 @@ _OURS = (
     "split.csv",
     "checkpoints",
 )
-_MAY_CHANGE = ("threads", "device", "compile", "checkpoint.", "report.", "data.sources", "data.targets")
-_MAY_ALSO_CHANGE = ("search.recompute", "train.recompute")
+_MAY_CHANGE = (
+    *("threads", "device", "compile", "checkpoint.", "report."),
+    *("data.sources", "data.targets", "search.recompute", "train.recompute"),
+)
 
 
 @contextmanager
@@ -86,6 +88,11 @@ def require_same(folder: Path, changes: list[str]) -> None:
         )
 
 
+def _is_only_searched(folder: Path) -> bool:
+    trained = Checkpoints(folder, "train").exist() or (folder / MODEL_FILE).exists()
+    return (folder / SEARCH).exists() and not trained
+
+
 def claim(folder: Path, config: Config, inputs: Inputs, hardware: str) -> None:
     """Begin a run in `folder`, or check that this is the run which is there."""
     prints, stored = fingerprints(inputs), stored_config(folder)
@@ -98,25 +105,16 @@ def claim(folder: Path, config: Config, inputs: Inputs, hardware: str) -> None:
         _begin(folder, config, inputs, {"hardware": hardware, "fingerprints": prints})
         return
 
-    ignored: tuple[str, ...] = (*_MAY_CHANGE, *_MAY_ALSO_CHANGE)
-    if (
-        (folder / SEARCH).exists()
-        and not Checkpoints(folder, "train").exist()
-        and not (folder / MODEL_FILE).exists()
+    ignored: tuple[str, ...] = _MAY_CHANGE
+    if config.train.arch:  # nothing is searched, so keep the record of any search that was
+        config = config.changed(model={"space": stored.model.space}, search=stored.search)
+    if _is_only_searched(folder) and config.train.arch in (
+        None,
+        load_architecture(str(folder), "architectures"),
     ):
-        # Only the search is done, so how its result is trained is still open.
-        trains_it = config.train.arch in (None, load_architecture(str(folder), "architectures"))
-        open_keys = tuple(
-            f"train.{key}" for key in type(config.train).model_fields if key not in ("arch", "widen")
-        )
-        ignored += open_keys + (
-            ("train.arch", "model.", "search.") if config.train.arch and trains_it else ()
-        )
-        config = (
-            config.model_copy(update={"model": stored.model, "search": stored.search})
-            if config.train.arch
-            else config
-        )
+        # How the result is trained is still open, except for the width at which it was derived.
+        fixed = () if config.train.arch else ("widen",)
+        ignored += tuple(f"train.{key}" for key in TrainConfig.model_fields if key not in fixed)
     changes = differences(flattened(stored), flattened(config), ignored)
     require_same(folder, changes + differences(read_record(folder).get("fingerprints", {}), prints))
     if config != stored and not (folder / METRICS).exists():

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import torch
-
 from reid_nas.arch import ARCH_FILE, SKIP, Architecture, Picks, is_moot
 from reid_nas.config.schema import Config
+from reid_nas.data.batches import Batches
 from reid_nas.data.store import TrainingSet
 from reid_nas.export.latency import latency_ms
 from reid_nas.model.cost import count_macs, count_params, training_seconds
@@ -26,7 +25,7 @@ from reid_nas.training.stage_engine import StageEngine
 
 SUPERNET_FILE = "supernet.safetensors"
 NEAR_TIE = 0.1
-_STATISTICS_IMAGES = 512
+_STATISTICS_BATCH, _STATISTICS_STEPS = 32, 16
 _MEASURES: dict[str, Callable[[Piece], float]] = {
     "max_params": count_params,
     "max_macs": count_macs,
@@ -53,17 +52,16 @@ def limits_of(config: Config) -> list[Limit]:
     return limits
 
 
-def refresh_statistics(network: Network, data: TrainingSet, config: Config, device: torch.device) -> None:
-    count = min(config.search.batch_size // config.search.accumulate, 64)
-    stage = config.search.model_copy(update={"instances": 1, "batch_size": count})
-    batches = Site(device).batches(data, restyled(0), stage, (config.seed, 3))
-    steps = min(len(batches), _STATISTICS_IMAGES // max(count, 1))
-    reestimate_batch_norm(network, (batches.at(step)["img"] for step in range(steps)))
+def refresh_statistics(network: Network, data: TrainingSet, seed: int) -> None:
+    device, plain = next(network.parameters()).device, restyled(0)
+    batches = Batches(data, plain, batch_size=_STATISTICS_BATCH, instances=1, seed=(seed, 3), device=device)
+    steps = range(min(len(batches), _STATISTICS_STEPS))
+    reestimate_batch_norm(network, (batches.at(step)["img"] for step in steps))
 
 
 def path_of(supernet: Network, picks: Picks, data: TrainingSet, config: Config) -> Network:
     network = derive(supernet, supernet.arch.derive(picks))
-    refresh_statistics(network, data, config, next(supernet.parameters()).device)
+    refresh_statistics(network, data, config.seed)
     return network
 
 
@@ -131,7 +129,7 @@ def _mixed(supernet: Network, lmda: float, data: TrainingSet, config: Config) ->
     mixed = derive(supernet, supernet.arch)
     assert mixed.choices is not None
     mixed.choices.logits.data /= lmda
-    refresh_statistics(mixed, data, config, mixed.choices.logits.device)
+    refresh_statistics(mixed, data, config.seed)
     return mixed
 
 

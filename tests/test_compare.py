@@ -1,0 +1,42 @@
+import pytest
+from support import cli
+
+from reid_nas.compare import trials
+from reid_nas.compare.verdict import rank_correlation, verdict
+
+
+def entry(*scores, estimate=None):
+    return {"name": "rival", "mAP": list(scores), "estimate": estimate}
+
+
+def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypatch):
+    words = ("compare", own_run, "--seeds", 2, "--json", "train.steps=2")
+    first = cli(*words, "--random", 1).json()
+    assert [one["name"] for one in first["baselines"]] == ["osnet", "osnet_ain"]
+    assert all(
+        len(set(one["mAP"])) == 2 for group in ("searched", "random", "baselines") for one in first[group]
+    )
+    assert all(0.5 < one["macs"] / first["searched"][0]["macs"] < 2 for one in first["baselines"])
+    assert first["verdict"] in (own_run / "report.html").read_text(encoding="utf-8")
+
+    trained, fit = [], trials.fit
+    monkeypatch.setattr(trials, "fit", lambda *arguments: trained.append(arguments) or fit(*arguments))
+    second = cli(*words, "--random", 2).json()
+    assert len(trained) <= 2 and second["random"][0] == first["random"][0]
+    assert cli("compare", own_run, "search.max_params=5").refused("search.max_params")
+
+
+@pytest.mark.parametrize(
+    ("searched", "better"),
+    [((0.60, 0.61), True), ((0.60,), True), ((0.51, 0.52), False), ((0.40, 0.41), False)],
+)
+def test_the_verdict_needs_a_lead_beyond_the_noise(searched, better):
+    text = verdict(entry(*searched), [entry(score) for score in (0.47, 0.5, 0.53)], [entry(0.3)])
+    assert ("no better than random" not in text) == better
+
+
+def test_rank_correlation():
+    entries = [
+        entry(score, estimate=estimate) for score, estimate in ((0.1, 1), (0.2, 3), (0.9, 2), (0.5, None))
+    ]
+    assert rank_correlation(entries) == pytest.approx(0.5) and rank_correlation(entries[:2]) is None

@@ -1,0 +1,82 @@
+import csv
+import shutil
+from html.parser import HTMLParser
+
+from support import TINY, cli, read_json
+
+MARKUP = "<script>$x^$ & \"é'"
+
+
+class Page(HTMLParser):
+    def __init__(self, run):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed((run / "report.html").read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+    def photographs(self):
+        return sum(link.startswith("data:image/jpeg") for link in self.links)
+
+
+def test_the_report_is_complete_and_self_contained(finished):
+    page, search = Page(finished), read_json(finished / "search.json")
+    assert all(link.startswith("data:") for link in page.links) and page.photographs() == 80
+    for words in (
+        "Architecture",
+        "CMC",
+        "camera",
+        "a gap of",
+        "Expert load",
+        "latency",
+        "torch ",
+        "generated",
+        *search["picks"],
+    ):
+        assert words in page.text
+    assert (finished / "report.html").read_text(encoding="utf-8").count('class="badge"') == len(
+        search["near_ties"]
+    )
+
+
+def test_the_pictures_of_people_can_be_left_out(own_run):
+    assert cli("report", own_run, "--no-images").status == 0
+    assert Page(own_run).photographs() == 0 and ".jpg" not in Page(own_run).text
+    assert cli("report", own_run.parent).refused("not a run folder")
+
+
+def test_names_stay_text_and_the_data_may_move_away(people, tmp_path):
+    (tmp_path / "crops").mkdir()
+    with open(tmp_path / f"{MARKUP}.csv", "w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["path", "pid", "camid"])
+        for path in people.glob("bounding_box_train/*"):
+            table.writerow(
+                [
+                    shutil.copy(path, tmp_path / "crops" / f"{MARKUP}{path.name}"),
+                    path.name[:4],
+                    MARKUP + path.name[6],
+                ]
+            )
+    run = tmp_path / MARKUP
+    assert (
+        cli(
+            "run",
+            "--data",
+            tmp_path / f"{MARKUP}.csv",
+            "--out",
+            run,
+            *TINY,
+            "search.steps=8",
+            "train.steps=2",
+        ).status
+        == 0
+    )
+    assert "script" not in Page(run).tags and f"{MARKUP}2" in Page(run).text
+    shutil.rmtree(tmp_path / "crops")
+    assert cli("report", run).status == 0 and Page(run).photographs() == 0

@@ -1,0 +1,117 @@
+"""What users stored must open in every later release, and what is not ours must not run or half load.
+
+Never rewrite the files in stored/. A new format version gets a new folder.
+"""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import STORED, cli, read_json
+
+from reid_nas import Embedder
+from reid_nas.arch import load_architecture
+from reid_nas.training.checkpoints import Checkpoints
+
+V1 = STORED / "v1"
+
+
+@pytest.mark.parametrize("model", ["model.safetensors", "model.onnx"])
+def test_version_1_models_give_their_features(model):
+    saved = np.load(V1 / "embedded.npz")
+    found = Embedder.load(V1 / "finished" / model)([V1 / path for path in saved["paths"]])
+    np.testing.assert_allclose(found, saved["features"], atol=2e-3)
+
+
+def test_version_1_embeddings_are_a_gallery():
+    query = str(np.load(V1 / "embedded.npz")["paths"][2])
+    assert (
+        cli("query", V1 / "finished", V1 / query, "--gallery", V1 / "embedded.npz", "--json").json()[
+            "matches"
+        ][0]["path"]
+        == query
+    )
+
+
+def test_a_version_1_architecture_opens_whole():
+    found = load_architecture(str(V1 / "finished"), "architectures")
+    assert found.model_dump(mode="json", exclude_unset=True) == read_json(V1 / "finished/arch.json")
+
+
+def test_a_version_1_run_folder_gives_its_report(tmp_path):
+    run = shutil.copytree(V1 / "finished", tmp_path / "run")
+    assert cli("report", run).status == 0
+    page = (run / "report.html").read_text(encoding="utf-8")
+    assert f"{100 * read_json(run / 'metrics.json')['mAP']:.1f}" in page and "Training curves" in page
+    assert read_json(run / "compare.json")["verdict"] in page
+
+
+def test_a_version_1_checkpoint_and_config_resume(tmp_path):
+    run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
+    outcome = cli("search", "--config", run / "config.yaml", "--data", V1 / "people", "--out", run)
+    assert "at step 3" in outcome.err
+    found, wanted = (
+        load_file(folder / "supernet.safetensors")["choices.logits"] for folder in (run, V1 / "finished")
+    )
+    torch.testing.assert_close(found, wanted, atol=0.02, rtol=0)
+
+
+def rewritten(tmp_path, weights=None, **metadata):
+    source = V1 / "finished/model.safetensors"
+    with safe_open(source, "pt") as file:
+        save_file(weights or load_file(source), tmp_path / "m.safetensors", file.metadata() | metadata)
+    return tmp_path / "m.safetensors"
+
+
+def refused(model, *words, options=()):
+    return cli("evaluate", model, "--data", V1 / "people", *options).refused(*words)
+
+
+def test_newer_formats_ask_for_an_upgrade(tmp_path):
+    assert refused(rewritten(tmp_path, reid_nas_version="2"), "newer", "m.safetensors")
+    (tmp_path / "a.json").write_text(json.dumps({"version": 2, "graph": []}))
+    assert cli("train", "--arch", tmp_path / "a.json", "--out", tmp_path / "new").refused("newer", "a.json")
+    run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
+    Checkpoints(run, "search").save({"version": 2})
+    assert cli("search", "--config", run / "config.yaml", "--data", V1 / "people", "--out", run).refused(
+        "newer"
+    )
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
+def test_a_truncated_model_is_refused(tmp_path, name):
+    (tmp_path / name).write_bytes((V1 / "finished" / name).read_bytes()[:-100])
+    assert refused(tmp_path / name, "truncated", name)
+
+
+def test_foreign_mismatched_and_oversized_models_are_refused(tmp_path):
+    weights = load_file(V1 / "finished/model.safetensors")
+    save_file(weights, tmp_path / "foreign.safetensors")
+    assert refused(tmp_path / "foreign.safetensors", "not a reid-nas model")
+    assert refused(
+        rewritten(tmp_path, weights | {"stem.conv.weight": weights["stem.conv.weight"] / 0}), "not all finite"
+    )
+    del weights["stem.conv.weight"]
+    assert refused(rewritten(tmp_path, weights), "stem.conv.weight is missing")
+    huge = {"stages": [{"channels": 16_384, "cells": [{}] * 200}]}
+    assert refused(rewritten(tmp_path, architecture=json.dumps(huge)), "limit")
+
+
+def test_opening_a_checkpoint_runs_no_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"state_dict": MakesAFolder()}, tmp_path / "m.pth")
+    assert refused(tmp_path / "m.pth", "could run code", options=("--torchreid", "osnet_x0_25"))
+    run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
+    shutil.copy(tmp_path / "m.pth", Checkpoints(run, "search").newest)
+    assert cli("search", "--config", run / "config.yaml", "--data", V1 / "people", "--out", run).refused(
+        "could run code"
+    )
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,84 @@
+import shutil
+
+import pytest
+from support import cli
+
+from reid_nas.arch import load_architecture
+from reid_nas.cli.torchreid_style import read_settings, translate
+from reid_nas.config.loading import load_config
+
+NAS = """
+model: {name: 'osnet_nas', pretrained: False}
+nas: {mc_iter: 2, init_lmda: 8., lmda_decay_step: 10}
+data: {sources: ['msmt17'], combineall: True, transforms: ['random_flip', 'color_jitter'], save_dir: 'log/nas'}
+loss: {name: 'softmax', softmax: {label_smooth: False}}
+train: {optim: 'sgd', lr: 0.01, max_epoch: 120, batch_size: 512, open_layers: ['classifier'], lr_scheduler: 'cosine'}
+test: {batch_size: 300, dist_metric: 'cosine'}
+"""
+
+
+@pytest.fixture
+def nas(tmp_path):
+    (tmp_path / "nas.yaml").write_text(NAS)
+    return str(tmp_path / "nas.yaml")
+
+
+def test_the_search_runs_from_torchreids_command_line(nas, people, tmp_path):
+    for name in ("market1501/Market-1501-v15.09.15", "dukemtmc-reid/DukeMTMC-reID"):
+        shutil.copytree(people, tmp_path / name)
+    flags = ("--config-file", nas, "--root", tmp_path, "-s", "market1501", "-t", "dukemtmcreid")
+    pairs = (
+        "train.max_epoch",
+        1,
+        "data.save_dir",
+        tmp_path / "log/x",
+        "data.height",
+        32,
+        "data.width",
+        16,
+        "nas.mc_iter",
+        1,
+    )
+    outcome = cli(*flags, *pairs)
+    assert outcome.status == 0 and "combineall" in outcome.err and "test.batch_size" in outcome.err
+    assert "168 images of 28 people" in outcome.err
+    assert len(list(load_architecture(str(tmp_path / "log/x"), "architectures").cells())) == 6
+
+
+def test_keys_reach_their_counterparts(nas):
+    words = [
+        "--config-file",
+        nas,
+        "--transforms",
+        "random_erase",
+        "train.lr_scheduler",
+        "single_step",
+        "train.stepsize",
+        "[50]",
+    ]
+    config = load_config("osnet_ain", translate(read_settings(words)))
+    search = config.search
+    assert (search.mc_iter, search.init_lmda, search.lmda_decay_step, search.epochs) == (2, 8, 10, 120)
+    assert (search.optimizer, search.lr, search.batch_size, search.milestones) == (
+        "sgd",
+        0.01,
+        512,
+        (50, 100),
+    )
+    assert (config.augment.flip, config.augment.erase, config.augment.brightness) == (0, 0.5, 0)
+    assert (config.loss.label_smooth, config.loss.triplet, config.seed) == (False, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("pair", "told"),
+    [
+        (["train.max_epochs", "1"], "train.max_epoch'"),
+        (["train.max_epoch"], "no value"),
+        (["train.max_epoch", "many"], "train.max_epoch"),
+        (["model.name", "resnet50"], "model.name"),
+        (["sampler.train_sampler", "RandomDomainSampler"], "sampler.train_sampler"),
+        (["train.optim", "radam"], "radam"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(nas, pair, told):
+    assert cli("--config-file", nas, *pair).refused(told)

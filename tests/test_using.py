@@ -1,0 +1,160 @@
+"""evaluate, embed, query, export and Embedder."""
+
+import shutil
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+from support import ROOT, SIZE, cli, images, read_json
+from torchvision.transforms import functional
+
+from reid_nas import Embedder, InputError, load_network
+from reid_nas.export import writer
+from reid_nas.system import torchreid_parts as torchreid
+
+
+@pytest.fixture
+def paths(people):
+    return sorted(people.glob("query/*"))
+
+
+@pytest.mark.parametrize("model", ["", "model.safetensors", "model.onnx"])
+def test_every_form_of_the_model_scores_as_the_run_did(finished, people, model):
+    scores, wanted = (
+        cli("evaluate", finished / model, "--data", people, "--json").json(),
+        read_json(finished / "metrics.json"),
+    )
+    assert [scores[key] for key in ("rank1", "mAP", "mINP")] == pytest.approx(
+        [wanted[k] for k in ("rank1", "mAP", "mINP")], abs=2e-3
+    )
+
+
+def test_paths_and_arrays_in_either_channel_order_agree(finished, paths):
+    embed, bgr = Embedder.load(finished), [cv2.imread(str(path)) for path in paths[:3]]
+    wanted = embed(paths[:3])
+    assert wanted.dtype == np.float32 and embed([]).shape == (0, wanted.shape[1])
+    for found in (
+        embed(bgr, bgr=True),
+        embed(np.stack(bgr)[..., ::-1]),
+        np.concatenate([embed(path) for path in paths[:3]]),
+    ):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+    assert not np.allclose(embed(bgr), wanted, atol=1e-2)
+    with pytest.raises(InputError, match="uint8"):
+        embed([bgr[0] / 255])
+
+
+def test_embed_then_query(finished, people, paths, tmp_path):
+    odd = shutil.copy(paths[0], tmp_path / "id=7.jpg")
+    assert (
+        cli("embed", finished, people / "query", odd, "--out", tmp_path / "g.npz", "--batch-size", 5).status
+        == 0
+    )
+    saved = np.load(tmp_path / "g.npz")
+    assert saved["paths"].tolist() == [*map(str, paths), str(odd)]
+    np.testing.assert_allclose(saved["features"][:-1], Embedder.load(finished)(paths), atol=1e-4)
+    unit = saved["features"][:-1] / np.linalg.norm(saved["features"][:-1], axis=1, keepdims=True)
+    wanted = np.sort(1 - unit @ unit[3])[:12]
+    found = cli(
+        "query",
+        finished,
+        paths[3],
+        "--gallery",
+        people / "query",
+        "--top",
+        12,
+        "--sheet",
+        tmp_path / "s.png",
+        "--json",
+    )
+    assert [match["distance"] for match in found.json()["matches"]] == pytest.approx(wanted, abs=1e-4)
+    assert Image.open(tmp_path / "s.png").size == (11 * 104, 2 * 220)
+    assert str(paths[3]) in cli("query", finished, paths[3], "--gallery", tmp_path / "g.npz", "--top", 1).out
+
+
+def test_a_checkpoint_from_torchreids_engine_embeds_as_torchreid_does(paths, people, tmp_path):
+    model = torchreid.models.build_model("osnet_x0_25", 7, pretrained=False)
+    model(images(8))
+    state = {
+        "state_dict": torch.nn.DataParallel(model.eval()).state_dict(),
+        "epoch": 1,
+        "rank1": np.float32(0.5),
+    }
+    torchreid.utils.save_checkpoint(state, str(tmp_path))
+    checkpoint = tmp_path / "model.pth.tar-1"
+    batch = functional.normalize(
+        functional.to_tensor(Image.open(paths[0])), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    )
+    found = Embedder.load(checkpoint, torchreid="osnet_x0_25", size=(128, 64))(paths[0])
+    np.testing.assert_allclose(found, model(batch[None]).detach(), atol=1e-4)
+    words = ("evaluate", checkpoint, "--data", people, "data.height=64", "data.width=32", "--torchreid")
+    assert cli(*words, "osnet_x0_25").status == 0 and cli(*words, "osnet_x0_5").refused("do not match")
+
+
+def test_the_onnx_file_is_folded_and_describes_itself(finished):
+    model = onnx.load(finished / "model.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert {"architecture", "preprocessing"} <= {entry.key for entry in model.metadata_props}
+    convolved = {node.output[0] for node in model.graph.node if node.op_type == "Conv"}
+    assert not any(
+        node.op_type == "BatchNormalization" and node.input[0] in convolved for node in model.graph.node
+    )
+    assert str(ROOT).encode() not in (finished / "model.onnx").read_bytes()
+
+
+def test_exports_by_suffix(finished, tmp_path):
+    assert "Latency" in cli("export", finished, "--out", tmp_path / "m.pt2").out
+    x = images(5)
+    torch.testing.assert_close(
+        torch.export.load(tmp_path / "m.pt2").module()(x), load_network(finished)(x), atol=1e-3, rtol=1e-3
+    )
+    assert cli("export", finished / "model.onnx", "--out", tmp_path / "a.json").status == 0
+    assert read_json(tmp_path / "a.json") == read_json(finished / "arch.json")
+    assert cli("export", finished, "--out", tmp_path / "m.tflite").refused(".onnx, .pt2 or .json")
+    assert cli("export", finished, "--out", tmp_path / "m.onnx", "--int8").refused("--data")
+
+
+def test_int8_keeps_the_features(finished, people, paths, tmp_path):
+    assert (
+        "times the speed"
+        in cli("export", finished, "--out", tmp_path / "m.onnx", "--int8", "--data", people).out
+    )
+    assert any(
+        weight.data_type == onnx.TensorProto.INT8
+        for weight in onnx.load(tmp_path / "m.onnx").graph.initializer
+    )
+    small, full = (torch.from_numpy(Embedder.load(model)(paths)) for model in (tmp_path / "m.onnx", finished))
+    assert (
+        torch.cosine_similarity(small, full).median() > 0.99
+    )  # rounding may send a rare image to another expert
+
+
+def test_a_wrong_export_is_not_written(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "onnx_forward", lambda _: lambda batch: 1.01 * load_network(finished)(batch))
+    outcome = cli("export", finished, "--out", tmp_path / "m.onnx")
+    assert outcome.status == 1 and "differs" in outcome.err and not list(tmp_path.iterdir())
+
+
+def test_opencv_runs_the_onnx_file(finished):
+    net, x = cv2.dnn.readNetFromONNX(str(finished / "model.onnx")), images(3, SIZE)
+    net.setInput(x.numpy())
+    np.testing.assert_allclose(net.forward(), load_network(finished)(x).detach(), atol=2e-3)
+
+
+def test_importing_the_library_changes_no_process_wide_setting():
+    program = """
+import os, signal, logging, torch, cv2
+def settings():
+    return (torch.get_num_threads(), cv2.getNumThreads(), torch.get_rng_state().tolist(), torch.backends.cudnn.benchmark,
+            signal.getsignal(signal.SIGTERM), list(logging.root.handlers), os.environ.get("OMP_NUM_THREADS"))
+before = settings()
+from reid_nas import *
+import reid_nas.pipeline.job
+assert settings() == before
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
