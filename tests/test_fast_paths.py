@@ -53,8 +53,9 @@ def test_winograd_is_taken_in_training_and_is_accurate_in_fp32():
     assert (fast - plain).norm() / plain.norm() < 1e-5
 
 
-def test_instance_norm_matches_torch():
-    norm, x = InstanceNorm(3).double(), maps(2, 3, 4, 5)
+@pytest.mark.parametrize("training", [True, False])
+def test_instance_norm_matches_torch(training):
+    norm, x = InstanceNorm(3).double().train(training), maps(2, 3, 4, 5)
     norm.weight.data.normal_()
     plain = F.instance_norm(x, weight=norm.weight, bias=norm.bias)
     assert_same_function(norm(x), plain, (x, *norm.parameters()))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from reid_nas import InputError, register_operation
-from reid_nas.arch import load_architecture
+from reid_nas.arch import HeadSpec, load_architecture
 from reid_nas.config.loading import load_config
 from reid_nas.config.schema import InitConfig
 from reid_nas.export.graphs import to_onnx
@@ -16,7 +16,7 @@ from reid_nas.model.choices import gumbel_noise
 from reid_nas.model.cost import count_macs, count_params
 from reid_nas.model.derive import derive, reestimate_batch_norm
 from reid_nas.model.initialise import new_network
-from reid_nas.model.network import Network
+from reid_nas.model.network import Head, Network
 from reid_nas.model.outline import Piece, fitted_to
 from reid_nas.retrieval.embedder import onnx_forward, onnx_session
 from reid_nas.system import torchreid_parts as torchreid
@@ -160,3 +160,10 @@ def test_residual_outputs_have_their_own_initialiser_scaled_by_one_paths_depth()
         new_network(arch_of(cell, cell, width=32), 2, config, 0).cells()["stage2.cell1"].operation["residual"]
     )
     assert (first[0].weight.std().item(), last.weight.std().item()) == pytest.approx((0.1, 0.05), rel=0.03)
+
+
+@pytest.mark.parametrize("height", [2, 6, 8])
+def test_stripes_cover_the_same_parts_at_any_height(height):
+    head, maps = Head(HeadSpec(stripes=4), 3).eval(), torch.randn(2, 3, height, 2)
+    wanted = nn.functional.adaptive_avg_pool2d(maps.repeat_interleave(4, dim=2), (4, 1))
+    torch.testing.assert_close(head(maps), wanted.transpose(1, 2).flatten(1), atol=1e-4, rtol=1e-4)

@@ -13,7 +13,7 @@ import torch
 from reid_nas.arch import Architecture
 from reid_nas.bench import baseline
 from reid_nas.config.loading import Overrides, load_config
-from reid_nas.config.schema import Config
+from reid_nas.config.schema import Config, StageConfig
 from reid_nas.data.dataset import Dataset, identities, labels_of
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.store import TrainingSet
@@ -78,13 +78,13 @@ class Arena:
         )
         return Features(query, gallery, labels)
 
-    def engine(self, config: Config, arch: Any, searching: bool) -> StageEngine:
+    def engine(self, config: Config, stage: StageConfig, arch: Any) -> StageEngine:
         data, site = TrainingSet.join([self.dataset], config.data.size), Site(self.device, config.precision)
         network = new_network(
             arch, data.num_identities, config.init, 0, sampled=config.search.mode == "sampled"
         )
-        architect = Architect(network.to(self.device), config.search, site, 0) if searching else None
-        return StageEngine(network.to(self.device), data, config, config.search, site, architect=architect)
+        architect = Architect(network.to(self.device), config.search, site, 0) if network.choices else None
+        return StageEngine(network.to(self.device), data, config, stage, site, architect=architect)
 
 
 def _stepping(engine: StageEngine) -> Callable[[], Any]:
@@ -101,21 +101,24 @@ def _torchreid_step(arena: Arena, build: Callable[[int], torch.nn.Module]) -> Tu
 
 def _dense_step(arena: Arena) -> Turn:
     config = arena.config("osnet_ain")
-    return Turn(_stepping(arena.engine(config, config.model.space, searching=True)), repeats=2)
+    return Turn(_stepping(arena.engine(config, config.search, config.model.space)), repeats=2)
 
 
 def _osnet_ain_step(arena: Arena) -> Turn:
     config = arena.config("osnet_ain", train__arch="osnet_ain")
-    return Turn(_stepping(arena.engine(config, config.train.arch, searching=False)), repeats=2)
+    # With the search's batch size and optimiser, which the baseline has too.
+    return Turn(_stepping(arena.engine(config, config.search, config.train.arch)), repeats=2)
 
 
 def _plain_path(arena: Arena, searching: bool = False) -> tuple[StageEngine, Architecture, Config]:
     """The `cpu` preset's residual blocks throughout: alone, or as the path that its supernet always draws."""
-    config = arena.config("cpu", search__mode="sampled")
+    config = arena.config("cpu", search__mode="sampled", search__low_resolution=0)
     space = config.model.space
     assert isinstance(space, Architecture)
     arch = space.derive(reference_path(space))
-    engine = arena.engine(config, space if searching else arch, searching)
+    engine = (
+        arena.engine(config, config.search, space) if searching else arena.engine(config, config.train, arch)
+    )
     if (choices := engine.network.choices) is not None:
         choices.logits.data = 100 * choices.indicator(reference_path(space))
     return engine, arch, config

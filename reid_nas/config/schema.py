@@ -64,6 +64,7 @@ class InitConfig(Frozen):
     method: InitMethod = _key("kaiming", "Initialiser of ordinary layers.")
     output_method: InitMethod = _key("kaiming", "Initialiser of the projections that write into a residual.")
     std: Positive = _key(0.02, "Deviation of `normal` and its scaled forms.")
+    branch_scale: float = _key(1.0, "First scale of each cell's branch beside its shortcut.", ge=0)
     mup: bool = _key(False, "Scale initialisation and learning rates with the width, as µP does.")
     mup_scale: Positive = _key(1.0, "With µP, multiplies the initial weights.")
     mup_base_width: Count = _key(32, "With µP, the stem width at which nothing is rescaled.")

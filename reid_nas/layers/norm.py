@@ -23,6 +23,11 @@ class InstanceNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_exporting():  # the operator that every ONNX runtime knows
             return F.instance_norm(x, weight=self.weight, bias=self.bias, eps=EPS)
+        if self.training and x.device.type == "cpu" and not torch.compiler.is_compiling():
+            # Twice as fast as group_norm's backward pass there.
+            return by_moments(
+                x, lambda mean, variance: affine_of(self, mean, variance, x.shape[2] * x.shape[3])
+            )
         return torch.group_norm(x, len(self.weight), self.weight, self.bias, EPS)
 
 

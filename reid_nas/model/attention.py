@@ -25,7 +25,13 @@ class ChannelGate(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.excite(x.mean((2, 3)))[:, :, None, None]
+        return x * self.gates(x)
+
+    def gates(self, x: Tensor) -> Tensor:
+        # A sum's gradient is a view, where a mean's is a new tensor; but in fp16 a sum could overflow.
+        by_sum = self.training and x.dtype != torch.float16
+        means = x.sum((2, 3)) / (x.shape[2] * x.shape[3]) if by_sum else x.mean((2, 3))
+        return self.excite(means).view(-1, x.shape[1], 1, 1)  # OpenCV 4 cannot unsqueeze two axes
 
 
 class SelfAttention(nn.Module):

@@ -79,9 +79,9 @@ def initialise(network: Network, config: InitConfig) -> None:
             weight.mul_(config.mup_scale * scaling.ratio ** _width_exponent(method, scaling))
 
     for cell in network.cells().values():
-        if cell.adapter:  # so that training starts from the backbone's own function
-            for norm in cell.inner.values():
-                norm.get_parameter("weight").zero_()
+        for norm in cell.inner.values():
+            # An adapter starts from the backbone's own function.
+            norm.get_parameter("weight").fill_(0 if cell.adapter else config.branch_scale)
 
 
 def _width_exponent(method: str, scaling: Scaling) -> float:

@@ -63,9 +63,9 @@ def _pool(maps: Tensor, stripes: int, dtype: torch.dtype) -> Tensor:
     if stripes == 1:
         return maps.mean((2, 3), dtype=dtype)
     rows = maps.permute(0, 2, 3, 1).mean(2, dtype=dtype)
-    height = rows.shape[1]
-    finer = rows[:, :, None].expand(-1, -1, stripes // math.gcd(height, stripes), -1)
-    return finer.flatten(1, 2).unflatten(1, (stripes, -1)).mean(2).flatten(1)
+    if (copies := stripes // math.gcd(rows.shape[1], stripes)) > 1:
+        rows = torch.cat([rows] * copies, dim=2)
+    return rows.reshape(maps.shape[0], stripes, -1, maps.shape[1]).mean(2).flatten(1)
 
 
 class Head(nn.Module):

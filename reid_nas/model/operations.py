@@ -69,8 +69,11 @@ class OmniScale(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.reduce(x)
-        first, *others = (self.gate(stream(x)) for stream in self.streams)
-        return self.expand(sum(others, first))
+        first, *others = (stream(x) for stream in self.streams)
+        total = self.gate(first)
+        for other in others:
+            total.addcmul_(other, self.gate.gates(other))
+        return self.expand(total)
 
 
 OPERATIONS: dict[str, Operation] = {

@@ -28,7 +28,7 @@ class Switch(nn.Module):
         if self.run_every_expert:
             result = self.experts[0](x)
             for number, expert in enumerate(self.experts[1:], 1):
-                result = torch.where((routing.index == number)[:, None, None, None], expert(x), result)
+                result = torch.where((routing.index == number).view(-1, 1, 1, 1), expert(x), result)
             return result, routing
 
         # As [N, H, W, C], so that gathering rows keeps channels-last.

@@ -75,11 +75,11 @@ def graph(
     metric: Metric = "cosine",
     device: torch.device = CPU,
     *,
-    neighbours: int = 20,
-    attended: int = 8,
+    neighbours: int = 14,
+    attended: int = 12,
     temperature: float = 0.5,
-    rounds: int = 2,
-    plain_share: float = 0.1,
+    rounds: int = 3,
+    plain_share: float = 0.03,
 ) -> Rows:
     """Describe each image by its set of neighbours, and let it attend to its nearest ones' sets.
 
