@@ -282,3 +282,11 @@ def test_any_dataset_gives_full_batches(sizes, batch_size, instances, ranks):
     assert {len(sampler.batch(step)) for step in range(5)} == {
         ranks * sampler.per_rank
     } and sampler.per_rank >= 2
+
+
+def test_labels_that_only_look_alike_are_pointed_out(people, tmp_path):
+    rows = [[path, f"no {pid}", f"door {camera}", split] for path, pid, camera, split in rows_of(people)]
+    rows[0][1], rows[0][2] = "no\xa01", "Door 1"
+    found = cli("data", write_table(tmp_path / "m.csv", rows), "--json").json()
+    assert found["train"]["identities"] == 20
+    assert len(found["problems"]) == 1 and "'Door 1' and 'door 1' look alike" in found["problems"][0]

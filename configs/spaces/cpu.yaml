@@ -12,6 +12,7 @@ stages:
         operation: [residual, inverted_residual, large_kernel, switch, skip]
         attention: [none, channel, self_attention]
         experts: [residual, inverted_residual]
+      - *cell
   - channels: 128
     entry: conv
     cells: [*cell, *cell]

@@ -64,7 +64,9 @@ class InitConfig(Frozen):
     method: InitMethod = _key("kaiming", "Initialiser of ordinary layers.")
     output_method: InitMethod = _key("kaiming", "Initialiser of the projections that write into a residual.")
     std: Positive = _key(0.02, "Deviation of `normal` and its scaled forms.")
-    branch_scale: float = _key(1.0, "First scale of each cell's branch beside its shortcut.", ge=0)
+    branch_scale: float = _key(
+        0.2, "First scale of a cell's branch. At 1, a young branch loses to a skip.", ge=0
+    )
     mup: bool = _key(False, "Scale initialisation and learning rates with the width, as µP does.")
     mup_scale: Positive = _key(1.0, "With µP, multiplies the initial weights.")
     mup_base_width: Count = _key(32, "With µP, the stem width at which nothing is rescaled.")
@@ -73,7 +75,7 @@ class InitConfig(Frozen):
 class AugmentConfig(Frozen):
     flip: float = _key(0.5, "Probability of a mirror image.", ge=0, le=1)
     shift: float = _key(0.0625, "Largest shift, as a share of each side.", ge=0, le=0.4)
-    erase: float = _key(0.3, "Probability of blanking a box.", ge=0, le=1)
+    erase: float = _key(0.2, "Probability of blanking a box.", ge=0, le=1)
     brightness: float = _key(0.0, "Largest relative change of brightness.", ge=0, le=1)
     contrast: float = _key(0.0, "Largest relative change of contrast.", ge=0, le=1)
     saturation: float = _key(0.0, "Largest relative change of saturation.", ge=0, le=1)
@@ -134,9 +136,9 @@ class SearchConfig(StageConfig):
         "heldout", "The logits learn from the training loss, or from retrieval of held-out identities."
     )
     restyle: float = _key(0.0, "How far held-out images are recoloured, as if by new cameras.", ge=0, le=1)
-    logits_lr: Positive = _key(0.05, "Learning rate of the logits (Adam, no decay).")
-    logits_warmup: float = _key(0.2, "Share of the search under uniform choice.", ge=0, lt=1)
-    time_weight: float = _key(0.15, "Weight of the log of a path's expected training time.", ge=0)
+    logits_lr: Positive = _key(0.02, "Learning rate of the logits (Adam, no decay).")
+    logits_warmup: float = _key(0.4, "Share of the search under uniform choice.", ge=0, lt=1)
+    time_weight: float = _key(0.08, "Weight of the log of a path's expected training time.", ge=0)
     max_params: Count | None = _key(None, "Limit on the derived network's parameters.")
     max_macs: int | None = _key(None, "Limit on its multiply-adds for one image.", ge=1, le=10**15)
     max_latency_ms: Positive | None = _key(None, "Limit on its ONNX Runtime latency, one image, one thread.")

@@ -1,6 +1,7 @@
 """What can be known about a dataset before any training."""
 
 import hashlib
+import unicodedata
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -100,7 +101,23 @@ def concerns(dataset: Dataset) -> list[str]:
             found.append(
                 f"{split} has {len(crops):,} images; the official {dataset.layout} has {official:,}."
             )
-    return found
+    return found + _lookalikes(dataset)
+
+
+def _lookalikes(dataset: Dataset) -> list[str]:
+    """Labels are any text, so a slip in typing one makes another person or camera."""
+    found = []
+    for field in ("pid", "camid"):
+        first: dict[str, str] = {}
+        for label in dict.fromkeys(
+            getattr(crop, field) for crops in dataset.splits().values() for crop in crops
+        ):
+            other = first.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+            if other != label:
+                found.append(
+                    f"The {field} values '{other}' and '{label}' look alike, but count as different."
+                )
+    return found[:10]
 
 
 def _counts(crops: Sequence[Crop]) -> dict[str, int]:

@@ -21,7 +21,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.strip().strip("\ufeff\u200b"))
+    return unicodedata.normalize("NFC", cell.replace("\xa0", " ").strip().strip("\ufeff\u200b"))
 
 
 def _rows(text: str, delimiter: str, source: Path) -> Iterator[tuple[int, list[str]]]:

@@ -44,7 +44,7 @@ def open_inputs(options: DataConfig) -> Inputs:
             taken = [other.name for other in opened.values()]
             name = f"{dataset.name}-{len(taken) + 1}" if dataset.name in taken else dataset.name
             opened[place] = without_unreadable(replace(dataset, name=name), options.skip_unreadable)
-            for concern in concerns(opened[place]):
+            for concern in (*dataset.notes, *concerns(opened[place])):
                 log.warning(f"{name}: {concern}")
         return opened[place]
 
