@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/reid-nas run
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -63,8 +63,9 @@ def test_instance_norm_matches_torch(training):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("names", [("batch", "instance"), ("none", "instance")])
-def test_a_folded_mix_of_norms_is_their_weighted_sum(names, training):
-    choice, x = NormChoice(names, 3).double().train(training), maps(4, 3, 5, 2)
+@pytest.mark.parametrize("height", [5, 11_000])
+def test_a_folded_mix_of_norms_is_their_weighted_sum(names, training, height):
+    choice, x = NormChoice(names, 3).double().train(training), maps(4, 3, height, 2)
     for weight in choice.parameters():
         weight.data.normal_()
     twin = copy.deepcopy(choice, {id(weight): weight for weight in choice.parameters()})

@@ -49,6 +49,14 @@ def test_paths_and_arrays_in_either_channel_order_agree(finished, paths):
         embed([bgr[0] / 255])
 
 
+def test_batches_on_several_threads_keep_their_order_and_the_thread_count(finished, paths):
+    embed = Embedder.load(finished)
+    wanted = embed(paths)
+    torch.set_num_threads(2)
+    np.testing.assert_allclose(embed(paths, batch_size=1), wanted, atol=1e-4)
+    assert torch.get_num_threads() == 2
+
+
 def test_embed_then_query(finished, people, paths, tmp_path):
     odd = shutil.copy(paths[0], tmp_path / "id=7.jpg")
     assert (

@@ -1,15 +1,13 @@
 """Contenders take turns, so that a change in the machine's load falls on all of them alike."""
 
+import io
 import multiprocessing
-import os
-import sys
 import time
 from contextlib import ExitStack, redirect_stdout, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -19,7 +17,7 @@ from reid_nas.data.checks import require_scorable, without_unreadable
 from reid_nas.data.generated import demo_dataset
 from reid_nas.errors import InputError, RunError
 from reid_nas.results import Result
-from reid_nas.system.allocator import HUGE_PAGES, keep_freed_memory, peak_memory_bytes
+from reid_nas.system.allocator import keep_freed_memory, peak_memory_bytes
 from reid_nas.system.hardware import choose_threads, describe_hardware
 from reid_nas.system.progress import log
 
@@ -37,7 +35,7 @@ def _contend(work: str, name: str, arena: Arena, threads: int, pipe: Connection)
         keep_freed_memory()
     torch.set_num_threads(threads)
     on_gpu = arena.device.type == "cuda"
-    with redirect_stdout(sys.stderr), suppress(EOFError, KeyboardInterrupt):
+    with redirect_stdout(io.StringIO()), suppress(EOFError, KeyboardInterrupt):
         turn = CONTENDERS[work][name](arena)
         repeats = turn.warm_ups
         while True:
@@ -80,8 +78,7 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
             pipes[name], theirs = context.Pipe()
             fresh = Arena(arena.data, arena.features_file, overrides)
             process = context.Process(target=_contend, args=(work, name, fresh, threads, theirs))
-            with patch.dict(os.environ, {HUGE_PAGES: "0"} if name == BASELINE else {}):
-                process.start()
+            process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
             theirs.close()

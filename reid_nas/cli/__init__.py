@@ -1,5 +1,6 @@
 """The command line: argument parsing and printing only."""
 
+import copy
 import logging
 import os
 import sys
@@ -21,6 +22,9 @@ def _take_over_process() -> None:
     from reid_nas.system.allocator import keep_freed_memory
 
     keep_freed_memory()
+    os.environ.setdefault(
+        "PYDANTIC_DISABLE_PLUGINS", "__all__"
+    )  # looking for them reads every package's metadata
     log = logging.getLogger("reid_nas")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
@@ -43,7 +47,13 @@ def _dispatch(words: list[str]) -> None:
     else:
         from reid_nas.cli.commands import app
 
-        app(words, prog_name="reid-nas")
+        # Typer builds a validator for each option of each command, which would delay a config error.
+        narrowed = copy.copy(app)
+        named = [
+            one for one in app.registered_commands if [getattr(one.callback, "__name__", "")] == words[:1]
+        ]
+        narrowed.registered_commands = named or app.registered_commands
+        narrowed(words, prog_name="reid-nas")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

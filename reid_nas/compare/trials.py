@@ -4,6 +4,9 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import torch
+
+from reid_nas.arch import ARCH_FILE
 from reid_nas.compare.entrants import Entrant, entrants
 from reid_nas.compare.verdict import rank_correlation, verdict
 from reid_nas.config.loading import CONFIG_FILE, Overrides, flattened, load_config, override
@@ -48,7 +51,7 @@ def compare(run: Path, random: int, seeds: int, overrides: Overrides) -> Result:
         require_same(run, differences(record["fingerprints"], fingerprints(inputs)))
         field = team.by_leader(lambda: entrants(original, searched["picks"], limits_of(original), random))
         data = TrainingSet.join(inputs.sources, config.data.size)
-        estimates = team.by_leader(lambda: _estimates(field, run, original, inputs))
+        estimates = team.by_leader(lambda: _estimates(field, run, original, inputs, device))
         result: Result = {group: [] for group in _GROUPS}
         for entrant in field:
             # No rival is made to train in a format that is slow for it, or emulated here.
@@ -77,15 +80,15 @@ def compare(run: Path, random: int, seeds: int, overrides: Overrides) -> Result:
     return result
 
 
-def _estimates(field: list[Entrant], run: Path, config: Config, inputs: Inputs) -> dict[str, float]:
+def _estimates(
+    field: list[Entrant], run: Path, config: Config, inputs: Inputs, device: torch.device
+) -> dict[str, float]:
     """Each path's mAP on the held-out training identities, with the supernet's weights."""
     data = TrainingSet.join(inputs.sources, config.data.size)
     seen, held_out = data.hold_out(config.data.holdout, config.data.split_seed)
     if held_out is None:
         return {}
-    supernet = load_model(run / SUPERNET_FILE)[0].to(
-        choose_device("auto" if config.device != "cpu" else "cpu")
-    )
+    supernet = load_model(run / SUPERNET_FILE)[0].to(device)
     return {
         e.name: held_out_map(path_of(supernet, e.picks, seen, config), held_out) for e in field if e.picks
     }
@@ -108,7 +111,7 @@ def _trial(
 
     def conclude() -> Result:
         scores = features.ranking(config.evaluation.metric, site.device).scores()
-        entrant.arch.save(folder / "arch.json")
+        entrant.arch.save(folder / ARCH_FILE)
         trial = write_result(path, {"name": entrant.name, "seed": config.seed} | scores | length)
         shutil.rmtree(folder / "checkpoints")
         return trial

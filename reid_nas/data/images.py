@@ -2,8 +2,9 @@
 
 import io
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +15,7 @@ import torch
 from PIL import Image, ImageOps
 
 from reid_nas.errors import InputError
+from reid_nas.system.hardware import using_threads
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 500_000_000
@@ -104,13 +106,19 @@ def resize(image: np.ndarray, size: Size) -> np.ndarray:
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], chunk: int = 128) -> Iterator[R]:
-    """`map` on torch's thread count, since OpenCV releases the GIL, with few results waiting at once."""
+    """`map` on torch's count of threads, each of which uses one core, with few results waiting at once."""
     threads = torch.get_num_threads()
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(items), chunk * threads):
-            chunks = [items[i : i + chunk] for i in range(start, start + chunk * threads, chunk)]
-            for results in list(pool.map(lambda part: [function(item) for item in part], chunks)):
-                yield from results
+    waiting: deque[Future[list[R]]] = deque()
+    with (
+        using_threads(threads),  # puts back the default for new threads, which the workers change
+        ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool,
+    ):
+        for start in range(0, len(items), chunk):
+            waiting.append(pool.submit(lambda part: [*map(function, part)], items[start : start + chunk]))
+            if len(waiting) > 2 * threads:
+                yield from waiting.popleft().result()
+        for future in waiting:
+            yield from future.result()
 
 
 _LEVELS = ((np.arange(256)[:, None] / 255 - np.array(IMAGENET_MEAN)) / np.array(IMAGENET_STD)).astype(

@@ -30,7 +30,7 @@ def milliseconds(call: Callable[[], object]) -> float:
 
 
 def onnx_latency(model: bytes, example: Tensor) -> float:
-    session, feed = onnx_session(model, threads=1), {"images": example.numpy()}
+    session, feed = onnx_session(model), {"images": example.numpy()}
     return milliseconds(lambda: session.run(None, feed))
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 EPS = 1e-5
+_LARGE_IMAGE = 2**16
 Affine = tuple[Tensor, Tensor]
 """A scale and a shift for each image and channel, [N, C] or [C]."""
 
@@ -67,23 +68,52 @@ def by_moments(x: Tensor, rule: Callable[[Tensor, Tensor], Affine]) -> Tensor:
     return _ScaleAndShift.apply(x, scale.expand(x.shape[:2]), shift.expand(x.shape[:2]), pending)
 
 
-def _sum_over_positions(x: Tensor) -> Tensor:
-    return x.sum((2, 3), dtype=torch.promote_types(x.dtype, torch.float32))
-
-
 def _spread(per_channel: Tensor, like: Tensor) -> Tensor:
     return per_channel.to(like.dtype)[:, :, None, None]
 
 
+def _precise(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _image_by_image(x: Tensor) -> bool:
+    """BatchNorm's kernels reduce a large image in one pass through the cache, with no temporary tensor."""
+    return x.device.type == "cpu" and x[0].numel() >= _LARGE_IMAGE
+
+
+def _moments(x: Tensor) -> Affine:
+    if _image_by_image(x):
+        each = [torch.batch_norm_update_stats(_precise(image), None, None, 0.0) for image in x.split(1)]
+        return torch.stack([mean for mean, _ in each]), torch.stack([variance for _, variance in each])
+    x = _precise(x)
+    mean = x.mean((2, 3))
+    return mean, (x - _spread(mean, x)).square_().mean((2, 3))
+
+
+def _sums(gradient: Tensor, x: Tensor) -> Affine:
+    """Of `gradient * x` and of `gradient`, over the positions."""
+    if not _image_by_image(x):
+        gradient = _precise(gradient)
+        return (gradient * x).sum((2, 3)), gradient.sum((2, 3))
+    zeros = _precise(x.new_zeros(x.shape[1]))
+    unscaled = (None, None, None, zeros, zeros + 1, True, EPS, [False, True, True])
+    each = [
+        torch.ops.aten.native_batch_norm_backward(_precise(of), _precise(image), *unscaled)
+        for of, image in zip(gradient.split(1), x.split(1), strict=True)
+    ]
+    return torch.stack([sums[1] for sums in each]), torch.stack([sums[2] for sums in each])
+
+
+def _scaled_and_shifted(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return torch.addcmul(_spread(shift, x), x, _spread(scale, x), out=torch.empty_like(x))
+
+
 class _Moments(torch.autograd.Function):
-    """Its backward finishes the gradient that `_ScaleAndShift` began, which saves a tensor and a sum."""
+    """Its backward takes over `_ScaleAndShift`'s part of the gradient, which saves a tensor and a sum."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, pending: list[Tensor]) -> Affine:
-        positions = x.shape[2] * x.shape[3]
-        mean = _sum_over_positions(x) / positions
-        centred = (x.float() if x.dtype == torch.float16 else x) - _spread(mean, x)  # fp16 squares overflow
-        variance = _sum_over_positions(centred.square_()) / positions
+        mean, variance = _moments(x)
         ctx.save_for_backward(x, mean)
         ctx.pending = pending
         return mean, variance
@@ -93,8 +123,9 @@ class _Moments(torch.autograd.Function):
         x, mean = ctx.saved_tensors
         positions = x.shape[2] * x.shape[3]
         slope = 2 * of_variance / positions
-        gradient = ctx.pending.pop().addcmul_(x, _spread(slope, x))
-        return gradient.add_(_spread(of_mean / positions - slope * mean, x)), None
+        scale, upstream = ctx.pending.pop(), ctx.pending.pop()
+        gradient = _scaled_and_shifted(x, slope, of_mean / positions - slope * mean)
+        return gradient.addcmul_(upstream, _spread(scale, x)), None
 
 
 class _ScaleAndShift(torch.autograd.Function):
@@ -102,13 +133,11 @@ class _ScaleAndShift(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, pending: list[Tensor]) -> Tensor:
         ctx.save_for_backward(x, scale)
         ctx.pending = pending
-        return (x * _spread(scale, x)).add_(_spread(shift, x))
+        return _scaled_and_shifted(x, scale, shift)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, None]:
         x, scale = ctx.saved_tensors
-        scratch = x * gradient
-        of_scale = _sum_over_positions(scratch)
         if ctx.needs_input_grad[0]:
-            ctx.pending.append(torch.mul(gradient, _spread(scale, x), out=scratch))
-        return None, of_scale, _sum_over_positions(gradient), None
+            ctx.pending += [gradient, scale]
+        return None, *_sums(gradient, x), None

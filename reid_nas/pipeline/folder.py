@@ -21,6 +21,7 @@ from reid_nas.errors import InputError
 from reid_nas.files import RUN_RECORD, remove_partial_files, require_writable
 from reid_nas.model.file import MODEL_FILE
 from reid_nas.pipeline.inputs import Inputs, fingerprints
+from reid_nas.report.page import REPORT_FILE
 from reid_nas.results import METRICS, SEARCH, read_record, write_result
 from reid_nas.system.team import Team
 from reid_nas.training.checkpoints import Checkpoints
@@ -33,7 +34,7 @@ _OURS = (
     ONNX_FILE,
     METRICS,
     SEARCH,
-    "report.html",
+    REPORT_FILE,
     "split.csv",
     "checkpoints",
 )

@@ -19,7 +19,7 @@ from reid_nas.pipeline.inputs import Inputs, open_inputs
 from reid_nas.pipeline.resolve import resolved
 from reid_nas.pipeline.scoring import features_of, query_details
 from reid_nas.pipeline.searching import final_space, limits_of, search
-from reid_nas.report.page import write_page
+from reid_nas.report.page import REPORT_FILE, write_page
 from reid_nas.results import METRICS, QUERIES, SEARCH, Result, read_result, write_result
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.rerank import require_feasible
@@ -56,9 +56,14 @@ def run_job(config: Config, folder: Path, *, stop_after_search: bool = False) ->
                 search(config, data, limits, site, folder)
             if not stop_after_search:
                 _train(config, inputs, data, site, folder)
-        if not (done and (folder / "report.html").exists()):
-            team.by_leader(lambda: write_page(folder, images=config.report.images))
+        team.by_leader(lambda: _report(folder, goal, config.report.images))
         return team.by_leader(lambda: read_result(goal))
+
+
+def _report(folder: Path, result: Path, images: bool) -> None:
+    page = folder / REPORT_FILE
+    if not page.exists() or page.stat().st_mtime < result.stat().st_mtime:
+        write_page(folder, images)
 
 
 def _check_ahead(config: Config, inputs: Inputs, site: Site, folder: Path, searches: bool) -> list[Limit]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from reid_nas.arch import SWITCH
 from reid_nas.config.schema import Config, DataConfig
 from reid_nas.data.checks import (
     accept_unreadable,
@@ -119,7 +120,7 @@ def export(model: Path, out: Path, calibration: Path | None, options: DataConfig
         arch = network.arch
     result: Result = {
         "path": str(out),
-        "has_switch": any("switch" in cell.operation for _, cell in arch.cells()),
+        "has_switch": any(SWITCH in cell.operation for _, cell in arch.cells()),
     }
     if kind == ".json":
         arch.save(out)

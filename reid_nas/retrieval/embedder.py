@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,17 +74,29 @@ class Embedder:
         if not items:
             return self([np.zeros((*self.size, 3), np.uint8)])[:0]
 
-        pixels = in_parallel(lambda image: resize(_as_rgb(image, bgr), self.size), items)
         features, done = np.empty(0), 0
         with Progress("embed", shown=len(items) > 2000) as progress:
-            while batch := list(itertools.islice(pixels, batch_size)):
-                result = self.embed_batch(normalise(np.stack(batch))).cpu().numpy()
+            for result in self._by_batch(items, bgr, batch_size):
                 if done == 0:
                     features = np.empty((len(items), result.shape[1]), np.float32)
-                features[done : done + len(batch)] = result
-                done += len(batch)
+                features[done : done + len(result)] = result
+                done += len(result)
                 progress.update(done / len(items))
         return features
+
+    def _by_batch(self, items: Sequence[Any], bgr: bool, batch_size: int) -> Iterator[np.ndarray]:
+        def pixels_of(image: Any) -> np.ndarray:
+            return resize(_as_rgb(image, bgr), self.size)
+
+        def embedded(pixels: Iterable[np.ndarray]) -> np.ndarray:
+            return self.embed_batch(normalise(np.stack(list(pixels)))).cpu().numpy()
+
+        batches = [items[start : start + batch_size] for start in range(0, len(items), batch_size)]
+        if self._device.type == "cpu" and len(batches) >= torch.get_num_threads():
+            # A batch to each core: small layers divide badly among threads.
+            return in_parallel(lambda batch: embedded(map(pixels_of, batch)), batches, chunk=1)
+        pixels = in_parallel(pixels_of, items)
+        return (embedded(itertools.islice(pixels, len(batch))) for batch in batches)
 
     @torch.no_grad()
     def embed_batch(self, images: Tensor) -> Tensor:
@@ -124,13 +136,12 @@ def embedder_of(model: nn.Module, size: Size, device: torch.device) -> Embedder:
     return Embedder(folded.to(device, memory_format=torch.channels_last), size, device)  # type: ignore[call-overload]
 
 
-def onnx_session(model: Path | bytes, threads: int | None = None) -> Any:
+def onnx_session(model: Path | bytes) -> Any:
+    """On one thread. Several may call it at once, and none spins between calls."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads or torch.get_num_threads(), 3
-    # Threads that spin between calls would take the cores from decoding, or from the user's detector.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     try:
         content = model.read_bytes() if isinstance(model, Path) else model
         return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])

@@ -1,12 +1,8 @@
 """The process's memory."""
 
 import ctypes
-import os
 import platform
 from contextlib import suppress
-
-HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
-"""Makes torch ask for huge pages, which spare the processor most address look-ups. Read on its import."""
 
 
 def keep_freed_memory() -> None:
@@ -15,8 +11,6 @@ def keep_freed_memory() -> None:
     This affects the whole process, so only the command line calls it.
     """
     if platform.libc_ver()[0] == "glibc":
-        if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-            os.environ.setdefault(HUGE_PAGES, "1")
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 2**30)

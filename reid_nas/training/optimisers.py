@@ -81,7 +81,7 @@ def _standard(groups: list[dict[str, Any]], stage: StageConfig) -> Optimizer:
 
 def lr_factor(stage: StageConfig, progress: float, step: int, epoch: int) -> float:
     """The share of the peak rate, for a step that begins at `progress` in [0, 1)."""
-    one_step = progress / step if step else stage.warmup / 10
+    one_step = progress / step if step else stage.warmup / 100
     rising = min(1.0, (progress + one_step) / stage.warmup) if stage.warmup else 1.0
     falling = min(1.0, max(0.0, progress - stage.warmup) / (1 - stage.warmup))
     if stage.schedule == "step":
