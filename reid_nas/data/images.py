@@ -108,6 +108,9 @@ def resize(image: np.ndarray, size: Size) -> np.ndarray:
 def in_parallel(function: Callable[[T], R], items: Sequence[T], chunk: int = 128) -> Iterator[R]:
     """`map` on torch's count of threads, each of which uses one core, with few results waiting at once."""
     threads = torch.get_num_threads()
+    if threads == 1 or len(items) <= chunk:
+        yield from map(function, items)
+        return
     waiting: deque[Future[list[R]]] = deque()
     with (
         using_threads(threads),  # puts back the default for new threads, which the workers change

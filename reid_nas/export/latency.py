@@ -4,11 +4,14 @@ import hashlib
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from importlib.metadata import version
+from statistics import median
 
 import torch
 from torch import Tensor
 
+from reid_nas.arch import CellSpec
 from reid_nas.export.graphs import to_onnx
 from reid_nas.files import cache_folder, write_text
 from reid_nas.model.cost import count_macs
@@ -16,22 +19,45 @@ from reid_nas.model.outline import Piece
 from reid_nas.retrieval.embedder import onnx_session
 from reid_nas.system.hardware import processor_name
 
-_SECONDS = 0.25
+_YARDSTICK = Piece(CellSpec(), (16, 8), 64, 64)
+_TURNS = 21
 
 
-def milliseconds(call: Callable[[], object]) -> float:
+def milliseconds(call: Callable[[], object], seconds: float = 0.25) -> float:
     """The lower quartile of many calls: other work on the machine only ever adds time."""
     times: list[float] = []
-    while len(times) < 12 or sum(times) < _SECONDS:
+    while len(times) < 8 or sum(times) < seconds:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
     return 1000 * sorted(times)[len(times) // 4]
 
 
-def onnx_latency(model: bytes, example: Tensor) -> float:
+def _call(model: bytes, example: Tensor) -> Callable[[], object]:
     session, feed = onnx_session(model), {"images": example.numpy()}
-    return milliseconds(lambda: session.run(None, feed))
+    return lambda: session.run(None, feed)
+
+
+def onnx_latency(model: bytes, example: Tensor) -> float:
+    return milliseconds(_call(model, example))
+
+
+@lru_cache(maxsize=2)
+def _call_of(piece: Piece) -> Callable[[], object]:
+    example = torch.rand(piece.example().shape, generator=torch.Generator())
+    return _call(to_onnx(piece.build(), example, {}), example)
+
+
+def _measure(piece: Piece) -> float:
+    """As a multiple of a yardstick that is timed in turn with it.
+
+    A shared or throttled processor changes its speed from one second to the next, and a table of
+    plain timings would not add up.
+    """
+    if piece == _YARDSTICK:
+        return milliseconds(_call_of(piece))
+    unit, yardstick, call = latency_ms(_YARDSTICK), _call_of(_YARDSTICK), _call_of(piece)
+    return unit * median(milliseconds(call, 0) / milliseconds(yardstick, 0) for _ in range(_TURNS))
 
 
 def latency_ms(piece: Piece) -> float:
@@ -41,7 +67,6 @@ def latency_ms(piece: Piece) -> float:
     entry = cache_folder("latency-1") / hashlib.sha256(key.encode()).hexdigest()[:32]
     with suppress(OSError, ValueError):
         return float(entry.read_text())
-    example = torch.rand(piece.example().shape, generator=torch.Generator())
-    measured = onnx_latency(to_onnx(piece.build(), example, {}), example)
+    measured = _measure(piece)
     write_text(entry, repr(measured))
     return measured

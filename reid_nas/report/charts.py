@@ -39,7 +39,7 @@ def _chart(
 ) -> str:
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(3.8, height))
-        figure.subplots_adjust(left=0.16, right=right, bottom=0.46 / height, top=1 - 0.08 / height)
+        figure.subplots_adjust(left=0.19, right=right, bottom=0.46 / height, top=1 - 0.08 / height)
         axes = figure.add_subplot(xlabel=across, ylabel=up)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         draw(axes)

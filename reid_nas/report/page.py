@@ -114,7 +114,7 @@ def _training(curves: dict[str, Curves]) -> dict[str, str]:
 
 def _experts(curves: Curves, stage: str) -> list[dict[str, Any]]:
     cells = []
-    for cell, loads in _below(curves, f"{stage}/load/").items():
+    for cell, loads in sorted(_below(curves, f"{stage}/load/").items()):
         cameras: dict[str, list[float]] = {}
         for routes in _below(curves, f"{stage}/route/{cell}/").values():
             for camera, curve in routes.items():

@@ -1,6 +1,7 @@
 """Crops of people, and where the network looks in them, as JPEG data URLs."""
 
 import base64
+import math
 
 import cv2
 import numpy as np
@@ -37,7 +38,14 @@ def activation(network: Network, size: Size, path: str) -> str | None:
     if image is None:
         return None
     maps, _ = network.feature_maps(normalise(resize(image, size)[None]), {})
+    # A strided convolution is centred on the first of the positions that it stands for, not on their middle.
+    stride = math.prod(stage.stride for stage in network.arch.stages if stage.entry in ("conv", "backbone"))
+    down, right = (
+        (1 - 1 / stride) / 2 * shown / side for shown, side in zip(_SHOWN, maps.shape[2:], strict=True)
+    )
+    shift = np.array([[1, 0, -right], [0, 1, -down]])
     energy = resize(maps[0].square().sum(0).numpy(), _SHOWN)
+    energy = cv2.warpAffine(energy, shift, _SHOWN[::-1], borderMode=cv2.BORDER_REPLICATE)
     levels = (255 * (energy - energy.min()) / max(float(np.ptp(energy)), 1e-12)).astype(np.uint8)
     heat = cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), cv2.COLOR_BGR2RGB)
     return _url(cv2.addWeighted(resize(image, _SHOWN), 0.45, heat, 0.55, 0))
