@@ -10,9 +10,9 @@ from reid_nas.config.loading import load_config
 NAS = """
 model: {name: 'osnet_nas', pretrained: False}
 nas: {mc_iter: 2, init_lmda: 8., lmda_decay_step: 10}
-data: {sources: ['msmt17'], combineall: True, transforms: ['random_flip', 'color_jitter'], save_dir: 'log/nas'}
+data: {sources: ['msmt17'], combineall: True, transforms: ['random_flip', 'color_jitter']}
 loss: {name: 'softmax', softmax: {label_smooth: False}}
-train: {optim: 'sgd', lr: 0.01, max_epoch: 120, batch_size: 512, open_layers: ['classifier'], lr_scheduler: 'cosine'}
+train: {optim: 'sgd', lr: 0.01, max_epoch: 120, batch_size: 512, lr_scheduler: 'cosine'}
 test: {batch_size: 300, dist_metric: 'cosine'}
 """
 

@@ -158,7 +158,8 @@ def test_importing_the_library_changes_no_process_wide_setting():
     program = """
 import os, signal, logging, torch, cv2
 def settings():
-    return (torch.get_num_threads(), cv2.getNumThreads(), torch.get_rng_state().tolist(), torch.backends.cudnn.benchmark,
+    return (torch.get_num_threads(), cv2.getNumThreads(), torch.get_rng_state().tolist(),
+            torch.backends.cudnn.benchmark,
             signal.getsignal(signal.SIGTERM), list(logging.root.handlers), os.environ.get("OMP_NUM_THREADS"))
 before = settings()
 from reid_nas import *

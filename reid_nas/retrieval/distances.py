@@ -78,6 +78,7 @@ def blocks(rows: Tensor, columns: Tensor, metric: Metric, device: torch.device =
     columns = columns.to(device)
     squares = torch.einsum("nd,nd->n", columns, columns)
     buffer = columns.new_empty(min(len(rows), block_rows(len(columns))), len(columns))
+    copied = columns.new_empty(len(buffer), len(copies))
     for part in rows.split(len(buffer)):
         part, block = part.to(device), buffer[: len(part)]
         if metric == "cosine":
@@ -85,7 +86,7 @@ def blocks(rows: Tensor, columns: Tensor, metric: Metric, device: torch.device =
         else:
             torch.addmm(squares, part, columns.T, alpha=-2, out=block)
             block.add_(part.square().sum(1, keepdim=True)).clamp_(min=0)
-        block[:, copies] = block[:, originals[copies]]
+        block.index_copy_(1, copies, torch.index_select(block, 1, originals[copies], out=copied[: len(part)]))
         yield block
 
 

@@ -51,7 +51,9 @@ def rank(distances: Iterable[np.ndarray], labels: Labels) -> Ranking:
         np.searchsorted(labels.gallery_pids[by_person], labels.query_pids, side).tolist()
         for side in ("left", "right")
     )
-    queries, wrong_ahead = [], []
+    # Allocated once: small arrays that outlive each block would pin the freed blocks' memory.
+    wrong_ahead, filled = np.empty(sum(ends) - sum(starts), np.int64), 0
+    counts = np.zeros(len(starts), np.int64)
     for query, row in enumerate(itertools.chain.from_iterable(distances)):
         person = by_person[starts[query] : ends[query]]
         matches = row[person[labels.gallery_camids[person] != labels.query_camids[query]]]
@@ -61,17 +63,18 @@ def rank(distances: Iterable[np.ndarray], labels: Labels) -> Ranking:
             near[person] = False
             wrong = row.compress(near)
             wrong.sort()
-            queries.append(query)
-            wrong_ahead.append(wrong.searchsorted(matches, "right"))
+            wrong_ahead[filled : filled + len(matches)] = wrong.searchsorted(matches, "right")
+            counts[query], filled = len(matches), filled + len(matches)
 
-    counts = np.array([len(ahead) for ahead in wrong_ahead])
+    queries = np.flatnonzero(counts)
+    counts = counts[queries]
     firsts = np.cumsum(counts) - counts
     hits = np.arange(counts.sum()) - np.repeat(firsts, counts) + 1
-    ranks = np.concatenate(wrong_ahead) + hits
+    ranks = wrong_ahead[:filled] + hits
     precision = hits / ranks
     precision_before = np.where(ranks > 1, (hits - 1) / np.maximum(ranks - 1, 1), 1)
     return Ranking(
-        np.array(queries),
+        queries,
         ranks[firsts],
         np.add.reduceat(precision, firsts) / counts,
         np.add.reduceat((precision + precision_before) / 2, firsts) / counts,

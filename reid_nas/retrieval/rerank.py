@@ -167,5 +167,6 @@ def require_feasible(method: str, images: int) -> None:
     if needed > memory_bytes():
         raise InputError(
             f"--rerank {method} needs about {needed / 1e9:.0f} GB for {images:,} images, "
-            f"and this machine has {memory_bytes() / 1e9:.0f} GB. Use a smaller gallery, or leave out --rerank."
+            f"and this machine has {memory_bytes() / 1e9:.0f} GB. "
+            "Use a smaller gallery, or leave out --rerank."
         )
