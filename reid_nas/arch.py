@@ -54,7 +54,7 @@ class CellSpec(Frozen):
     attention: Candidates[Literal["none", "channel", "self_attention"]] = ("none",)
     inner: Candidates[Norm] = ("batch",)
     outer: Candidates[Literal["none", "instance"]] = ("none",)
-    experts: tuple[Name, ...] = Field(("residual", "inverted_residual"), min_length=2, max_length=32)
+    experts: tuple[Name, ...] = Field(default=("residual", "inverted_residual"), min_length=2, max_length=32)
 
     @model_validator(mode="after")
     def _experts_are_plain_operations(self) -> Self:

@@ -79,7 +79,7 @@ class Head(nn.Module):
         self.neck = nn.BatchNorm1d(self.dim, affine=spec.relu)
 
     def forward(self, maps: Tensor) -> Tensor:
-        maps, dtype = self.mix(maps), self.neck.running_mean.dtype
+        maps, dtype = self.mix(maps), self.neck.get_buffer("running_mean").dtype
         pooled = _pool(maps, self.spec.stripes, dtype)
         features = self.neck(self.project(pooled).to(dtype))
         return F.relu(features) if self.spec.relu else features
@@ -105,7 +105,7 @@ class Network(nn.Module):
         self.head = Head(arch.head, widths[-1])
         self.classifier = nn.Linear(self.head.dim, num_classes, bias=False) if num_classes else None
         self.choices = Choices(arch.choices(), sampled) if arch.choices() else None
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def cells(self) -> dict[str, Cell]:
         return {
