@@ -1,8 +1,12 @@
 import pytest
 from support import cli
 
+from reid_nas.arch import load_architecture
 from reid_nas.compare import trials
+from reid_nas.compare.entrants import at_like_cost
 from reid_nas.compare.verdict import rank_correlation, verdict
+from reid_nas.model.cost import count_macs
+from reid_nas.model.outline import Piece
 
 
 def entry(*scores, estimate=None):
@@ -16,7 +20,6 @@ def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypa
     assert all(
         len(set(one["mAP"])) == 2 for group in ("searched", "random", "baselines") for one in first[group]
     )
-    assert all(0.5 < one["macs"] / first["searched"][0]["macs"] < 2 for one in first["baselines"])
     assert first["verdict"] in (own_run / "report.html").read_text(encoding="utf-8")
 
     trained, fit = [], trials.fit
@@ -33,6 +36,13 @@ def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypa
 def test_the_verdict_needs_a_lead_beyond_the_noise(searched, better):
     text = verdict(entry(*searched), [entry(score) for score in (0.47, 0.5, 0.53)], [entry(0.3)])
     assert ("no better than random" not in text) == better
+
+
+@pytest.mark.parametrize("name", ["osnet", "osnet_ain"])
+def test_hand_designed_rivals_get_the_searched_networks_cost(name):
+    searched, size = load_architecture("market_10min", "architectures"), (128, 64)
+    costs = [count_macs(Piece(arch, size)) for arch in (at_like_cost(name, searched, size), searched)]
+    assert costs[0] == pytest.approx(costs[1], rel=0.15)
 
 
 def test_rank_correlation():

@@ -27,7 +27,7 @@ class Entrant:
     """Its path, if it lies in the searched space."""
 
 
-def _at_like_cost(name: str, searched: Architecture, size: Size) -> Architecture:
+def at_like_cost(name: str, searched: Architecture, size: Size) -> Architecture:
     """At the width nearest in multiply-adds, and with the searched network's head, which suits the recipe."""
     arch = load_architecture(name, "architectures")
     fitted_to(arch, size)
@@ -57,5 +57,5 @@ def entrants(config: Config, picks: Picks, limits: Sequence[Limit], random: int)
     if meets(plain, limits):
         field.append(Entrant("plain", "plain", space.derive(plain), plain))
     return field + [
-        Entrant("baselines", name, _at_like_cost(name, searched, config.data.size)) for name in _HAND_DESIGNED
+        Entrant("baselines", name, at_like_cost(name, searched, config.data.size)) for name in _HAND_DESIGNED
     ]
