@@ -61,9 +61,9 @@ model:
   width: 1.0
   backbone: null
   weights: hub
-init: {method: kaiming, output_method: kaiming, std: 0.02, mup: false, mup_scale: 1.0,
-  mup_base_width: 32}
-augment: {flip: 0.5, shift: 0.0625, erase: 0.3, brightness: 0.0, contrast: 0.0, saturation: 0.0,
+init: {method: kaiming, output_method: kaiming, std: 0.02, branch_scale: 0.2, mup: false,
+  mup_scale: 1.0, mup_base_width: 32}
+augment: {flip: 0.5, shift: 0.0625, erase: 0.2, brightness: 0.0, contrast: 0.0, saturation: 0.0,
   tint: 0.0}
 loss: {label_smooth: true, triplet: 1.0, balance: 0.01, teacher: null, teacher_torchreid: null,
   distill: 1.0}
@@ -97,9 +97,9 @@ search:
   fixed_lmda: false
   objective: heldout
   restyle: 0.0
-  logits_lr: 0.05
-  logits_warmup: 0.2
-  time_weight: 0.15
+  logits_lr: 0.02
+  logits_warmup: 0.4
+  time_weight: 0.08
   max_params: null
   max_macs: null
   max_latency_ms: null
