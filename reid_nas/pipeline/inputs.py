@@ -29,7 +29,11 @@ class Inputs:
 
     @property
     def all(self) -> list[Dataset]:
-        return list({dataset.name: dataset for dataset in (*self.sources, *self.scored)}.values())
+        return _distinct([*self.sources, *self.scored])
+
+
+def _distinct(datasets: Sequence[Dataset]) -> list[Dataset]:
+    return list({dataset.name: dataset for dataset in datasets}.values())
 
 
 def open_inputs(options: DataConfig) -> Inputs:
@@ -48,13 +52,10 @@ def open_inputs(options: DataConfig) -> Inputs:
                 log.warning(f"{name}: {concern}")
         return opened[place]
 
-    def distinct(datasets: Sequence[Dataset]) -> list[Dataset]:
-        return list({dataset.name: dataset for dataset in datasets}.values())
-
-    sources = distinct([checked(location) for location in options.sources or [str(demo_dataset())]])
+    sources = _distinct([checked(location) for location in options.sources or [str(demo_dataset())]])
     targets = [checked(location) for location in options.targets]
     # A further source may be for training alone.
-    scored = distinct([sources[0], *(s for s in sources[1:] if not why_unscorable(s)), *targets])
+    scored = _distinct([sources[0], *(s for s in sources[1:] if not why_unscorable(s)), *targets])
     for dataset in scored:
         require_scorable(dataset)
     if options.combine_all:

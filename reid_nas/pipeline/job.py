@@ -17,7 +17,7 @@ from reid_nas.pipeline.fitting import first_network, fit, load_teacher, weights_
 from reid_nas.pipeline.folder import ONNX_FILE, claim, locked, stored_config
 from reid_nas.pipeline.inputs import Inputs, open_inputs
 from reid_nas.pipeline.resolve import resolved
-from reid_nas.pipeline.scoring import features_of, query_details
+from reid_nas.pipeline.scoring import features_of, query_details, scores_of
 from reid_nas.pipeline.searching import final_space, limits_of, search
 from reid_nas.report.page import REPORT_FILE, write_page
 from reid_nas.results import METRICS, QUERIES, SEARCH, Result, read_result, write_result
@@ -107,11 +107,8 @@ def _score(network: Network, config: Config, inputs: Inputs, site: Site, folder:
         log.info(f"Scoring {dataset.name}.")
         features = features_of(embedder, dataset, site.team)
         if site.team.leads:
-            ranking = features.ranking(metric, site.device)
-            datasets[dataset.name] = ranking.scores() | {"metric": metric, "generated": dataset.generated}
-            if rerank:
-                reranked = features.ranking(metric, site.device, rerank).scores()
-                datasets[dataset.name] |= {"rerank": rerank, "reranked": reranked}
+            scores, ranking = scores_of(features, metric, rerank, site.device)
+            datasets[dataset.name] = scores | {"generated": dataset.generated}
             if dataset is inputs.scored[0]:
                 write_result(folder / QUERIES, query_details(dataset, features, ranking, metric))
     return datasets

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from reid_nas.data.dataset import Crop, Dataset, labels_of
+from reid_nas.data.dataset import Crop, Dataset, Labels, labels_of
 from reid_nas.data.store import TrainingSet
 from reid_nas.model.network import Network
 from reid_nas.results import Result
@@ -30,11 +30,15 @@ def features_of(embedder: Embedder, dataset: Dataset, team: Team = ALONE) -> Fea
     return Features(embedded(dataset.query), embedded(dataset.gallery), labels)
 
 
-def scores_of(features: Features, metric: Metric, rerank: str | None, device: torch.device = CPU) -> Result:
-    scores: Result = features.ranking(metric, device).scores() | {"metric": metric}
+def scores_of(
+    features: Features, metric: Metric, rerank: str | None, device: torch.device = CPU
+) -> tuple[Result, Ranking]:
+    """The scores, and the plain ranking behind them."""
+    ranking = features.ranking(metric, device)
+    scores: Result = ranking.scores() | {"metric": metric}
     if rerank:
         scores |= {"rerank": rerank, "reranked": features.ranking(metric, device, rerank).scores()}
-    return scores
+    return scores, ranking
 
 
 def held_out_map(network: Network, held_out: TrainingSet) -> float:
@@ -60,10 +64,13 @@ def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric
     def examples(order: np.ndarray) -> list[Result]:
         one_each = {dataset.query[ranking.queries[row]].pid: row for row in order[::-1]}
         rows = order[np.isin(order, list(one_each.values()))][:_EXAMPLES]
+        queries = ranking.queries[rows]
+        distances = next(distance_rows(features.query[queries], features.gallery, metric))
         return [
-            _example(dataset, features, int(ranking.queries[row]), metric)
-            | {"AP": float(ranking.average_precision[row])}
-            for row in rows
+            _example(dataset, features.labels, query, to_gallery) | {"AP": float(precision)}
+            for query, to_gallery, precision in zip(
+                queries, distances, ranking.average_precision[rows], strict=True
+            )
         ]
 
     order = np.argsort(ranking.average_precision, kind="stable")
@@ -77,12 +84,10 @@ def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric
     }
 
 
-def _example(dataset: Dataset, features: Features, query: int, metric: Metric) -> Result:
-    labels = features.labels
-    row = next(distance_rows(features.query[query : query + 1], features.gallery, metric))[0]
+def _example(dataset: Dataset, labels: Labels, query: int, distances: np.ndarray) -> Result:
     correct = labels.gallery_pids == labels.query_pids[query]
     counted = ~(correct & (labels.gallery_camids == labels.query_camids[query]))
-    order = np.lexsort((correct, row))
+    order = np.lexsort((correct, distances))
     matches = [
         {"path": dataset.gallery[i].path, "correct": bool(correct[i])}
         for i in order[counted[order]][:_MATCHES]

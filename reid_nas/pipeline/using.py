@@ -47,7 +47,7 @@ def evaluate_model(embedder: Embedder, location: Path, config: Config) -> Result
     dataset = without_unreadable(replace(dataset, train=[]), config.data.skip_unreadable)
     with joined_team(device) as team:
         features = features_of(embedder, dataset, team)
-        scores = team.by_leader(lambda: scores_of(features, config.evaluation.metric, rerank, device))
+        scores = team.by_leader(lambda: scores_of(features, config.evaluation.metric, rerank, device)[0])
     return scores | {"dataset": dataset.name, "generated": dataset.generated}
 
 
@@ -55,9 +55,8 @@ def evaluate_features(path: Path, config: Config) -> Result:
     features, rerank = read_features(path, config.data.same_camera), config.evaluation.rerank
     if rerank:
         require_feasible(rerank, len(features.query) + len(features.gallery))
-    return scores_of(features, config.evaluation.metric, rerank, choose_device(config.device)) | {
-        "dataset": path.stem
-    }
+    scores, _ = scores_of(features, config.evaluation.metric, rerank, choose_device(config.device))
+    return scores | {"dataset": path.stem}
 
 
 def _readable_images(locations: Sequence[Path], skip_unreadable: bool) -> list[str]:
