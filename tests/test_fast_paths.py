@@ -90,6 +90,18 @@ def test_a_switch_runs_only_the_routed_expert_and_gives_its_output():
     assert_same_function(fast, plain, (x, *switch.experts.parameters()))
 
 
+@pytest.mark.parametrize("capacity", [0.5, 1.2, None])
+def test_experts_at_fixed_capacity_give_each_image_its_own_output(capacity):
+    switch, x = Switch(4, 6, ["residual", "pointwise", "pointwise"]).double(), maps(12, 4, 5, 3)
+    switch.gate.capacity = (capacity, None)
+    switch.gate.router.bias.data = torch.tensor([0.0, 0.5, -9.0]).double()  # one crowded, one idle
+    index = switch(x)[1].index
+    assert (index < 0).any() == (capacity is not None)
+    fast = switch.by_slots(x.permute(0, 2, 3, 1), index).permute(0, 3, 1, 2)
+    plain = torch.cat([switch.experts[e](image[None]) * (e >= 0) for e, image in zip(index, x, strict=True)])
+    assert_same_function(fast, plain, (x, *switch.experts.parameters()))
+
+
 def test_folding_removes_batch_norm_and_keeps_the_function():
     network, x = network_of(arch_of({"operation": "omni_scale"}, {"operation": "residual"})), images(3)
     folded = fold_batch_norm(network, x)

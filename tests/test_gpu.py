@@ -43,3 +43,39 @@ def test_a_dense_step_never_waits_for_the_device(people):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert summary["loss"].isfinite()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_replayed_steps_equal_plain_ones_and_never_wait(people, precision):
+    site, data = Site(torch.device("cuda", 0), precision), training_set(people)
+    arch = arch_of({"operation": "residual"}, {"operation": "switch", "attention": "self_attention"})
+
+    def trained(cuda_graph):
+        # Half the steps are at low resolution, so there are two recordings; the rate changes on each.
+        config = tiny_config(f"cuda_graph={cuda_graph}", "train.lr=0.002", "train.low_resolution=0.5")
+        network = new_network(arch, 20, config.init, 0).cuda()
+        start = torch.cat([weight.detach().flatten() for weight in network.parameters()])
+        engine = StageEngine(network, data, config, config.train, site)
+        losses = []
+        for step in range(16):
+            torch.cuda.set_sync_debug_mode("error" if step > 12 else "default")
+            try:
+                losses.append(engine.take_step(step, step / 16, 0.0)["loss"])
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        moved = torch.cat([weight.detach().flatten() for weight in network.parameters()]) - start
+        return torch.stack(losses), moved
+
+    (plain_losses, plain), (losses, replayed) = trained(False), trained(True)
+    torch.testing.assert_close(losses, plain_losses, rtol=0.01, atol=0)
+    assert (replayed - plain).norm() < 0.15 * plain.norm()
+
+
+def test_running_out_of_memory_names_the_key_to_lower(people, tmp_path):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**28 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        outcome = cli("run", "--config", "osnet_ain", "--data", people, "--out", tmp_path, "search.steps=2")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert outcome.status == 1 and "search.batch_size" in outcome.err

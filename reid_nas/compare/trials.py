@@ -17,7 +17,7 @@ from reid_nas.model.cost import count_macs, count_params
 from reid_nas.model.file import load_model
 from reid_nas.model.outline import Piece
 from reid_nas.pipeline.fitting import fit
-from reid_nas.pipeline.folder import differences, locked, require_same
+from reid_nas.pipeline.folder import MAY_CHANGE, differences, locked, require_same
 from reid_nas.pipeline.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.pipeline.resolve import precision_for
 from reid_nas.pipeline.scoring import features_of, held_out_map
@@ -32,7 +32,7 @@ from reid_nas.training.site import Site
 
 _GROUPS = ("searched", "random", "plain", "baselines")
 _FIXED_BY_THE_RUN = ("model.", "search.", "train.arch", "train.widen", "train.inherit", "train.start_from")
-_NOT_THE_RECIPE = ("threads", "device", "checkpoint.", "report.", "data.sources", "data.targets", "search.")
+_NOT_THE_RECIPE = (*MAY_CHANGE, "search.")
 
 
 def compare(run: Path, random: int, seeds: int, overrides: Overrides) -> Result:

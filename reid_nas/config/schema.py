@@ -184,6 +184,7 @@ class Config(Frozen):
     device: Literal["auto", "cpu", "cuda", "mps"] = _key("auto", "`auto` takes CUDA where there is one.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _key("auto", "`auto` follows the hardware.")
     compile: bool = _key(False, "Pass the derived network through `torch.compile` for training.")
+    cuda_graph: bool = _key(True, "On one GPU, record the training step once and replay it.")
     # Not validated here, which would build each section's validator twice on every start.
     data: DataConfig = DataConfig.model_construct()
     model: ModelConfig = ModelConfig.model_construct()

@@ -16,6 +16,17 @@ class Routing(NamedTuple):
     """1 when the load is even, and the number of experts when one takes everything."""
 
 
+def room(factor: float, items: int, experts: int) -> int:
+    """How many items an expert takes. Rounded first: in binary, 1.1 * 100 / 2 lies just above 55."""
+    return math.ceil(round(factor * items / experts, 9))
+
+
+def places_in_queue(index: Tensor, experts: int) -> Tensor:
+    """[N] how many earlier items go to the same expert."""
+    routed = index[:, None] == torch.arange(experts, device=index.device)
+    return (routed.cumsum(0) * routed).sum(1) - 1
+
+
 class SwitchGate(nn.Module):
     """Top-1 routing among `num_expert * world_size` experts (Fedus et al., 2021).
 
@@ -58,8 +69,6 @@ class SwitchGate(nn.Module):
 
         factor = self.capacity[0 if self.training else 1]
         if factor is not None:
-            # Rounded first: in binary, 1.1 * 100 / 2 lies just above 55.
-            limit = math.ceil(round(factor * x.shape[0] / self.experts, 9))
-            place_in_queue = (routed.cumsum(0) * routed).sum(1)
-            index = index.masked_fill(place_in_queue > limit, -1)
+            full = places_in_queue(index, self.experts) >= room(factor, x.shape[0], self.experts)
+            index = index.masked_fill(full, -1)
         return Routing(index, weight, balance_loss)

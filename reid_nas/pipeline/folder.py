@@ -38,8 +38,8 @@ _OURS = (
     "split.csv",
     "checkpoints",
 )
-_MAY_CHANGE = (
-    *("threads", "device", "compile", "checkpoint.", "report."),
+MAY_CHANGE = (
+    *("threads", "device", "compile", "cuda_graph", "checkpoint.", "report."),
     *("data.sources", "data.targets", "search.recompute", "train.recompute"),
 )
 
@@ -106,7 +106,7 @@ def claim(folder: Path, config: Config, inputs: Inputs, hardware: str) -> None:
         _begin(folder, config, inputs, {"hardware": hardware, "fingerprints": prints})
         return
 
-    ignored: tuple[str, ...] = _MAY_CHANGE
+    ignored: tuple[str, ...] = MAY_CHANGE
     if config.train.arch:  # nothing is searched, so keep the record of any search that was
         config = config.changed(model={"space": stored.model.space}, search=stored.search)
     if _is_only_searched(folder) and config.train.arch in (

@@ -12,6 +12,10 @@ MAX_SKIPPED_STEPS = 12
 """In a row. Loss scaling may need a few to find its level."""
 
 
+def skips_on_the_device(optimiser: Any) -> bool:
+    return getattr(optimiser, "_step_supports_amp_scaling", False)
+
+
 class Guard:
     def __init__(self, model: nn.Module, team: Team = ALONE):
         self._model, self._team = model, team
@@ -35,12 +39,12 @@ class Guard:
         # A gradient whose norm overflows would also overflow Adam's second moment.
         checked = torch.cat([losses, after, nn.utils.get_total_norm(gradients).to(losses).view(1)])
         failed = self._team.mean((~checked.isfinite().all()).float()).ceil()
-        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * failed
+        self.skipped_in_a_row = self.skipped_in_a_row.to(failed.device).add_(1).mul_(failed)
         if self._statistics:
             kept = torch.where(failed > 0, self._before, after)
             torch._foreach_copy_(self._statistics, kept.split([len(s) for s in self._statistics]))
         for optimiser in optimisers:
-            if getattr(optimiser, "_step_supports_amp_scaling", False):
+            if skips_on_the_device(optimiser):
                 optimiser.found_inf = failed
                 optimiser.step()
                 del optimiser.found_inf

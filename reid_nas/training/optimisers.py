@@ -1,11 +1,12 @@
 """Which optimiser each weight gets, and how its learning rate moves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from reid_nas.config.schema import InitConfig, StageConfig
@@ -33,6 +34,19 @@ class Optimisers:
     def scale_lr(self, factor: float) -> None:
         for group in self.param_groups:
             group["lr"] = factor * group["peak_lr"]
+
+    @contextmanager
+    def following(self, factor: Tensor) -> Iterator[None]:
+        """For a recorded step, whose rates must be read from the device. Checkpoints keep plain numbers."""
+        before = [dict(group) for group in self.param_groups]
+        for group in self.param_groups:
+            group.update(lr=factor * group["peak_lr"], capturable=True)
+        try:
+            yield
+        finally:
+            for group, settings in zip(self.param_groups, before, strict=True):
+                group.clear()
+                group.update(settings)
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [member.state_dict() for member in self.members]

@@ -38,6 +38,8 @@ class RouteCounts:
         """Shares of the images since the last call, by TensorBoard tag."""
         shares = {}
         for cell, counts in self._counts.items():
+            if not counts.any():
+                continue
             dropped, *loads = (counts.sum(0) / counts.sum()).tolist()
             shares[f"dropped/{cell}"] = dropped
             shares |= {f"load/{cell}/{e}": load for e, load in zip(self._experts[cell], loads, strict=True)}
@@ -45,5 +47,5 @@ class RouteCounts:
                 for expert, count in zip(self._experts[cell], row[1:], strict=True):
                     if sum(row):
                         shares[f"route/{cell}/{expert}/camera {camera}"] = count / sum(row)
-        self._counts = {}
+            counts.zero_()  # in place: a CUDA graph goes on adding to this tensor
         return shares

@@ -16,9 +16,10 @@ from reid_nas.model.network import Network, Output
 from reid_nas.retrieval.embedder import Embedder
 from reid_nas.training.architect import Architect
 from reid_nas.training.engine import ImageSoftmaxNASEngine, Summary
-from reid_nas.training.guard import Guard
+from reid_nas.training.guard import Guard, skips_on_the_device
 from reid_nas.training.losses import distillation_loss
 from reid_nas.training.optimisers import build_optimisers, lr_factor
+from reid_nas.training.replay import Replay
 from reid_nas.training.routes import RouteCounts
 from reid_nas.training.site import Site
 from reid_nas.training.temperature import Temperature
@@ -71,6 +72,14 @@ class StageEngine(ImageSoftmaxNASEngine):
         self._forward: Any = self._parallel or network
         if config.compile and architect is None:
             self._forward = torch.compile(self._forward)
+        recordable = config.cuda_graph and self._is_recordable()
+        self._replay = Replay(self.forward_backward, optimisers, site.device) if recordable else None
+
+    def _is_recordable(self) -> bool:
+        """Whether every step launches the same kernels, with no work for the host between them."""
+        host_takes_part = self._architect or self._teacher or self._parallel or self.stage.recompute
+        fused = all(map(skips_on_the_device, self.optimizer.members))
+        return self.site.device.type == "cuda" and fused and not host_takes_part
 
     def _distributed(self, network: Network) -> DistributedDataParallel:
         return DistributedDataParallel(
@@ -96,7 +105,8 @@ class StageEngine(ImageSoftmaxNASEngine):
         seed_torch(int(own[self.site.team.rank]))
         if self._architect:
             self._architect.begin_step(step, progress, int(shared), scale)
-        return self.forward_backward(self.batches.at(step, scale))
+        batch = self.batches.at(step, scale)
+        return self._replay(batch, factor) if self._replay else self.forward_backward(batch)
 
     @property
     def guard(self) -> Guard:
