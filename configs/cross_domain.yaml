@@ -1,4 +1,5 @@
-# For cameras that training never sees: colours vary in training, and paths are judged on restyled images.
+# For cameras that training never sees: the light varies in training, and paths are judged on restyled images.
 model: {space: cross_domain, width: 1}
-augment: {erase: 0, brightness: 0.3, contrast: 0.3, saturation: 0.3, tint: 0.1}
-search: {restyle: 0.4}
+augment: {erase: 0, brightness: 0.25, tint: 0.05}
+loss: {retrieval: 0, triplet: 1}  # the retrieval loss fits the source's cameras too well
+search: {restyle: 0.25}

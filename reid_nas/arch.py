@@ -89,9 +89,13 @@ class HeadSpec(Frozen):
     """An optional 1x1 convolution, pooling, an optional linear layer, and a BatchNorm neck."""
 
     channels: Channels | None = None
+    pool: Literal["mean", "max"] = "mean"
+    """Along each row. A stripe is the mean of its rows."""
     stripes: int = Field(default=1, ge=1, le=16)
     features: Channels | None = None
     relu: bool = False
+    groups: int = Field(default=1, ge=1, le=64)
+    """In training, the features fall into this many groups, and each must name the person alone."""
 
 
 class Architecture(Frozen):

@@ -51,7 +51,7 @@ def test_replayed_steps_equal_plain_ones_and_never_wait(people, precision):
     arch = arch_of({"operation": "residual"}, {"operation": "switch", "attention": "self_attention"})
 
     def trained(cuda_graph):
-        # Half the steps are at low resolution, so there are two recordings; the rate changes on each.
+        # The images grow, so there is more than one recording; the rate changes on each step.
         config = tiny_config(f"cuda_graph={cuda_graph}", "train.lr=0.002", "train.low_resolution=0.5")
         network = new_network(arch, 20, config.init, 0).cuda()
         start = torch.cat([weight.detach().flatten() for weight in network.parameters()])

@@ -99,7 +99,7 @@ def test_an_image_embeds_the_same_alone_in_a_batch_and_in_onnx(operation):
 
 def test_the_router_learns_from_the_task_behind_an_instance_norm():
     network = network_of(arch_of({"operation": "switch", "inner": "instance"})).train()
-    network(images(8)).logits[:, 0].exp().sum().backward()
+    network(images(8)).logits[..., 0].exp().sum().backward()
     assert network.cells()["stage1.cell1"].operation["switch"].gate.router.weight.grad.norm() > 1e-4
 
 
@@ -160,6 +160,20 @@ def test_residual_outputs_have_their_own_initialiser_scaled_by_one_paths_depth()
         new_network(arch_of(cell, cell, width=32), 2, config, 0).cells()["stage2.cell1"].operation["residual"]
     )
     assert (first[0].weight.std().item(), last.weight.std().item()) == pytest.approx((0.1, 0.05), rel=0.03)
+
+
+def test_max_pooling_takes_each_rows_peak():
+    head, maps = Head(HeadSpec(pool="max", stripes=2), 3).eval(), torch.randn(2, 3, 4, 5)
+    stripes = [half.amax(3).mean(2) for half in maps.chunk(2, dim=2)]
+    torch.testing.assert_close(head(maps), torch.cat(stripes, dim=1), atol=1e-4, rtol=1e-4)
+
+
+def test_each_group_of_features_is_classified_alone():
+    network = network_of(arch_of({}, head={"features": 10, "groups": 3})).train()
+    output, weight = network(images(4)), network.classifier.weight
+    groups = torch.tensor([0, 0, 0, 0, 1, 1, 1, 2, 2, 2])
+    wanted = torch.stack([(output.features * (groups == group)) @ weight.T for group in range(3)])
+    torch.testing.assert_close(output.logits, wanted)
 
 
 @pytest.mark.parametrize("height", [2, 6, 8])

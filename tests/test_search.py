@@ -99,6 +99,16 @@ def test_limits_and_time_steer_the_logits(people, mode):
     assert by_limit.probabilities()[1] > 0.7 and by_time.probabilities()[1] > 0.7
 
 
+def test_images_grow_to_their_full_size(people):
+    config, data, sizes = tiny_config("train.low_resolution=0.5"), training_set(people), []
+    network = new_network(arch_of({}), data.num_identities, config.init, 0)
+    network.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[2]))
+    engine = StageEngine(network, data, config, config.train, CPU)
+    for step, progress in enumerate((0.0, 0.19, 0.21, 0.49, 0.5)):
+        engine.take_step(step, progress, progress)
+    assert sizes == [32, 32, 48, 48, 64]
+
+
 @pytest.mark.parametrize("measure", [count_params, count_macs])
 def test_the_cost_table_is_exact_and_so_is_its_expectation(measure):
     table = CostTable(SPACE, SIZE, measure)
@@ -192,7 +202,7 @@ def coordinate_changes(width, mup, optimiser):
         layer.register_forward_hook(lambda _, __, output: seen.append(output.detach().clone()))
     for _ in range(4):
         optimisers.zero_grad()
-        nn.functional.cross_entropy(network(x).logits, pids).backward()
+        nn.functional.cross_entropy(network(x).logits[0], pids).backward()
         for member in optimisers.members:
             member.step()
     return [

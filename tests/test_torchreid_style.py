@@ -66,7 +66,8 @@ def test_keys_reach_their_counterparts(nas):
         (50, 100),
     )
     assert (config.augment.flip, config.augment.erase, config.augment.brightness) == (0, 0.5, 0)
-    assert (config.loss.label_smooth, config.loss.triplet, config.seed) == (False, 0, 1)
+    assert (config.loss.label_smooth, config.seed) == (False, 1)
+    assert config.loss.triplet == config.loss.retrieval == 0
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
-# Shaped for a small time budget: a patch stem, and strided convolutions between the stages.
+# Shaped for a small time budget: a patch stem, and most of the work at an eighth of the resolution.
 version: 1
 stem: {kind: patch, channels: 32}
 stages:
   - channels: 32
     cells:
       - {operation: [residual, inverted_residual, skip]}
-  - channels: 64
+  - channels: 80
     entry: conv
     cells:
       - &cell
@@ -13,7 +13,5 @@ stages:
         attention: [none, channel, self_attention]
         experts: [residual, inverted_residual]
       - *cell
-  - channels: 128
-    entry: conv
-    cells: [*cell, *cell]
-head: {stripes: 4, features: 256}
+      - *cell
+head: {channels: 256, pool: max, stripes: 4, features: 512, groups: 4}

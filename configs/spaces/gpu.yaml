@@ -20,4 +20,4 @@ stages:
       - *late
   - {channels: 160, entry: conv, cells: [*late, *late]}
   - {channels: 192, entry: conv, stride: 1, cells: [*late]}
-head: {stripes: 4, features: 384}
+head: {stripes: 4, features: 512, groups: 4}

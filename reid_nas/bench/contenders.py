@@ -37,7 +37,8 @@ _DIMENSIONS, _NOISE = 512, 2.35  # about 75 mAP with Market-1501's labels; our r
 @dataclass
 class Turn:
     work: Callable[[], Any]
-    warm_ups: int = 3
+    warm_ups: int = 4
+    """On a GPU, the fourth step is the one that is recorded."""
     repeats: int = 1
     units: int = 1
     """How many of the thing that is reported one call of `work` does."""
@@ -96,7 +97,7 @@ def _torchreid_step(arena: Arena, build: Callable[[int], torch.nn.Module]) -> Tu
     config, crops = arena.config("osnet_ain"), arena.dataset.train
     model = build(len(identities(crops)))
     facts = {"parameters": float(sum(weight.numel() for weight in model.parameters()))}
-    return Turn(baseline.training_step(model, crops, config, config.search, arena.device), 4, facts=facts)
+    return Turn(baseline.training_step(model, crops, config, config.search, arena.device), facts=facts)
 
 
 def _dense_step(arena: Arena) -> Turn:

@@ -133,7 +133,7 @@ def benchmark(result: Result) -> None:
         rows.append(
             [
                 name,
-                *(f"{of[key]:.3f}" for key in ("median", "fastest", "slowest")),
+                *(f"{of[key]:#.3g}" for key in ("median", "fastest", "slowest")),
                 f"{of['peak_bytes'] / 1e6:.0f}",
             ]
         )

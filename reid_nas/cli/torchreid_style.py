@@ -218,7 +218,7 @@ def translate(settings: dict[str, Any]) -> dict[str, Any]:
         "*.milestones": milestones,
         "*.warmup": 0,
         "*.accumulate": max(1, math.ceil(settings["train.batch_size"] / _IMAGES_AT_ONCE)),
-        "loss.triplet": 0,
+        "loss.retrieval": 0,
         "evaluation.metric": _one_of(settings, "test.dist_metric", metrics),
         "evaluation.rerank": "k-reciprocal" if settings["test.rerank"] else None,
     }

@@ -84,7 +84,8 @@ class AugmentConfig(Frozen):
 
 class LossConfig(Frozen):
     label_smooth: bool = _key(True, "Smooth the cross-entropy's labels by 0.1.")
-    triplet: float = _key(1.0, "Weight of the triplet loss on cosines.", ge=0)
+    retrieval: float = _key(1.0, "Weight of the loss that ranks other cameras' matches first.", ge=0)
+    triplet: float = _key(0.0, "Weight of the triplet loss on cosines.", ge=0)
     balance: float = _key(0.01, "Weight of the switch gates' balance loss.", ge=0)
     teacher: str | None = _key(None, "A trained model to distil while training the derived network.")
     teacher_torchreid: str | None = _key(None, "The teacher's architecture, if it is a torchreid checkpoint.")
@@ -101,7 +102,7 @@ class StageConfig(Frozen):
         "muon", "`muon` leaves vectors and read-outs to AdamW."
     )
     lr: Positive = _key(0.04, "Peak learning rate.")
-    adamw_lr_ratio: Positive = _key(0.075, "With `muon`, AdamW's learning rate as a share of `lr`.")
+    adamw_lr_ratio: Positive = _key(0.15, "With `muon`, AdamW's learning rate as a share of `lr`.")
     weight_decay: float = _key(0.1, "Decoupled with `muon` and `adamw`, and L2 otherwise.", ge=0)
     momentum: float = _key(0.9, "Momentum, or Adam's first beta.", ge=0, lt=1)
     beta2: float = _key(0.999, "Adam's second beta, or RMSprop's alpha.", ge=0, lt=1)
@@ -110,7 +111,7 @@ class StageConfig(Frozen):
     warmup: float = _key(0.05, "Share of the stage over which the learning rate rises.", ge=0, lt=1)
     milestones: tuple[Count, ...] = _key((), "With `step`, the epochs at which the rate falls.")
     gamma: Positive = _key(0.1, "With `step`, the factor by which it falls.")
-    low_resolution: float = _key(0.5, "Share of the stage that runs at 3/4 resolution.", ge=0, le=1)
+    low_resolution: float = _key(0.65, "Share of the stage at 1/2, then 3/4, of the resolution.", ge=0, le=1)
     accumulate: Count = _key(1, "Pieces that a batch is passed in, to save memory.")
     recompute: bool = _key(False, "Activation checkpointing: less memory for more time.")
 
@@ -138,7 +139,7 @@ class SearchConfig(StageConfig):
     restyle: float = _key(0.0, "How far held-out images are recoloured, as if by new cameras.", ge=0, le=1)
     logits_lr: Positive = _key(0.02, "Learning rate of the logits (Adam, no decay).")
     logits_warmup: float = _key(0.4, "Share of the search under uniform choice.", ge=0, lt=1)
-    time_weight: float = _key(0.08, "Weight of the log of a path's expected training time.", ge=0)
+    time_weight: float = _key(0.04, "Weight of the log of a path's expected training time.", ge=0)
     max_params: Count | None = _key(None, "Limit on the derived network's parameters.")
     max_macs: int | None = _key(None, "Limit on its multiply-adds for one image.", ge=1, le=10**15)
     max_latency_ms: Positive | None = _key(None, "Limit on its ONNX Runtime latency, one image, one thread.")

@@ -18,7 +18,7 @@ class IdentitySampler:
     def __init__(self, pids: np.ndarray, batch_size: int, instances: int, ranks: int, seed: Sequence[int]):
         self._people = np.split(np.argsort(pids, kind="stable"), np.cumsum(np.bincount(pids))[:-1])
         self._seed, self._ranks = seed, ranks
-        # BatchNorm needs two images on each rank, and the triplet loss two people.
+        # BatchNorm needs two images on each rank, and the ranking losses two people.
         self.per_rank = max(2, min(batch_size, len(pids)) // ranks)
         self._instances = min(instances, self.per_rank // 2)
         self._groups = [max(1, round(len(images) / self._instances)) for images in self._people]

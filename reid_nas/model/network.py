@@ -24,6 +24,7 @@ class Output:
     """What a network returns in training. In evaluation it returns the features alone."""
 
     logits: Tensor
+    """[groups of features, images, identities]"""
     features: Tensor
     routes: Routes
 
@@ -80,9 +81,23 @@ class Head(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         maps, dtype = self.mix(maps), self.neck.get_buffer("running_mean").dtype
+        if self.spec.pool == "max":
+            maps = F.max_pool2d(maps, (1, maps.shape[3]))
         pooled = _pool(maps, self.spec.stripes, dtype)
         features = self.neck(self.project(pooled).to(dtype))
         return F.relu(features) if self.spec.relu else features
+
+
+class Classifier(nn.Linear):
+    """One classifier for each group of features, so that no group can lean on the others."""
+
+    def __init__(self, features: int, identities: int, groups: int):
+        super().__init__(features, identities, bias=False)
+        self.groups = min(groups, features)
+
+    def forward(self, input: Tensor) -> Tensor:
+        features, weights = (tensor.tensor_split(self.groups, dim=1) for tensor in (input, self.weight))
+        return torch.stack([F.linear(*pair) for pair in zip(features, weights, strict=True)])
 
 
 class Network(nn.Module):
@@ -103,7 +118,7 @@ class Network(nn.Module):
             for number, spec in enumerate(arch.stages)
         )
         self.head = Head(arch.head, widths[-1])
-        self.classifier = nn.Linear(self.head.dim, num_classes, bias=False) if num_classes else None
+        self.classifier = Classifier(self.head.dim, num_classes, arch.head.groups) if num_classes else None
         self.choices = Choices(arch.choices(), sampled) if arch.choices() else None
         self.to(memory_format=torch.channels_last)
 

@@ -14,7 +14,7 @@ from reid_nas.model.outline import fitted_to, skeleton
 from reid_nas.system.hardware import has_fast_bf16
 
 _BASE_LENGTH = {"minutes": 8, "epochs": 30, "steps": 6000}
-_WIDEST = 1.5
+_WIDEST = 1.25
 
 
 def width_for(train: TrainConfig) -> float:

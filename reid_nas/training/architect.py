@@ -16,6 +16,8 @@ from reid_nas.training.site import Site
 
 _LIMIT_WEIGHT = 5.0
 _HELD_OUT_STREAM = 2
+_JUDGED_PATHS = 4
+"""At least, on each step: judging a path costs a third of training one."""
 
 
 def restyled(strength: float) -> AugmentConfig:
@@ -63,8 +65,11 @@ class Architect:
         self._generator.manual_seed(seed)
 
     def draw(self) -> Tensor:
-        self._drawn.append(gumbel_noise(len(self._choices.logits), self._generator))
+        self._drawn.append(self._noise())
         return self._drawn[-1]
+
+    def _noise(self) -> Tensor:
+        return gumbel_noise(len(self._choices.logits), self._generator)
 
     def prepare_step(self, losses: Tensor, lmda: float) -> None:
         """Set the logits' gradient, given the training loss of each draw since the last step."""
@@ -87,6 +92,7 @@ class Architect:
             if not choices.sampled:
                 each = [torch.autograd.grad(self._judge(batch, lmda, n), choices.logits)[0] for n in drawn]
                 return torch.stack(each).mean(0)
+            drawn += [self._noise() for _ in range(len(drawn), _JUDGED_PATHS)]
             with torch.no_grad():
                 losses = torch.stack([self._judge(batch, lmda, noise) for noise in drawn])
         # The score function, with the mean of the other draws as each one's baseline.

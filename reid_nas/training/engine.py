@@ -103,7 +103,7 @@ class ImageSoftmaxNASEngine(engine.Engine):
     def _identity_loss(self, output: Any, pids: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the accuracy."""
         if isinstance(output, Output):
-            heads, features = [output.logits], output.features
+            heads, features = list(output.logits), output.features
         elif not self._triplet:
             heads, features = list(output) if isinstance(output, tuple | list) else [output], None
         elif isinstance(output, tuple | list) and len(output) == 2:

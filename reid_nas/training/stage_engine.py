@@ -17,14 +17,21 @@ from reid_nas.retrieval.embedder import Embedder
 from reid_nas.training.architect import Architect
 from reid_nas.training.engine import ImageSoftmaxNASEngine, Summary
 from reid_nas.training.guard import Guard, skips_on_the_device
-from reid_nas.training.losses import distillation_loss
+from reid_nas.training.losses import distillation_loss, retrieval_loss
 from reid_nas.training.optimisers import build_optimisers, lr_factor
 from reid_nas.training.replay import Replay
 from reid_nas.training.routes import RouteCounts
 from reid_nas.training.site import Site
 from reid_nas.training.temperature import Temperature
 
-_LOW_RESOLUTION = 0.75
+_AT_HALF_SIZE = 0.4
+
+
+def _resolution(progress: float, low_resolution: float) -> float:
+    """The images' scale. The first steps learn coarse things, and small images buy more of them."""
+    if progress >= low_resolution:
+        return 1.0
+    return 0.5 if progress < _AT_HALF_SIZE * low_resolution else 0.75
 
 
 def _search_options(stage: StageConfig) -> dict[str, Any]:
@@ -97,7 +104,7 @@ class StageEngine(ImageSoftmaxNASEngine):
         factor = lr_factor(self.stage, progress, step, self.epoch)
         self.optimizer.scale_lr(factor)
         self.lr = factor * self.stage.lr
-        scale = _LOW_RESOLUTION if progress < self.stage.low_resolution else 1.0
+        scale = _resolution(progress, self.stage.low_resolution)
         shared, *own = np.random.SeedSequence([*self._seed, 2, step]).generate_state(1 + self.site.team.size)
         seed_torch = (
             torch.default_generator.manual_seed if self.site.device.type == "cpu" else torch.manual_seed
@@ -140,14 +147,16 @@ class StageEngine(ImageSoftmaxNASEngine):
                 with self.site.autocast():
                     output = self._forward(images, lmda=lmda, noise=noise)
                 loss, accuracy = self._identity_loss(output, pids)
-                loss = loss + self._auxiliary_loss(output, images)
+                loss = loss + self._auxiliary_loss(output, images, pids, camids)
                 self._scaler.scale(loss * (len(pids) / count / draws)).backward()
             self.routes.add(output.routes, camids)
             totals += torch.stack([loss.detach(), accuracy]) * (len(pids) / count)
         return {"loss": totals[0], "acc": totals[1]}
 
-    def _auxiliary_loss(self, output: Output, images: Tensor) -> Tensor | float:
+    def _auxiliary_loss(self, output: Output, images: Tensor, pids: Tensor, camids: Tensor) -> Tensor | float:
         loss = self._weights.balance * sum(routing.balance_loss for routing in output.routes.values())
+        if self._weights.retrieval:
+            loss = loss + self._weights.retrieval * retrieval_loss(output.features, pids, camids)
         if self._teacher is None:
             return loss
         taught = self._teacher.embed_batch(F.interpolate(images, self._teacher.size, mode="bilinear"))

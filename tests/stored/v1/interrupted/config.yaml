@@ -4,6 +4,7 @@ threads: 1
 device: cpu
 precision: fp32
 compile: false
+cuda_graph: true
 data:
   sources: [people]
   targets: []
@@ -57,7 +58,7 @@ model:
         inner: [batch]
         outer: [none]
         experts: [pointwise, residual]
-    head: {channels: 8, stripes: 2, features: 8, relu: false}
+    head: {channels: 8, pool: max, stripes: 2, features: 8, relu: false, groups: 2}
   width: 1.0
   backbone: null
   weights: hub
@@ -65,8 +66,8 @@ init: {method: kaiming, output_method: kaiming, std: 0.02, branch_scale: 0.2, mu
   mup_scale: 1.0, mup_base_width: 32}
 augment: {flip: 0.5, shift: 0.0625, erase: 0.2, brightness: 0.0, contrast: 0.0, saturation: 0.0,
   tint: 0.0}
-loss: {label_smooth: true, triplet: 1.0, balance: 0.01, teacher: null, teacher_torchreid: null,
-  distill: 1.0}
+loss: {label_smooth: true, retrieval: 1.0, triplet: 1.0, balance: 0.01, teacher: null,
+  teacher_torchreid: null, distill: 1.0}
 search:
   epochs: null
   steps: 5
