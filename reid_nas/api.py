@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reid_nas.config.loading import Overrides, load_config, override
+from reid_nas.config.loading import Overrides, load_config, override, sets_input_size
 from reid_nas.config.schema import Config
 from reid_nas.errors import InputError
 from reid_nas.files import PathLike
@@ -78,10 +78,10 @@ def train(
         raise InputError(
             "train needs --arch (an arch.json, osnet or osnet_ain), or --from (a trained model)."
         )
-    if start_from and config is None:  # keep the model's own input size, unless another is asked for
-        from reid_nas.model.file import load_model
+    if start_from and not (config and sets_input_size(config)):
+        from reid_nas.pipeline.fitting import size_of_start
 
-        height, width = load_model(Path(start_from))[1]
+        height, width = size_of_start(Path(start_from), _folder(settings, out))
         settings = override(settings, {"data.height": height, "data.width": width} | overrides)
     return _job(settings, out)
 
@@ -104,9 +104,10 @@ def evaluate(
         from reid_nas.pipeline import using
 
         if model and data:
-            return using.evaluate_model(
-                open_embedder(model, torchreid, settings, overrides), Path(data), settings
-            )
+            embedder = open_embedder(model, torchreid, settings, overrides)
+            run = Path(model) if os.path.isdir(model) else Path(model).parent
+            settings = override(settings, using.split_of(run) | overrides)
+            return using.evaluate_model(embedder, Path(data), settings, run)
         return using.evaluate_features(Path(features or ""), settings)
 
 
@@ -140,7 +141,7 @@ def compare_run(
 
 
 def write_report(run: PathLike, *, images: bool | None = None) -> Path:
-    """Rewrite a run's `report.html`. `images=False` leaves out the pictures of people."""
+    """Rewrite a run's `report.html`. `images=False` leaves out the pictures of people, from now on."""
     from reid_nas.report.page import write_page
 
     return write_page(Path(run), images=images)
@@ -168,11 +169,15 @@ def _job_config(
     return config
 
 
+def _folder(config: Config, out: PathLike | None) -> Path:
+    name = Path(os.path.abspath(config.data.sources[0])).name if config.data.sources else "demo"
+    return Path(out) if out else Path("runs", name.removesuffix(".csv"))
+
+
 def _job(config: Config, out: PathLike | None, stop_after_search: bool = False) -> Result:
     from reid_nas.pipeline.job import run_job
 
-    name = Path(os.path.abspath(config.data.sources[0])).name if config.data.sources else "demo"
-    folder = Path(out) if out else Path("runs", name.removesuffix(".csv"))
+    folder = _folder(config, out)
     return run_job(config, folder, stop_after_search=stop_after_search) | {"folder": str(folder)}
 
 

@@ -67,6 +67,17 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
 
 
+def _number(loader: _Loader, node: yaml.ScalarNode) -> Any:
+    """YAML 1.1 would read `1:30` as 90 and `010` as 8."""
+    if ":" in node.value:
+        return node.value
+    if node.tag.endswith("float"):
+        return loader.construct_yaml_float(node)
+    return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _number)
 # YAML 1.1 reads `1e-3` as text.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")

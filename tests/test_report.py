@@ -2,6 +2,7 @@ import csv
 import shutil
 from html.parser import HTMLParser
 
+import pytest
 from support import TINY, cli, read_json
 
 MARKUP = "<script>$x^$ & \"é'"
@@ -48,6 +49,15 @@ def test_the_pictures_of_people_can_be_left_out(own_run):
     assert cli("report", own_run, "--no-images").status == 0
     assert Page(own_run).photographs() == 0 and ".jpg" not in Page(own_run).text
     assert cli("report", own_run.parent).refused("not a run folder")
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_pictures_that_were_left_out_stay_out(own_run, people, by_key):
+    again = ("run", "--data", people, "--out", own_run, *TINY)
+    first = (*again, "report.images=false") if by_key else ("report", own_run, "--no-images")
+    for words in (first, again, ("report", own_run)):
+        assert cli(*words).status == 0 and Page(own_run).photographs() == 0
+    assert cli("report", own_run, "--images").status == 0 and Page(own_run).photographs() > 0
 
 
 def test_names_stay_text_and_the_data_may_move_away(people, tmp_path):

@@ -252,7 +252,7 @@ def compare(
 def report(
     run: Run,
     images: Annotated[
-        bool | None, Option("--images/--no-images", help="Pictures of people; default: as the run had it.")
+        bool | None, Option("--images/--no-images", help="Pictures of people; the run keeps this choice.")
     ] = None,
 ) -> None:
     """Rewrite a run's report.html, finished or not."""

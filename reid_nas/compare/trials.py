@@ -17,11 +17,11 @@ from reid_nas.model.cost import count_macs, count_params
 from reid_nas.model.file import load_model
 from reid_nas.model.outline import Piece
 from reid_nas.pipeline.fitting import fit
-from reid_nas.pipeline.folder import MAY_CHANGE, differences, locked, require_same
+from reid_nas.pipeline.folder import NO_EFFECT_ON_WEIGHTS, SUPERNET_FILE, differences, locked, require_same
 from reid_nas.pipeline.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.pipeline.resolve import precision_for
 from reid_nas.pipeline.scoring import features_of, held_out_map
-from reid_nas.pipeline.searching import SUPERNET_FILE, limits_of, path_of
+from reid_nas.pipeline.searching import limits_of, path_of
 from reid_nas.report.page import write_page
 from reid_nas.results import COMPARISON, SEARCH, Result, read_record, read_result, write_result
 from reid_nas.retrieval.embedder import embedder_of
@@ -32,7 +32,7 @@ from reid_nas.training.site import Site
 
 _GROUPS = ("searched", "random", "plain", "baselines")
 _FIXED_BY_THE_RUN = ("model.", "search.", "train.arch", "train.widen", "train.inherit", "train.start_from")
-_NOT_THE_RECIPE = (*MAY_CHANGE, "search.")
+_NOT_THE_RECIPE = (*NO_EFFECT_ON_WEIGHTS, "search.")
 
 
 def compare(run: Path, random: int, seeds: int, overrides: Overrides) -> Result:

@@ -13,6 +13,10 @@ from reid_nas.errors import InputError, did_you_mean
 from reid_nas.files import PathLike, shipped_configs, write_text
 
 CONFIG_FILE = "config.yaml"
+_PATH_KEYS = (
+    *("data.sources", "data.targets", "model.space", "model.weights", "loss.teacher"),
+    *("train.arch", "train.inherit", "train.start_from"),
+)
 Overrides = Mapping[str, Any]
 """Values by dotted key, in the order in which they were given."""
 
@@ -40,6 +44,13 @@ def load_config(source: PathLike, overrides: Overrides | None = None, default_pr
     return _overridden(content, overrides or {}, f"Config '{source}'")
 
 
+def sets_input_size(source: PathLike) -> bool:
+    content: dict[str, Any] = {"data": {}}
+    for layer in _layers(os.fspath(source), "cpu"):
+        _merge(content, layer)
+    return "height" in content["data"] or "width" in content["data"]
+
+
 def override(config: Config, overrides: Overrides) -> Config:
     return _overridden(config.model_dump(), overrides, "Config")
 
@@ -61,11 +72,27 @@ def _layers(source: str, default_preset: str) -> Iterator[dict[str, Any]]:
         if str(base) not in shipped:
             raise InputError(f"{path}: base names no preset; {did_you_mean(str(base), shipped)}")
         yield from _layers(base, default_preset)
-    model = content.get("model")
-    if source not in shipped and isinstance(model, dict) and isinstance(model.get("space"), str):
-        beside = path.parent / model["space"]
-        model["space"] = str(beside) if os.path.isfile(beside) else model["space"]
-    yield content
+    yield content if source in shipped else _anchored(content, path.parent)
+
+
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """A path in a config file means what lies beside the file; failing that, in the working folder."""
+    if key in _PATH_KEYS and isinstance(value, list):
+        return [_anchored(one, folder, key) if isinstance(one, str) else one for one in value]
+    if key in _PATH_KEYS and isinstance(value, str):
+        names = {"hub", "none", *(path.stem for path in shipped_configs().glob("*/*"))}
+        is_name = value in names and key.startswith(("model.", "train.arch"))
+        return str(folder / value) if value and not is_name and os.path.exists(folder / value) else value
+    if isinstance(value, dict) and "." not in key:
+        return {name: _anchored(one, folder, f"{key}.{name}".lstrip(".")) for name, one in value.items()}
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    """From Python, a path may come as a `Path`."""
+    if isinstance(value, list | tuple):
+        return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _merge(content: dict[str, Any], layer: Mapping[Any, Any], is_top: bool = True) -> None:
@@ -79,7 +106,7 @@ def _merge(content: dict[str, Any], layer: Mapping[Any, Any], is_top: bool = Tru
         elif not (is_section and value is None):  # a section with every line commented out
             if key in LENGTH_KEYS and key in content and value is not None:
                 content |= dict.fromkeys(LENGTH_KEYS)
-            content[key] = value
+            content[key] = _as_text(value)
 
 
 def save_config(config: Config, path: Path) -> None:

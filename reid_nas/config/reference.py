@@ -16,7 +16,8 @@ _INTRODUCTION = """# Configuration
 A run's settings are the defaults below, then `--config`, then `key=value` overrides from left to right.
 Values are YAML. `--config` takes a preset or a file. A file holds only what differs from its `base`;
 without one it builds on the preset that the command would have used: `demo` with no data, otherwise
-`gpu` if there is a CUDA device and `cpu` if not.
+`gpu` if there is a CUDA device and `cpu` if not. A relative path in a file is looked for beside that file,
+and then in the working folder.
 
 ```yaml
 base: cross_domain
@@ -24,7 +25,7 @@ train:
   minutes: 30
 ```
 
-Each run saves its `config.yaml` with every `auto` but `threads` and `device` settled and the space written
+Each run saves its `config.yaml` with its precision and sizes settled and the space written
 out, so `reid-nas run --config RUN/config.yaml --out NEW` repeats it.
 """
 

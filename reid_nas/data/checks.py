@@ -89,6 +89,8 @@ def concerns(dataset: Dataset) -> list[str]:
     unmatched = int((~labels_of(dataset.query, dataset.gallery, dataset.same_camera).matched()).sum())
     if unmatched:
         found.append(f"{unmatched} of {len(dataset.query)} queries have no match, and are not scored.")
+    if len(identities(dataset.gallery)) == 1:
+        found.append("The gallery shows only one person, so any model scores 100%.")
     if shared := sorted(identities(dataset.train) & identities(dataset.query)):
         found.append(
             f"{len(shared)} identities are in both training and test, which inflates the scores: "

@@ -35,6 +35,9 @@ def open_dataset(location: PathLike, options: DataConfig) -> Dataset:
     else:
         raise InputError(f"{location} does not exist. {_EXPECTED}")
     dataset = replace(dataset, same_camera=options.same_camera)
+    if any(crop.pid == layouts.JUNK for crops in dataset.splits().values() for crop in crops):
+        note = "Here -1 is an identity like any other. If it marks junk, remove those images."
+        dataset = replace(dataset, notes=(*dataset.notes, note))
     return (
         with_drawn_split(dataset, options.test_share, options.split_seed) if dataset.needs_split else dataset
     )

@@ -13,6 +13,9 @@ from reid_nas.errors import InputError
 from reid_nas.files import read_text
 
 JUNK, DISTRACTOR = "-1", "0"
+_SPLIT_NAME = re.compile(
+    r"(\w+_)?(train(ing|_all)?|val(id|idation)?|test(ing)?|query|queries|probe|gallery)", re.IGNORECASE
+)
 GENERATED_MARK = "GENERATED.txt"
 Reader = Callable[[], Dataset]
 
@@ -150,6 +153,12 @@ def recognise_people(folder: Path) -> Reader | None:
 
 
 def _read_people(folder: Path) -> Dataset:
+    splits = [entry.name for entry in entries(folder) if _SPLIT_NAME.fullmatch(entry.name)]
+    if len(splits) > 1:
+        raise InputError(
+            f"{folder} has the folders {', '.join(splits)}, which are not people and fit no known layout. "
+            "Name them bounding_box_train, query and bounding_box_test, or list the images in a manifest."
+        )
     crops = []
     for entry in entries(folder):
         if os.path.isdir(entry):

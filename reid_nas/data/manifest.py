@@ -83,13 +83,8 @@ def read_manifest(path: Path) -> Dataset:
     if not seen:
         raise InputError(f"{path} lists no images. Add a row for each.")
 
-    notes: tuple[str, ...] = ()
-    if any(crop.pid == "-1" for crop in seen.values()):
-        notes = ("In a manifest, -1 is an identity like any other. If it marks junk, remove those rows.",)
     train, query, gallery = (in_order(splits[name]) for name in SPLITS)
-    return Dataset(
-        path.stem, path, "manifest", train, query, gallery, needs_split="split" not in names, notes=notes
-    )
+    return Dataset(path.stem, path, "manifest", train, query, gallery, needs_split="split" not in names)
 
 
 def _check_header(path: Path, names: list[str]) -> None:

@@ -6,23 +6,38 @@ import torch
 
 from reid_nas.arch import Architecture
 from reid_nas.config.schema import Config
+from reid_nas.data.images import Size
 from reid_nas.data.store import TrainingSet
 from reid_nas.errors import InputError
 from reid_nas.model.derive import inherit
 from reid_nas.model.file import load_model
 from reid_nas.model.initialise import new_network
 from reid_nas.model.network import Network
-from reid_nas.pipeline.searching import SUPERNET_FILE, refresh_statistics
+from reid_nas.pipeline.folder import SUPERNET_FILE, stored_config
+from reid_nas.pipeline.searching import refresh_statistics
 from reid_nas.results import Result
 from reid_nas.retrieval.embedder import Embedder
+from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.site import Site
 from reid_nas.training.stage import Stage
 from reid_nas.training.stage_engine import StageEngine
 
 
+def size_of_start(model: Path, folder: Path) -> Size:
+    """The input size of the model to fine-tune. A run that has begun does without that file."""
+    stored = None if model.exists() else stored_config(folder)
+    return stored.data.size if stored else load_model(model)[1]
+
+
 def weights_source(config: Config, folder: Path) -> Path | None:
     """The model that training starts from, if any."""
     train = config.train
+    if (
+        (given := train.start_from or train.inherit)
+        and not Path(given).exists()
+        and Checkpoints(folder, "train").exist()
+    ):
+        return None  # the checkpoint holds all that came of it
     if train.start_from:
         return Path(train.start_from)
     if train.inherit:

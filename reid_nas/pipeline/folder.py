@@ -1,6 +1,7 @@
 """A run folder belongs to one process at a time, and to one set of settings and data."""
 
 import platform
+import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -17,31 +18,43 @@ from reid_nas.config.loading import CONFIG_FILE, flattened, load_config, save_co
 from reid_nas.config.schema import Config, TrainConfig
 from reid_nas.data.checks import describe
 from reid_nas.data.manifest import write_manifest
+from reid_nas.documents import read_mapping
 from reid_nas.errors import InputError
 from reid_nas.files import RUN_RECORD, remove_partial_files, require_writable
 from reid_nas.model.file import MODEL_FILE
 from reid_nas.pipeline.inputs import Inputs, fingerprints
 from reid_nas.report.page import REPORT_FILE
-from reid_nas.results import METRICS, SEARCH, read_record, write_result
+from reid_nas.results import COMPARISON, METRICS, QUERIES, SEARCH, read_record, write_result
 from reid_nas.system.team import Team
 from reid_nas.training.checkpoints import Checkpoints
 
 ONNX_FILE = "model.onnx"
+SUPERNET_FILE = "supernet.safetensors"
 _OURS = (
-    CONFIG_FILE,
-    ARCH_FILE,
-    MODEL_FILE,
-    ONNX_FILE,
-    METRICS,
-    SEARCH,
-    REPORT_FILE,
-    "split.csv",
-    "checkpoints",
+    *(RUN_RECORD, CONFIG_FILE, ARCH_FILE, SUPERNET_FILE, MODEL_FILE, ONNX_FILE, REPORT_FILE),
+    *(METRICS, SEARCH, QUERIES, COMPARISON, "checkpoints"),
 )
-MAY_CHANGE = (
+NO_EFFECT_ON_WEIGHTS = (
     *("threads", "device", "compile", "cuda_graph", "checkpoint.", "report."),
     *("data.sources", "data.targets", "search.recompute", "train.recompute"),
 )
+_MAY_CHANGE = (*NO_EFFECT_ON_WEIGHTS, "search.accumulate", "train.accumulate")  # to outlive a lack of memory
+
+
+def _has_record(folder: Path) -> bool:
+    """Other tools write a run.json too."""
+    try:
+        return "fingerprints" in read_mapping(folder / RUN_RECORD)
+    except InputError:
+        return False
+
+
+def drawn_splits(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("split*.csv") if re.fullmatch(r"split(-\d+)?", path.stem))
+
+
+def is_part_of_a_run(path: Path) -> bool:
+    return path.name in _OURS and _has_record(path.parent)
 
 
 @contextmanager
@@ -57,7 +70,7 @@ def locked(folder: Path, team: Team) -> Iterator[None]:
                 raise InputError(
                     f"{folder} is in use by another process. Wait, or choose another --out."
                 ) from None
-            if (folder / RUN_RECORD).exists():
+            if _has_record(folder):
                 remove_partial_files(folder)
 
         team.by_leader(acquire)
@@ -66,7 +79,7 @@ def locked(folder: Path, team: Team) -> Iterator[None]:
 
 def stored_config(folder: Path) -> Config | None:
     # The record is written first, so a run that was killed between the two has no config yet.
-    begun = (folder / RUN_RECORD).exists() and (folder / CONFIG_FILE).exists()
+    begun = _has_record(folder) and (folder / CONFIG_FILE).exists()
     return load_config(folder / CONFIG_FILE) if begun else None
 
 
@@ -98,15 +111,18 @@ def claim(folder: Path, config: Config, inputs: Inputs, hardware: str) -> None:
     """Begin a run in `folder`, or check that this is the run which is there."""
     prints, stored = fingerprints(inputs), stored_config(folder)
     if stored is None:
-        found = [name for name in _OURS if (folder / name).exists()]
-        if found and not ((folder / RUN_RECORD).exists() and found == ["split.csv"]):
+        written_first = [RUN_RECORD, *(path.name for path in drawn_splits(folder))]
+        found = [name for name in (*_OURS, *written_first) if (folder / name).exists()]
+        if _has_record(folder):  # a run that was killed as it began
+            found = [name for name in found if name not in written_first]
+        if found:
             raise InputError(
                 f"{folder} is not a run folder, and its {found[0]} would be lost. Choose another --out."
             )
         _begin(folder, config, inputs, {"hardware": hardware, "fingerprints": prints})
         return
 
-    ignored: tuple[str, ...] = MAY_CHANGE
+    ignored: tuple[str, ...] = _MAY_CHANGE
     if config.train.arch:  # nothing is searched, so keep the record of any search that was
         config = config.changed(model={"space": stored.model.space}, search=stored.search)
     if _is_only_searched(folder) and config.train.arch in (
@@ -118,7 +134,10 @@ def claim(folder: Path, config: Config, inputs: Inputs, hardware: str) -> None:
         ignored += tuple(f"train.{key}" for key in TrainConfig.model_fields if key not in fixed)
     changes = differences(flattened(stored), flattened(config), ignored)
     require_same(folder, changes + differences(read_record(folder).get("fingerprints", {}), prints))
-    if config != stored and not (folder / METRICS).exists():
+    # Pictures that were left out stay out, until `report --images` asks for them.
+    images = stored.report.images and config.report.images
+    config = (stored if (folder / METRICS).exists() else config).changed(report={"images": images})
+    if config != stored:
         save_config(config, folder / CONFIG_FILE)
 
 

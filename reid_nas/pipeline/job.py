@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from reid_nas.arch import ARCH_FILE, Architecture, load_architecture
+from reid_nas.config.loading import CONFIG_FILE
 from reid_nas.config.schema import Config
 from reid_nas.data.store import TrainingSet
 from reid_nas.errors import InputError
@@ -18,7 +19,7 @@ from reid_nas.pipeline.folder import ONNX_FILE, claim, locked, stored_config
 from reid_nas.pipeline.inputs import Inputs, open_inputs
 from reid_nas.pipeline.resolve import resolved
 from reid_nas.pipeline.scoring import features_of, query_details, scores_of
-from reid_nas.pipeline.searching import final_space, limits_of, search
+from reid_nas.pipeline.searching import MEASURES, final_space, limits_of, search
 from reid_nas.report.page import REPORT_FILE, write_page
 from reid_nas.results import METRICS, QUERIES, SEARCH, Result, read_result, write_result
 from reid_nas.retrieval.embedder import embedder_of
@@ -38,10 +39,7 @@ def run_job(config: Config, folder: Path, *, stop_after_search: bool = False) ->
             "This config names an architecture to train, so there is nothing to search. Use train."
         )
     with using_threads(config.threads), joined_team(device) as team, locked(folder, team):
-        stored = team.by_leader(lambda: stored_config(folder))
-        if stored and config.precision == "auto":  # the run may have begun on other hardware
-            config = config.changed(precision=stored.precision)
-        config = resolved(config, device)
+        config = resolved(config, device, team.by_leader(lambda: stored_config(folder)))
         site = Site(device, config.precision, team)
         inputs = team.by_leader(lambda: open_inputs(config.data))
         searched, done = team.by_leader(lambda: ((folder / SEARCH).exists(), goal.exists()))
@@ -56,14 +54,14 @@ def run_job(config: Config, folder: Path, *, stop_after_search: bool = False) ->
                 search(config, data, limits, site, folder)
             if not stop_after_search:
                 _train(config, inputs, data, site, folder)
-        team.by_leader(lambda: _report(folder, goal, config.report.images))
+        team.by_leader(lambda: _report(folder, goal))
         return team.by_leader(lambda: read_result(goal))
 
 
-def _report(folder: Path, result: Path, images: bool) -> None:
-    page = folder / REPORT_FILE
-    if not page.exists() or page.stat().st_mtime < result.stat().st_mtime:
-        write_page(folder, images)
+def _report(folder: Path, result: Path) -> None:
+    page, sources = folder / REPORT_FILE, (result, folder / CONFIG_FILE)
+    if not page.exists() or page.stat().st_mtime < max(source.stat().st_mtime for source in sources):
+        write_page(folder)
 
 
 def _check_ahead(config: Config, inputs: Inputs, site: Site, folder: Path, searches: bool) -> list[Limit]:
@@ -74,9 +72,17 @@ def _check_ahead(config: Config, inputs: Inputs, site: Site, folder: Path, searc
     source = weights_source(config, folder)
     if isinstance(config.train.arch, Architecture):
         first_network(config.train.arch, 2, config, source)
+        _warn_of_broken_limits(config.train.arch, config)
     elif searches and final_space(config).stem.backbone:
         backbone_pieces(final_space(config), config.model.weights)
     return limits_of(config) if searches else []
+
+
+def _warn_of_broken_limits(arch: Architecture, config: Config) -> None:
+    for key, measure in MEASURES.items():
+        limit = getattr(config.search, key)
+        if limit and (cost := measure(Piece(arch, config.data.size))) > limit:
+            log.warning(f"search.{key}={limit} binds only a search; this architecture has {cost:,.10g}.")
 
 
 def _train(config: Config, inputs: Inputs, data: TrainingSet, site: Site, folder: Path) -> None:

@@ -45,14 +45,18 @@ def _space(config: Config) -> Architecture:
     return fitted_to(space if width == "auto" else space.widened(width), config.data.size)
 
 
-def _given_architecture(config: Config) -> Architecture | None:
+def _given_architecture(config: Config, stored: Config | None) -> Architecture | None:
     train, width = config.train, config.model.width
     if train.start_from:
         if train.inherit or isinstance(train.arch, str):
             raise InputError(
                 "--from takes both architecture and weights from its model. Drop --arch and --inherit."
             )
-        arch = load_model(Path(train.start_from))[0].arch
+        if width not in ("auto", 1):
+            raise InputError("--from keeps its model's width. Drop model.width.")
+        is_gone = not os.path.exists(train.start_from)
+        known = stored.train.arch if stored and stored.train.start_from and is_gone else None
+        arch = known if isinstance(known, Architecture) else load_model(Path(train.start_from))[0].arch
     elif isinstance(train.arch, str):
         arch = load_architecture(train.arch, "architectures")
         arch = arch if width == "auto" else arch.widened(width)
@@ -70,8 +74,11 @@ def _given_architecture(config: Config) -> Architecture | None:
     return fitted_to(arch.widened(train.widen), config.data.size)
 
 
-def resolved(config: Config, device: torch.device) -> Config:
-    arch = _given_architecture(config)
+def resolved(config: Config, device: torch.device, stored: Config | None = None) -> Config:
+    """`stored` is the config of the run that this one continues."""
+    if stored and config.precision == "auto":  # it may have begun on other hardware
+        config = config.changed(precision=stored.precision)
+    arch = _given_architecture(config, stored)
     space = arch or _space(config)
     if arch is None:
         if not space.choices():

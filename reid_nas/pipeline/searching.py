@@ -15,6 +15,7 @@ from reid_nas.model.initialise import new_network
 from reid_nas.model.limits import CostTable, Limit, best_within, require_attainable
 from reid_nas.model.network import Network
 from reid_nas.model.outline import Piece
+from reid_nas.pipeline.folder import SUPERNET_FILE
 from reid_nas.pipeline.scoring import held_out_map
 from reid_nas.results import SEARCH, Result, write_result
 from reid_nas.system.progress import log
@@ -23,10 +24,9 @@ from reid_nas.training.site import Site
 from reid_nas.training.stage import Stage
 from reid_nas.training.stage_engine import StageEngine
 
-SUPERNET_FILE = "supernet.safetensors"
 NEAR_TIE = 0.1
 _STATISTICS_BATCH, _STATISTICS_STEPS = 32, 16
-_MEASURES: dict[str, Callable[[Piece], float]] = {
+MEASURES: dict[str, Callable[[Piece], float]] = {
     "max_params": count_params,
     "max_macs": count_macs,
     "max_latency_ms": latency_ms,
@@ -45,7 +45,7 @@ def limits_of(config: Config) -> list[Limit]:
         log.info("Timing each candidate in ONNX Runtime; the table is kept for later runs.")
     limits = [
         Limit(f"search.{key}", value, CostTable(final_space(config), config.data.size, measure))
-        for key, measure in _MEASURES.items()
+        for key, measure in MEASURES.items()
         if (value := getattr(config.search, key))
     ]
     require_attainable(limits)

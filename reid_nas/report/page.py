@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from reid_nas.arch import ARCH_FILE, is_moot, load_architecture
-from reid_nas.config.loading import CONFIG_FILE, load_config
+from reid_nas.config.loading import CONFIG_FILE, load_config, save_config
 from reid_nas.files import read_text, write_text
 from reid_nas.model.file import load_model
 from reid_nas.report import charts, pictures
@@ -25,12 +25,15 @@ _GROUPS = {
 
 
 def write_page(run: Path, images: bool | None = None) -> Path:
+    """A choice of `images` is kept in the run's config, so that no later rewrite undoes it."""
     record, config = read_record(run), load_config(run / CONFIG_FILE)
+    if images not in (None, config.report.images):
+        config = config.changed(report={"images": images})
+        save_config(config, run / CONFIG_FILE)
     search, metrics, queries, comparison = (
         read_result(run / n) for n in (SEARCH, METRICS, QUERIES, COMPARISON)
     )
     curves = {stage: Journal(run, stage).read() for stage in ("search", "train")}
-    shows_people = config.report.images if images is None else images
     page = _template().render(
         name=run.resolve().name,
         record=record,
@@ -45,7 +48,7 @@ def write_page(run: Path, images: bool | None = None) -> Path:
         queries=queries,
         cmc=queries
         and charts.lines([{n: 100 * v for n, v in enumerate(queries["cmc"], 1)}], "matched (%)", "rank"),
-        examples=_examples(run, queries) if shows_people and queries else None,
+        examples=_examples(run, queries) if config.report.images and queries else None,
         comparison=comparison,
         groups=_GROUPS,
         scatter=comparison and charts.cost_against_accuracy([comparison[group] for group in _GROUPS]),

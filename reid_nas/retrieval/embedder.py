@@ -17,7 +17,7 @@ from reid_nas.model.file import load_model, locate_model, parse_metadata
 from reid_nas.model.folding import fold_batch_norm
 from reid_nas.model.foreign import load_torchreid_model
 from reid_nas.system.hardware import choose_device
-from reid_nas.system.progress import Progress
+from reid_nas.system.progress import Progress, log
 
 Image = PathLike | np.ndarray
 TORCHREID_SIZE = (256, 128)
@@ -52,7 +52,10 @@ class Embedder:
             session = onnx_session(path)
             _, size = parse_metadata(session.get_modelmeta().custom_metadata_map, path)
             return cls(onnx_forward(session), size, torch.device("cpu"))
-        return embedder_of(*load_model(path), chosen)
+        network, size = load_model(path)
+        if network.choices is not None:
+            log.warning(f"{path} is a supernet. Its features and scores are not those of a trained network.")
+        return embedder_of(network, size, chosen)
 
     def __call__(
         self, images: Image | Iterable[Image], *, bgr: bool = False, batch_size: int | None = None

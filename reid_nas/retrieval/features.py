@@ -12,7 +12,6 @@ import torch
 from reid_nas.data.dataset import Labels, encode
 from reid_nas.documents import require_version
 from reid_nas.errors import InputError, first_line
-from reid_nas.files import replacing
 from reid_nas.retrieval.distances import CPU, Metric, distance_rows
 from reid_nas.retrieval.metrics import Ranking, rank
 from reid_nas.retrieval.rerank import METHODS
@@ -34,13 +33,13 @@ class Features:
         return rank(distances(self.query, self.gallery, metric, device), self.labels)
 
 
-def _read_arrays(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+def read_arrays(path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > memory_bytes() / 2:
                 raise ValueError("it unpacks to more than half of this machine's memory")
         with np.load(path, allow_pickle=False) as file:
-            arrays = {name: file[name] for name in (*names, "reid_nas_version") if name in file}
+            arrays = {name: file[name] for name in (*names, *optional, "reid_nas_version") if name in file}
     except Exception as error:  # zipfile, zlib and NumPy each have errors of their own
         raise InputError(f"Cannot read {path}: {first_line(error)}. Write it with numpy.savez.") from None
     require_version(np.asarray(arrays.get("reid_nas_version", 1)).tolist(), EMBEDDINGS_VERSION, path)
@@ -49,7 +48,7 @@ def _read_arrays(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """So that 7, 7.0 and "7" are the same label."""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
@@ -58,14 +57,14 @@ def _as_text(value: Any) -> str:
 
 def read_features(path: Path, same_camera: bool = False) -> Features:
     sides = ("query", "gallery")
-    arrays = _read_arrays(
+    arrays = read_arrays(
         path, [f"{side}_{kind}" for side in sides for kind in ("features", "pids", "camids")]
     )
     features, pids, camids = [], [], []
     for side in sides:
         values = arrays[f"{side}_features"]
         people, cameras = (
-            [_as_text(v) for v in arrays[f"{side}_{k}"].ravel().tolist()] for k in ("pids", "camids")
+            [as_text(v) for v in arrays[f"{side}_{k}"].ravel().tolist()] for k in ("pids", "camids")
         )
         if values.ndim != 2 or not len(values) == len(people) == len(cameras):
             raise InputError(
@@ -80,15 +79,3 @@ def read_features(path: Path, same_camera: bool = False) -> Features:
     count, pid_codes, camid_codes = len(features[0]), encode(pids), encode(camids)
     labels = Labels(pid_codes[:count], camid_codes[:count], pid_codes[count:], camid_codes[count:])
     return Features(features[0], features[1], labels)
-
-
-def write_embeddings(path: Path, paths: Sequence[str], features: np.ndarray) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
-        np.savez(file, paths=np.array(paths), features=features, reid_nas_version=EMBEDDINGS_VERSION)
-
-
-def read_embeddings(path: Path) -> tuple[list[str], np.ndarray]:
-    arrays = _read_arrays(path, ["paths", "features"])
-    if arrays["paths"].ndim != 1 or arrays["paths"].shape != arrays["features"].shape[:1]:
-        raise InputError(f"{path} does not have one path for each row of features. Embed the images again.")
-    return [_as_text(name) for name in arrays["paths"].tolist()], arrays["features"]

@@ -48,8 +48,8 @@ class Stage:
                 if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
                     raise
                 raise RunError(
-                    f"Out of memory. Lower {engine.name}.batch_size, raise {engine.name}.accumulate, "
-                    f"or set {engine.name}.recompute=true."
+                    f"Out of memory. Raise {engine.name}.accumulate or set {engine.name}.recompute=true, "
+                    f"or lower {engine.name}.batch_size with a new --out."
                 ) from None
         self._team.adopt_leaders_statistics(engine.network)
         steps = self._at.step

@@ -1,0 +1,115 @@
+"""Slips that must not cost a file or give a quietly wrong score."""
+
+import shutil
+
+import cv2
+import pytest
+from support import STORED, TINY, cli, read_json
+
+from reid_nas.config.loading import load_config, parse_overrides
+from reid_nas.errors import InputError
+from reid_nas.training.stage_engine import StageEngine
+
+QUICK = (*TINY, "search.steps=1", "train.steps=1")
+
+
+def sorted_into_folders(people, target, folder_of):
+    for path in people.glob("*/*.jpg"):
+        (target / folder_of(path)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, target / folder_of(path))
+    return target
+
+
+def test_evaluate_draws_the_split_that_the_run_did(people, tmp_path):
+    folk, run = sorted_into_folders(people, tmp_path / "folk", lambda path: path.name[:4]), tmp_path / "run"
+    words = ("data.split_seed=1", "data.test_share=0.2")
+    assert cli("run", "--data", folk, "--out", run, *QUICK, *words).status == 0
+    again = cli("evaluate", run / "model.safetensors", "--data", folk, "--json")
+    assert again.json()["mAP"] == pytest.approx(read_json(run / "metrics.json")["mAP"])
+    assert "trained on" not in again.err
+    assert "trained on" in cli("evaluate", run, "--data", folk, "data.split_seed=0").err
+
+
+def test_split_folders_are_not_taken_for_people(people, tmp_path):
+    flat = sorted_into_folders(people, tmp_path / "flat", lambda path: path.parent.name.split("_")[-1])
+    assert cli("data", flat).refused("not people", "train")
+
+
+def test_evaluate_says_what_distorts_its_scores(finished, people, tmp_path):
+    files = sorted(people.glob("query/*"))
+    rows = [f"{files[0]},-1,1,query", f"{files[1]},-1,2,gallery"]
+    (tmp_path / "m.csv").write_text("\n".join(["path,pid,camid,split", *rows]))
+    warnings = cli("evaluate", finished / "supernet.safetensors", "--data", tmp_path / "m.csv").err
+    assert all(words in warnings for words in ("junk", "only one person", "is a supernet"))
+
+
+def test_a_gallery_knows_its_model_and_its_folder(finished, own_people, tmp_path, monkeypatch):
+    monkeypatch.chdir(own_people)
+    gallery, image = tmp_path / "g.npz", min(own_people.glob("query/*"))
+    assert cli("embed", finished, "query", "--out", gallery).status == 0
+    monkeypatch.chdir(finished)
+    words = (image, "--gallery", gallery)
+    assert cli("query", finished / "model.onnx", *words, "--sheet", tmp_path / "s.png").status == 0
+    assert cv2.imread(str(tmp_path / "s.png")) is not None
+    assert cli("run", "--data", own_people, "--out", tmp_path / "other", *QUICK, "seed=1").status == 0
+    for other in (tmp_path / "other", STORED / "v1/finished"):
+        assert cli("query", other, *words).refused("another model")
+
+
+def test_no_output_replaces_an_input_or_a_runs_file(own_run, own_people):
+    first, second, *_ = sorted(own_people.glob("query/*"))
+    for sheet in (first, second):
+        assert cli("query", own_run, first, "--gallery", first.parent, "--sheet", sheet).refused("lost")
+    assert cli("export", own_run, "--out", own_run / "metrics.json").refused("own files")
+    int8 = ("--int8", "--data", own_people)
+    assert cli("export", own_run, "--out", own_run / "model.onnx", *int8).refused("own files")
+    assert cli("export", own_run, "--out", own_run / "arch.json").status == 0
+    assert cli("export", own_run / "supernet.safetensors", "--out", own_run / "s.onnx").refused("supernet")
+
+
+@pytest.mark.parametrize("name", ["run.json", "split.csv", "split-2.csv", "queries.json"])
+def test_a_run_leaves_a_strangers_file_alone(people, tmp_path, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    assert cli("run", "--data", people, "--out", tmp_path, *QUICK).refused(name, "would be lost")
+
+
+def test_the_remedy_for_a_lack_of_memory_is_accepted(people, tmp_path, monkeypatch):
+    def exhausted(*_, **__):
+        raise RuntimeError("can't allocate memory")
+
+    words = ("search", "--data", people, "--out", tmp_path, *QUICK)
+    with monkeypatch.context() as patch:
+        patch.setattr(StageEngine, "take_step", exhausted)
+        assert "search.accumulate" in cli(*words).err
+    assert cli(*words, "search.accumulate=2").status == 0
+
+
+def test_fine_tuning_keeps_the_size_and_outlives_its_source(finished, people, tmp_path):
+    source = shutil.copy(finished / "model.safetensors", tmp_path / "base.safetensors")
+    words = ("train", "--from", source, "--config", "cpu", "--data", people, "--out", tmp_path / "run")
+    words += ("train.steps=1", "threads=1", "search.max_params=10")
+    assert cli(*words, "model.width=2").refused("model.width")
+    assert "search.max_params=10 binds only a search" in cli(*words).err
+    assert load_config(tmp_path / "run/config.yaml").data.size == (64, 32)
+    source.unlink()
+    assert "already finished" in cli(*words).err
+    (tmp_path / "run/metrics.json").unlink()
+    assert cli(*words).status == 0
+
+
+def test_a_configs_paths_may_lie_beside_it(tmp_path):
+    for name in ("crops", "mine.json", "osnet"):
+        (tmp_path / name).touch()
+    (tmp_path / "a.yaml").write_text("data: {sources: [crops, elsewhere]}\ntrain.arch: mine.json")
+    (tmp_path / "b.yaml").write_text("train: {arch: osnet}")
+    config = load_config(tmp_path / "a.yaml", {"loss.teacher": tmp_path})
+    assert config.data.sources == (str(tmp_path / "crops"), "elsewhere")
+    assert (config.train.arch, config.loss.teacher) == (str(tmp_path / "mine.json"), str(tmp_path))
+    assert load_config(tmp_path / "b.yaml").train.arch == "osnet"
+
+
+def test_numbers_are_decimal():
+    assert load_config("cpu", parse_overrides(["search.epochs=010"])).search.epochs == 10
+    for minutes in ("1:30", "1:30.5"):
+        with pytest.raises(InputError, match=r"train\.minutes"):
+            load_config("cpu", parse_overrides([f"train.minutes={minutes}"]))
