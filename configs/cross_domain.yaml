@@ -1,5 +1,5 @@
 # For cameras that training never sees: the light varies in training, and paths are judged on restyled images.
-model: {space: cross_domain, width: 1}
+model: {space: cross_domain}
 augment: {erase: 0, brightness: 0.25, tint: 0.05}
 loss: {retrieval: 0, triplet: 1}  # the retrieval loss fits the source's cameras too well
 search: {restyle: 0.25}

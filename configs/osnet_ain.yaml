@@ -1,6 +1,6 @@
 # OSNet-AIN's space and method (Zhou et al., 2021): weights and logits learn together from the training loss.
 data: {height: 256, width: 128}
-model: {space: osnet_ain, width: 1}
+model: {space: osnet_ain}
 augment: {shift: 0, erase: 0, brightness: 0.2, contrast: 0.15}
 search:
   epochs: 120
@@ -16,7 +16,6 @@ search:
   min_lmda: 1
   logits_lr: 0.003
   logits_warmup: 0
-  time_weight: 0
 train:
   epochs: 100
   batch_size: 32

@@ -21,6 +21,7 @@ ARCH_FILE = "arch.json"
 MAX_CELLS = 256
 MAX_CHANNELS = 16_384
 MAX_SIDE = 2048
+MAX_TOWERS = 16
 CELL_CHOICES = ("operation", "attention", "inner", "outer")
 STEM_CHOICE = "stem.norm"
 SKIP, SWITCH = "skip", "switch"
@@ -103,6 +104,8 @@ class Architecture(Frozen):
     stem: StemSpec = StemSpec()
     stages: tuple[StageSpec, ...] = Field(min_length=1, max_length=8)
     head: HeadSpec = HeadSpec()
+    towers: int = Field(default=1, ge=1, le=MAX_TOWERS)
+    """The last stage and the head stand this many times side by side, and their features are joined."""
 
     @model_validator(mode="before")
     @classmethod
@@ -113,7 +116,7 @@ class Architecture(Frozen):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if sum(len(stage.cells) for stage in self.stages) > MAX_CELLS:
+        if sum(self.copies_of(name) for name, _ in self.cells()) > MAX_CELLS:
             raise ValueError(f"an architecture has at most {MAX_CELLS} cells")
         uses = [self.stem.kind == "backbone", self.stem.backbone is not None]
         uses += [stage.entry == "backbone" for stage in self.stages]
@@ -122,12 +125,17 @@ class Architecture(Frozen):
                 "a backbone needs stem.kind: backbone, its name in stem.backbone, no stem.norm, "
                 "and entry: backbone in every stage"
             )
+        if any(uses) and self.towers > 1:
+            raise ValueError("a backbone has one tower")
         return self
 
     def cells(self) -> Iterator[tuple[str, CellSpec]]:
         for s, stage in enumerate(self.stages):
             for c, cell in enumerate(stage.cells):
                 yield cell_name(s, c), cell
+
+    def copies_of(self, cell: str) -> int:
+        return self.towers if cell.startswith(f"stage{len(self.stages)}.") else 1
 
     def choices(self) -> dict[str, tuple[str, ...]]:
         """The choices that are still open, in the order of the network's logits."""
@@ -164,11 +172,26 @@ class Architecture(Frozen):
         for part in (content["stem"], *content["stages"], content["head"]):
             for key in ("channels", "features"):
                 if part.get(key):
-                    part[key] = max(8, 8 * round(part[key] * factor / 8))
+                    part[key] = _in_eights(part[key] * factor)
         return validate(Architecture, content, f"The architecture at {factor:g} times its width")
+
+    def in_towers(self, factor: int) -> "Architecture":
+        """`factor` times the towers, among which the head's features and groups are shared out."""
+        if factor == 1:
+            return self
+        content = self.model_dump()
+        content["towers"] *= factor
+        content["head"]["groups"] = max(1, self.head.groups // factor)
+        if self.head.features:
+            content["head"]["features"] = _in_eights(self.head.features / factor)
+        return validate(Architecture, content, f"The architecture in {content['towers']} towers")
 
     def save(self, path: Path) -> None:
         write_json(path, self.model_dump(mode="json"))
+
+
+def _in_eights(channels: float) -> int:
+    return max(8, 8 * round(channels / 8))
 
 
 def cell_name(stage: int, cell: int) -> str:

@@ -22,6 +22,8 @@ def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypa
     )
     assert first["verdict"] in (own_run / "report.html").read_text(encoding="utf-8")
 
+    for number, folder in enumerate((own_run / "trials").glob("??????*")):  # as a new config key would
+        folder.rename(folder.with_name(str(number)))
     trained, fit = [], trials.fit
     monkeypatch.setattr(trials, "fit", lambda *arguments: trained.append(arguments) or fit(*arguments))
     second = cli(*words, "--random", 2).json()

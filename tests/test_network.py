@@ -14,7 +14,7 @@ from reid_nas.export.graphs import to_onnx
 from reid_nas.model import operations
 from reid_nas.model.choices import gumbel_noise
 from reid_nas.model.cost import count_macs, count_params
-from reid_nas.model.derive import derive, reestimate_batch_norm
+from reid_nas.model.derive import derive, inherit, reestimate_batch_norm
 from reid_nas.model.initialise import new_network
 from reid_nas.model.network import Head, Network
 from reid_nas.model.outline import Piece, fitted_to
@@ -95,6 +95,25 @@ def test_an_image_embeds_the_same_alone_in_a_batch_and_in_onnx(operation):
     torch.testing.assert_close(
         onnx_forward(onnx_session(to_onnx(network, x[:1], {})))(x), together, atol=2e-3, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_towers_are_networks_that_share_their_first_stages(stages):
+    cells = [{"operation": "switch", "attention": "channel"}] * stages
+    one = arch_of(*cells, head={"features": 8})
+    network, x = network_of(one.model_copy(update={"towers": 3})), images(4)
+    alone = [Network(one).eval() for _ in range(3)]
+    for tower in alone:
+        inherit(tower, network.state_dict(), "the towers")
+    for side, tower in enumerate(alone[1:]):
+        tower.stages[-1].load_state_dict(network.side_stages[side].state_dict())
+        tower.head.load_state_dict(network.side_heads[side].state_dict())
+    wanted = torch.cat([tower(x) for tower in alone], dim=1).detach()
+    assert not torch.allclose(wanted[:, :8], wanted[:, 8:16], atol=0.1)
+    torch.testing.assert_close(network(x), wanted)
+    exported = onnx_forward(onnx_session(to_onnx(network, x[:1], {})))
+    torch.testing.assert_close(exported(x), wanted, atol=2e-3, rtol=1e-3)
+    assert len(network.train()(x).routes) == stages + 2
 
 
 def test_the_router_learns_from_the_task_behind_an_instance_norm():

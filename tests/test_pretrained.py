@@ -25,7 +25,7 @@ def test_with_nothing_chosen_it_is_the_backbone(tmp_path, name):
         space.derive(space.first_path()), 3, InitConfig(), 0, weights=str(tmp_path / "w.safetensors")
     )
     torch.testing.assert_close(
-        network.eval().feature_maps(x, {})[0], model.forward_features(x), atol=1e-3, rtol=1e-3
+        network.eval().feature_maps(x, {})[0][0], model.forward_features(x), atol=1e-3, rtol=1e-3
     )
 
 

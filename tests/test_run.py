@@ -9,9 +9,14 @@ from safetensors.torch import load_file
 from support import ROOT, TINY, arch_of, cli, read_json
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from reid_nas import Embedder
 from reid_nas.arch import load_architecture
-from reid_nas.config.loading import load_config
+from reid_nas.config.budget import augmentation_for
+from reid_nas.config.loading import load_config, parse_overrides
+from reid_nas.model.cost import count_params
+from reid_nas.model.outline import Piece
 from reid_nas.pipeline.resolve import resolved
+from reid_nas.pipeline.searching import final_space
 from reid_nas.system import torchreid_parts as torchreid
 
 QUICK = ("search.steps=2", "train.steps=2")
@@ -165,8 +170,25 @@ def test_the_gpu_preset_trains_on_the_cpu_with_a_teacher(finished, people, tmp_p
 
 
 def test_the_cpu_preset_grows_with_its_budget():
-    short, long = (resolved(load_config("cpu", {"train.minutes": m}), torch.device("cpu")) for m in (8, 55))
-    assert short.model.space.stages[-1].channels < long.model.space.stages[-1].channels
+    def sized(*words):
+        config = resolved(load_config("cpu", parse_overrides(words)), torch.device("cpu"))
+        return final_space(config), augmentation_for(config.augment, config.train).erase
+
+    found = [sized(f"train.minutes={minutes}") for minutes in (1, 8, 16, 30, 57, 600)]
+    assert [space.towers for space, _ in found] == [1, 1, 1, 2, 4, 4]
+    assert [erase for _, erase in found] == [0.2, 0.2, 0.4, 0.5, 0.5, 0.5]
+    assert sized("train.minutes=57", "search.max_latency_ms=2")[0].towers == 1
+    largest = found[-1][0]
+    assert 2_000_000 < count_params(Piece(largest.derive(largest.first_path()), (128, 64))) <= 2_500_000
+
+
+def test_a_search_keeps_its_towers_whatever_the_training(people, tmp_path):
+    words = ("--data", people, "--out", tmp_path, *TINY, "model.space=cpu", "search.steps=1")
+    assert cli("search", *words, "train.minutes=30").status == 0
+    assert cli("run", *words, "train.steps=2").status == 0
+    assert load_architecture(str(tmp_path), "architectures").towers == 2
+    assert Embedder.load(tmp_path / "model.onnx")(min(people.glob("query/*"))).shape == (1, 512)
+    assert "2 towers" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_awkward_data_just_works(people, tmp_path):

@@ -14,10 +14,13 @@ from reid_nas.config.schema import InitConfig
 from reid_nas.data.store import TrainingSet
 from reid_nas.model import operations
 from reid_nas.model.cost import count_macs, count_params, training_seconds
+from reid_nas.model.derive import inherit
 from reid_nas.model.initialise import new_network
 from reid_nas.model.limits import CostTable, Limit, best_within, random_path, require_attainable
 from reid_nas.model.outline import Piece
-from reid_nas.training.architect import Architect
+from reid_nas.pipeline.resolve import resolved
+from reid_nas.pipeline.searching import time_cost_of
+from reid_nas.training.architect import Architect, TimeCost
 from reid_nas.training.optimisers import build_optimisers
 from reid_nas.training.site import Site
 from reid_nas.training.stage_engine import StageEngine
@@ -87,15 +90,8 @@ def test_limits_and_time_steer_the_logits(people, mode):
     table = CostTable(space, SIZE, count_macs)
     tight = Limit("search.max_macs", table.measured({"stage1.cell1.operation": "pointwise"}), table)
     by_limit = searched(space, data, 0, 25, f"search.mode={mode}", limits=[tight])
-    by_time = searched(
-        space,
-        data,
-        0,
-        25,
-        f"search.mode={mode}",
-        "search.time_weight=50",
-        time=CostTable(space, SIZE, training_seconds),
-    )
+    time = TimeCost(50, CostTable(space, SIZE, training_seconds))
+    by_time = searched(space, data, 0, 25, f"search.mode={mode}", time=time)
     assert by_limit.probabilities()[1] > 0.7 and by_time.probabilities()[1] > 0.7
 
 
@@ -107,6 +103,38 @@ def test_images_grow_to_their_full_size(people):
     for step, progress in enumerate((0.0, 0.19, 0.21, 0.49, 0.5)):
         engine.take_step(step, progress, progress)
     assert sizes == [32, 32, 48, 48, 64]
+
+
+@pytest.mark.parametrize(
+    ("words", "weight"),
+    [(["train.minutes=1"], 0.04), (["train.epochs=1"], None), (["search.time_weight=2"], 2)],
+)
+def test_time_counts_where_it_costs_epochs(words, weight):
+    cost = time_cost_of(resolved(tiny_config(*words), CPU.device))
+    assert (cost and cost.weight) == weight
+
+
+def test_a_tower_learns_as_it_would_alone(people):
+    config, data = tiny_config("loss.triplet=1"), training_set(people)
+    arch = arch_of({}, {}, head={"features": 8, "groups": 2})
+    networks = [
+        new_network(a, data.num_identities, config.init, 0)
+        for a in (arch.model_copy(update={"towers": 2}), arch)
+    ]
+    inherit(
+        networks[1],
+        networks[0].state_dict() | {"classifier.weight": networks[0].classifier.weight[:, :8]},
+        "both",
+    )
+    for network in networks:
+        StageEngine(network, data, config, config.train, CPU).take_step(0, 0.0, 0.0)
+    in_pair, alone = (network.head.project.weight.grad for network in networks)
+    torch.testing.assert_close(2 * in_pair, alone)
+
+
+def test_the_cost_table_counts_every_tower():
+    table = CostTable(SPACE.in_towers(3), SIZE, count_macs)
+    assert [table.predicted(path) for path in PATHS[::5]] == [table.measured(path) for path in PATHS[::5]]
 
 
 @pytest.mark.parametrize("measure", [count_params, count_macs])

@@ -51,6 +51,23 @@ def test_a_version_1_run_folder_gives_its_report(tmp_path):
     assert read_json(run / "compare.json")["verdict"] in page
 
 
+def test_version_1_trials_are_not_trained_again(tmp_path):
+    run = shutil.copytree(V1 / "finished", tmp_path / "run")
+    outcome = cli(
+        "compare",
+        run,
+        "--random",
+        1,
+        "--seeds",
+        1,
+        "--json",
+        "train.steps=1",
+        f"data.sources={V1 / 'people'}",
+    )
+    assert outcome.json()["verdict"] == read_json(V1 / "finished/compare.json")["verdict"]
+    assert "Training" not in outcome.err
+
+
 def test_a_version_1_checkpoint_and_config_resume(tmp_path):
     run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
     outcome = cli("search", "--config", run / "config.yaml", "--data", V1 / "people", "--out", run)

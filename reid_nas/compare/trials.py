@@ -9,7 +9,7 @@ import torch
 from reid_nas.arch import ARCH_FILE
 from reid_nas.compare.entrants import Entrant, entrants
 from reid_nas.compare.verdict import rank_correlation, verdict
-from reid_nas.config.loading import CONFIG_FILE, Overrides, flattened, load_config, override
+from reid_nas.config.loading import CONFIG_FILE, Overrides, flattened, load_config, override, save_config
 from reid_nas.config.schema import Config
 from reid_nas.data.store import TrainingSet
 from reid_nas.errors import InputError
@@ -31,7 +31,10 @@ from reid_nas.system.team import joined_team
 from reid_nas.training.site import Site
 
 _GROUPS = ("searched", "random", "plain", "baselines")
-_FIXED_BY_THE_RUN = ("model.", "search.", "train.arch", "train.widen", "train.inherit", "train.start_from")
+_FIXED_BY_THE_RUN = (
+    *("model.", "search."),
+    *("train.arch", "train.widen", "train.towers", "train.inherit", "train.start_from"),
+)
 _NOT_THE_RECIPE = (*NO_EFFECT_ON_WEIGHTS, "search.")
 
 
@@ -52,15 +55,17 @@ def compare(run: Path, random: int, seeds: int, overrides: Overrides) -> Result:
         field = team.by_leader(lambda: entrants(original, searched["picks"], limits_of(original), random))
         data = TrainingSet.join(inputs.sources, config.data.size)
         estimates = team.by_leader(lambda: _estimates(field, run, original, inputs, device))
+        begun = team.by_leader(lambda: _begun_trials(run))
         result: Result = {group: [] for group in _GROUPS}
         for entrant in field:
             # No rival is made to train in a format that is slow for it, or emulated here.
             auto = config.precision == "auto" or (config.precision == "bf16" and "precision" not in overrides)
             site = Site(device, precision_for(device, entrant.arch) if auto else config.precision, team)
-            trials = [
-                _trial(entrant, config.changed(seed=config.seed + n), inputs, data, site, run)
-                for n in range(seeds)
-            ]
+            trials = []
+            for seed in range(config.seed, config.seed + seeds):
+                own = config.changed(seed=seed, train={"arch": entrant.arch})
+                folder = begun.get(_key(own), run / "trials" / _key(own))
+                trials.append(_trial(entrant, own, inputs, data, site, folder))
             piece = Piece(entrant.arch, config.data.size)
             result[entrant.group].append(
                 {"name": entrant.name, "params": count_params(piece), "macs": count_macs(piece)}
@@ -94,18 +99,26 @@ def _estimates(
     }
 
 
-def _trial(
-    entrant: Entrant, config: Config, inputs: Inputs, data: TrainingSet, site: Site, run: Path
-) -> Result:
-    """Filed under its network and recipe, so another budget adds trials and never mixes with these."""
+def _key(config: Config) -> str:
+    """Of the network and the recipe, so another budget adds trials and never mixes with these."""
     recipe = {key: value for key, value in flattened(config).items() if not key.startswith(_NOT_THE_RECIPE)}
-    key = hashlib.sha256(repr((entrant.arch.model_dump_json(), recipe)).encode()).hexdigest()[:16]
-    folder, team = run / "trials" / key, site.team
-    path = folder / "trial.json"
+    return hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
+
+
+def _begun_trials(run: Path) -> dict[str, Path]:
+    """Found by their configs and not by their folders' names, which a new config key would change."""
+    return {_key(load_config(path)): path.parent for path in sorted(run.glob(f"trials/*/{CONFIG_FILE}"))}
+
+
+def _trial(
+    entrant: Entrant, config: Config, inputs: Inputs, data: TrainingSet, site: Site, folder: Path
+) -> Result:
+    path, team = folder / "trial.json", site.team
     if done := team.by_leader(lambda: read_result(path)):
         return done
     log.info(f"Training {entrant.name} with seed {config.seed}.")
     folder.mkdir(parents=True, exist_ok=True)
+    team.by_leader(lambda: save_config(config, folder / CONFIG_FILE))
     network, length = fit(entrant.arch, config, data, site, folder)
     features = features_of(embedder_of(network, config.data.size, site.device), inputs.scored[0], team)
 

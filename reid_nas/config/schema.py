@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from reid_nas.arch import MAX_SIDE, Architecture
+from reid_nas.arch import MAX_SIDE, MAX_TOWERS, Architecture
 from reid_nas.documents import Frozen
 
 CONFIG_VERSION = 1
@@ -55,7 +55,7 @@ class DataConfig(Frozen):
 
 class ModelConfig(Frozen):
     space: str | Architecture = _key("cpu", "A shipped space's name, a YAML or JSON file, or a space itself.")
-    width: Positive | Auto = _key("auto", "Multiplies the space's widths; `auto` fits `train`'s length.")
+    width: Positive = _key(1.0, "Multiplies the widths of the space, or of a named `--arch`.")
     backbone: str | None = _key(None, "A timm model to put in place of the space's backbone.")
     weights: str = _key("hub", "The backbone's weights: `hub` (timm's download), `none`, or a file.")
 
@@ -75,7 +75,9 @@ class InitConfig(Frozen):
 class AugmentConfig(Frozen):
     flip: float = _key(0.5, "Probability of a mirror image.", ge=0, le=1)
     shift: float = _key(0.0625, "Largest shift, as a share of each side.", ge=0, le=0.4)
-    erase: float = _key(0.2, "Probability of blanking a box.", ge=0, le=1)
+    erase: Annotated[float, Field(ge=0, le=1)] | Auto = _key(
+        "auto", "Probability of blanking a box; `auto` is 0.2, and up to 0.5 in a longer stage."
+    )
     brightness: float = _key(0.0, "Largest relative change of brightness.", ge=0, le=1)
     contrast: float = _key(0.0, "Largest relative change of contrast.", ge=0, le=1)
     saturation: float = _key(0.0, "Largest relative change of saturation.", ge=0, le=1)
@@ -139,7 +141,9 @@ class SearchConfig(StageConfig):
     restyle: float = _key(0.0, "How far held-out images are recoloured, as if by new cameras.", ge=0, le=1)
     logits_lr: Positive = _key(0.02, "Learning rate of the logits (Adam, no decay).")
     logits_warmup: float = _key(0.4, "Share of the search under uniform choice.", ge=0, lt=1)
-    time_weight: float = _key(0.04, "Weight of the log of a path's expected training time.", ge=0)
+    time_weight: Annotated[float, Field(ge=0)] | Auto = _key(
+        "auto", "Weight of the log of a path's training time; `auto` is 0.04 under `train.minutes`, else 0."
+    )
     max_params: Count | None = _key(None, "Limit on the derived network's parameters.")
     max_macs: int | None = _key(None, "Limit on its multiply-adds for one image.", ge=1, le=10**15)
     max_latency_ms: Positive | None = _key(None, "Limit on its ONNX Runtime latency, one image, one thread.")
@@ -161,6 +165,9 @@ class TrainConfig(StageConfig):
     start_from: str | None = _key(None, "A trained model to fine-tune; `--from` sets this.")
     keep_weights: bool = _key(True, "After a search, start from the supernet's weights.")
     widen: Positive = _key(1.0, "Multiplies the architecture's widths; training then starts afresh.")
+    towers: Annotated[int, Field(ge=1, le=MAX_TOWERS)] | Auto = _key(
+        "auto", "Multiplies the towers, and also starts afresh; `auto` follows `minutes` in the `cpu` space."
+    )
 
 
 class EvaluationConfig(Frozen):

@@ -30,6 +30,7 @@ class Plan(NamedTuple):
 
 
 def draw_plan(config: AugmentConfig, count: int, size: Size, rng: np.random.Generator) -> Plan:
+    assert config.erase != "auto"
     sides = np.array(size)
     reach = np.round(sides * config.shift).astype(int)
     shift = rng.integers(-reach, reach + 1, (count, 2))

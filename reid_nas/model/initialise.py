@@ -63,7 +63,7 @@ def pretrained_modules(network: Network) -> set[nn.Module]:
 @torch.no_grad()
 def initialise(network: Network, config: InitConfig) -> None:
     scalings, heads, kept = mup_scalings(network, config), readouts(network), pretrained_modules(network)
-    depth = len(network.cells())  # of one path, however many candidates stand beside it
+    depth = len(list(network.arch.cells()))  # of one path, whatever stands beside it
     for name, module in network.named_modules():
         if not isinstance(module, nn.Conv2d | nn.Linear) or module in kept:
             continue

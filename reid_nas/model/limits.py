@@ -37,7 +37,8 @@ class CostTable:
                     spec = pieces[cell].spec
                     assert isinstance(spec, CellSpec)
                     variant = replace(pieces[cell], spec=spec.narrowed(**{part: name}))
-                    self.extra[choice, name] = measure(variant) - measure(pieces[cell])
+                    added = measure(variant) - measure(pieces[cell])
+                    self.extra[choice, name] = space.copies_of(cell) * added
         position = {key: number for number, key in enumerate(self.extra)}
         skips = [position.get((operation_behind(choice), SKIP), -1) for choice, _ in self.extra]
         self._skips, self._extras = torch.tensor(skips), torch.tensor([float(v) for v in self.extra.values()])

@@ -1,7 +1,7 @@
 """One class builds both a supernet and the network derived from it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +27,12 @@ class Output:
     """[groups of features, images, identities]"""
     features: Tensor
     routes: Routes
+    towers: int
+
+    @property
+    def features_by_tower(self) -> Sequence[Tensor]:
+        """A loss takes each alone: towers that learn together would lean on each other, and err alike."""
+        return self.features.chunk(self.towers, dim=1)
 
 
 class Stem(nn.Module):
@@ -118,15 +124,28 @@ class Network(nn.Module):
             for number, spec in enumerate(arch.stages)
         )
         self.head = Head(arch.head, widths[-1])
-        self.classifier = Classifier(self.head.dim, num_classes, arch.head.groups) if num_classes else None
+        # The first tower is the last of `stages` with `head`; these are the others.
+        self.side_stages = nn.ModuleList(
+            Stage(arch.stages[-1], widths[-2], None) for _ in range(1, arch.towers)
+        )
+        self.side_heads = nn.ModuleList(Head(arch.head, widths[-1]) for _ in range(1, arch.towers))
+        features, groups = self.head.dim * arch.towers, arch.head.groups * arch.towers
+        self.classifier = Classifier(features, num_classes, groups) if num_classes else None
         self.choices = Choices(arch.choices(), sampled) if arch.choices() else None
         self.to(memory_format=torch.channels_last)
 
+    def _placed_stages(self) -> Iterator[tuple[int, str, Stage]]:
+        """Each stage, with its depth and the prefix of its cells' names."""
+        last = len(self.stages) - 1
+        for number, stage in enumerate([*self.stages, *self.side_stages]):
+            assert isinstance(stage, Stage)
+            yield min(number, last), f"tower{number - last + 1}." if number > last else "", stage
+
     def cells(self) -> dict[str, Cell]:
         return {
-            cell_name(s, c): cell
-            for s, stage in enumerate(self.stages)
-            for c, cell in enumerate(stage.get_submodule("cells").children())
+            tower + cell_name(s, c): cell
+            for s, tower, stage in self._placed_stages()
+            for c, cell in enumerate(stage.cells)
             if isinstance(cell, Cell)
         }
 
@@ -138,22 +157,23 @@ class Network(nn.Module):
                 noise = gumbel_noise(len(self.choices.logits))
             gates = self.choices.gates(lmda, noise)
         maps, routes = self.feature_maps(images, gates)
-        features = self.head(maps)
+        each = [head(own) for head, own in zip([self.head, *self.side_heads], maps, strict=True)]
+        features = torch.cat(each, dim=1) if self.side_heads else each[0]
         if not self.training or self.classifier is None:
             return features
-        return Output(self.classifier(features), features, routes)
+        return Output(self.classifier(features), features, routes, self.arch.towers)
 
-    def feature_maps(self, images: Tensor, gates: Mapping[str, Gate]) -> tuple[Tensor, Routes]:
+    def feature_maps(self, images: Tensor, gates: Mapping[str, Gate]) -> tuple[list[Tensor], Routes]:
+        """The last maps of each tower. All towers follow the same gates."""
         if not torch.compiler.is_exporting():
             images = images.contiguous(memory_format=torch.channels_last)
         if isinstance(self.stem, Stem):
             x = self.stem(images, gates.get(STEM_CHOICE, self.arch.stem.norm[0]))
         else:
             x = self.stem(images)
-        routes = {}
-        for s, stage in enumerate(self.stages):
-            assert isinstance(stage, Stage)
-            x = stage.entry(x)
+        routes, maps = {}, [x]
+        for s, tower, stage in self._placed_stages():
+            x = stage.entry(maps[s])
             for c, cell in enumerate(stage.cells):
                 name = cell_name(s, c)
                 own = {part: gates[f"{name}.{part}"] for part in CELL_CHOICES if f"{name}.{part}" in gates}
@@ -162,5 +182,6 @@ class Network(nn.Module):
                 else:
                     x, routing = cell(x, own)
                 if routing is not None:
-                    routes[name] = routing
-        return x, routes
+                    routes[tower + name] = routing
+            maps.append(x)
+        return maps[-self.arch.towers :], routes

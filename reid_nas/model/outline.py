@@ -71,9 +71,9 @@ def skeleton(arch: Architecture, num_classes: int = 0) -> Network:
 
 @lru_cache(maxsize=32)
 def cell_pieces(space: Architecture, size: Size) -> dict[str, Piece]:
-    """Each cell, as it is on the reference path. Refuses an input that is too small."""
+    """Each cell of one tower, as it is on the reference path. Refuses an input that is too small."""
     skeleton(space)
-    network = skeleton(space.derive(reference_path(space)))
+    network = skeleton(space.derive(reference_path(space)).model_copy(update={"towers": 1}))
     pieces: list[Piece] = []
 
     def record(cell: Cell, arguments: tuple[Tensor, ...]) -> None:

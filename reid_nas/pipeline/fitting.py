@@ -14,6 +14,7 @@ from reid_nas.model.file import load_model
 from reid_nas.model.initialise import new_network
 from reid_nas.model.network import Network
 from reid_nas.pipeline.folder import SUPERNET_FILE, stored_config
+from reid_nas.pipeline.resolve import is_enlarged
 from reid_nas.pipeline.searching import refresh_statistics
 from reid_nas.results import Result
 from reid_nas.retrieval.embedder import Embedder
@@ -46,7 +47,8 @@ def weights_source(config: Config, folder: Path) -> Path | None:
                 f"--inherit: {train.inherit} has no {SUPERNET_FILE}. Give a run whose search is done."
             )
         return Path(train.inherit, SUPERNET_FILE)
-    return folder / SUPERNET_FILE if train.arch is None and train.keep_weights and train.widen == 1 else None
+    keeps = train.arch is None and train.keep_weights and not is_enlarged(train)
+    return folder / SUPERNET_FILE if keeps else None
 
 
 def first_network(arch: Architecture, identities: int, config: Config, source: Path | None) -> Network:

@@ -129,8 +129,8 @@ def claim(folder: Path, config: Config, inputs: Inputs, hardware: str) -> None:
         None,
         load_architecture(str(folder), "architectures"),
     ):
-        # How the result is trained is still open, except for the width at which it was derived.
-        fixed = () if config.train.arch else ("widen",)
+        # How the result is trained is still open, except for the size at which it was derived.
+        fixed = () if config.train.arch else ("widen", "towers")
         ignored += tuple(f"train.{key}" for key in TrainConfig.model_fields if key not in fixed)
     changes = differences(flattened(stored), flattened(config), ignored)
     require_same(folder, changes + differences(read_record(folder).get("fingerprints", {}), prints))

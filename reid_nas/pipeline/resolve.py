@@ -1,4 +1,4 @@
-"""A config with nothing left to `auto` or to other files, so that it repeats the run anywhere."""
+"""A config with nothing left to the hardware or to other files, so that it repeats the run anywhere."""
 
 import os
 from pathlib import Path
@@ -6,21 +6,13 @@ from pathlib import Path
 import torch
 
 from reid_nas.arch import Architecture, load_architecture
+from reid_nas.config.budget import towers_for
 from reid_nas.config.schema import Config, TrainConfig
 from reid_nas.errors import InputError
 from reid_nas.model.backbone import with_backbone
 from reid_nas.model.file import load_model
 from reid_nas.model.outline import fitted_to, skeleton
 from reid_nas.system.hardware import has_fast_bf16
-
-_BASE_LENGTH = {"minutes": 8, "epochs": 30, "steps": 6000}
-_WIDEST = 1.25
-
-
-def width_for(train: TrainConfig) -> float:
-    """A longer budget pays for a wider network. The spaces are drawn for the default of eight minutes."""
-    ratio = next(getattr(train, key) / base for key, base in _BASE_LENGTH.items() if getattr(train, key))
-    return min(_WIDEST, max(1.0, round(4 * ratio**0.25) / 4))
 
 
 def precision_for(device: torch.device, arch: Architecture) -> str:
@@ -37,12 +29,18 @@ def _absolute(location: str | None) -> str | None:
 def _space(config: Config) -> Architecture:
     space, width = config.model.space, config.model.width
     if isinstance(space, str):
-        if width == "auto" and space == "cpu":
-            width = width_for(config.train)
         space = load_architecture(space, "spaces")
     if config.model.backbone:
         space = with_backbone(space, config.model.backbone)
-    return fitted_to(space if width == "auto" else space.widened(width), config.data.size)
+    return fitted_to(space.widened(width), config.data.size)
+
+
+def enlarged(arch: Architecture, train: TrainConfig) -> Architecture:
+    return arch.widened(train.widen).in_towers(1 if train.towers == "auto" else train.towers)
+
+
+def is_enlarged(train: TrainConfig) -> bool:
+    return train.widen != 1 or train.towers not in (1, "auto")
 
 
 def _given_architecture(config: Config, stored: Config | None) -> Architecture | None:
@@ -52,14 +50,13 @@ def _given_architecture(config: Config, stored: Config | None) -> Architecture |
             raise InputError(
                 "--from takes both architecture and weights from its model. Drop --arch and --inherit."
             )
-        if width not in ("auto", 1):
+        if width != 1:
             raise InputError("--from keeps its model's width. Drop model.width.")
         is_gone = not os.path.exists(train.start_from)
         known = stored.train.arch if stored and stored.train.start_from and is_gone else None
         arch = known if isinstance(known, Architecture) else load_model(Path(train.start_from))[0].arch
     elif isinstance(train.arch, str):
-        arch = load_architecture(train.arch, "architectures")
-        arch = arch if width == "auto" else arch.widened(width)
+        arch = load_architecture(train.arch, "architectures").widened(width)
     elif train.arch is None:
         return None
     else:
@@ -69,9 +66,11 @@ def _given_architecture(config: Config, stored: Config | None) -> Architecture |
             f"--arch must have one candidate in each choice, but {next(iter(open_choices))} has several. "
             "Search such a space with model.space."
         )
-    if train.widen != 1 and (train.inherit or train.start_from):
-        raise InputError("Weights cannot be carried into a wider network. Leave train.widen at 1.")
-    return fitted_to(arch.widened(train.widen), config.data.size)
+    if is_enlarged(train) and (train.inherit or train.start_from):
+        raise InputError(
+            "Weights cannot be carried into a larger network. Leave train.widen and train.towers at 1."
+        )
+    return fitted_to(enlarged(arch, train), config.data.size)
 
 
 def resolved(config: Config, device: torch.device, stored: Config | None = None) -> Config:
@@ -79,11 +78,15 @@ def resolved(config: Config, device: torch.device, stored: Config | None = None)
     if stored and config.precision == "auto":  # it may have begun on other hardware
         config = config.changed(precision=stored.precision)
     arch = _given_architecture(config, stored)
+    if config.train.towers == "auto":
+        # A search has derived its result at one size, whatever length of training is asked for later.
+        towers = 1 if arch else stored.train.towers if stored else towers_for(config)
+        config = config.changed(train={"towers": towers})
     space = arch or _space(config)
     if arch is None:
         if not space.choices():
             raise InputError("model.space has nothing to choose between. Train it with `train --arch`.")
-        skeleton(space.widened(config.train.widen))
+        skeleton(enlarged(space, config.train))
     weights = config.model.weights
     return config.changed(
         precision=precision_for(device, space) if config.precision == "auto" else config.precision,
@@ -96,5 +99,5 @@ def resolved(config: Config, device: torch.device, stored: Config | None = None)
         | ({} if arch else {"space": space}),
         loss={"teacher": _absolute(config.loss.teacher)},
         train={key: _absolute(getattr(config.train, key)) for key in ("inherit", "start_from")}
-        | ({"arch": arch, "widen": 1.0} if arch else {}),
+        | ({"arch": arch, "widen": 1.0, "towers": 1} if arch else {}),
     )

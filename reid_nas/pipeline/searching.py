@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from reid_nas.arch import ARCH_FILE, SKIP, Architecture, Picks, is_moot
+from reid_nas.config.budget import time_weight_for
 from reid_nas.config.schema import Config
 from reid_nas.data.batches import Batches
 from reid_nas.data.store import TrainingSet
@@ -16,10 +17,11 @@ from reid_nas.model.limits import CostTable, Limit, best_within, require_attaina
 from reid_nas.model.network import Network
 from reid_nas.model.outline import Piece
 from reid_nas.pipeline.folder import SUPERNET_FILE
+from reid_nas.pipeline.resolve import enlarged
 from reid_nas.pipeline.scoring import held_out_map
 from reid_nas.results import SEARCH, Result, write_result
 from reid_nas.system.progress import log
-from reid_nas.training.architect import Architect, restyled
+from reid_nas.training.architect import Architect, TimeCost, restyled
 from reid_nas.training.site import Site
 from reid_nas.training.stage import Stage
 from reid_nas.training.stage_engine import StageEngine
@@ -34,9 +36,9 @@ MEASURES: dict[str, Callable[[Piece], float]] = {
 
 
 def final_space(config: Config) -> Architecture:
-    """The space at the width at which its result is trained, and so limited."""
+    """The space at the size at which its result is trained, and so limited."""
     assert isinstance(config.model.space, Architecture)
-    return config.model.space.widened(config.train.widen)
+    return enlarged(config.model.space, config.train)
 
 
 def limits_of(config: Config) -> list[Limit]:
@@ -50,6 +52,12 @@ def limits_of(config: Config) -> list[Limit]:
     ]
     require_attainable(limits)
     return limits
+
+
+def time_cost_of(config: Config) -> TimeCost | None:
+    if not (weight := time_weight_for(config)):
+        return None
+    return TimeCost(weight, CostTable(final_space(config), config.data.size, training_seconds))
 
 
 def refresh_statistics(network: Network, data: TrainingSet, seed: int) -> None:
@@ -76,8 +84,7 @@ def search(config: Config, data: TrainingSet, limits: Sequence[Limit], site: Sit
     supernet = new_network(
         space, seen.num_identities, config.init, config.seed, sampled=sampled, weights=config.model.weights
     ).to(site.device)
-    time = CostTable(final_space(config), size, training_seconds) if config.search.time_weight else None
-    architect = Architect(supernet, config.search, site, config.seed, held_out, time, limits)
+    architect = Architect(supernet, config.search, site, config.seed, held_out, time_cost_of(config), limits)
     engine = StageEngine(supernet, seen, config, config.search, site, architect=architect)
     log.info(
         f"Searching {space.size():,} networks, on {len(seen.pids):,} images of {seen.num_identities} people."

@@ -1,7 +1,7 @@
 """What teaches the architecture's logits: the task, a path's training time, and the cost limits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,12 @@ from reid_nas.training.site import Site
 _LIMIT_WEIGHT = 5.0
 _HELD_OUT_STREAM = 2
 _JUDGED_PATHS = 4
-"""At least, on each step: judging a path costs a third of training one."""
+"""At least, on each step. Four give three comparisons where two give one, for a quarter more time."""
+
+
+class TimeCost(NamedTuple):
+    weight: float
+    table: CostTable
 
 
 def restyled(strength: float) -> AugmentConfig:
@@ -37,7 +42,7 @@ class Architect:
         site: Site,
         seed: int,
         held_out: TrainingSet | None = None,
-        time: CostTable | None = None,
+        time: TimeCost | None = None,
         limits: Sequence[Limit] = (),
     ):
         assert network.choices is not None
@@ -110,7 +115,7 @@ class Architect:
         probabilities = self._choices.probabilities(lmda)
         cost = 0 * probabilities.sum()
         if self._time is not None:
-            cost = cost + self._search.time_weight * self._time.expected(probabilities).log()
+            cost = cost + self._time.weight * self._time.table.expected(probabilities).log()
         for limit in self._limits:
             cost = cost + _LIMIT_WEIGHT * (limit.table.expected(probabilities) / limit.value - 1).relu()
         return torch.autograd.grad(cost, self._choices.logits)[0]

@@ -103,17 +103,17 @@ class ImageSoftmaxNASEngine(engine.Engine):
     def _identity_loss(self, output: Any, pids: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the accuracy."""
         if isinstance(output, Output):
-            heads, features = list(output.logits), output.features
+            heads, features = list(output.logits), output.features_by_tower
         elif not self._triplet:
-            heads, features = list(output) if isinstance(output, tuple | list) else [output], None
+            heads, features = list(output) if isinstance(output, tuple | list) else [output], []
         elif isinstance(output, tuple | list) and len(output) == 2:
-            heads, features = [output[0]], output[1]
+            heads, features = [output[0]], [output[1]]
         else:
             raise InputError("With a triplet weight, the model must return (logits, features) in training.")
         terms = [F.cross_entropy(logits.float(), pids, label_smoothing=self._smoothing) for logits in heads]
         loss = torch.stack(terms).mean()
-        if self._triplet and features is not None:
-            loss = loss + self._triplet * triplet_loss(features, pids)
+        if self._triplet:
+            loss = loss + self._triplet * torch.stack([triplet_loss(own, pids) for own in features]).mean()
         return loss, 100 * (heads[0].argmax(1) == pids).float().mean()
 
     def _step(self, losses: Tensor) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from reid_nas.config.budget import augmentation_for
 from reid_nas.config.schema import AugmentConfig, StageConfig
 from reid_nas.data.batches import Batches
 from reid_nas.data.store import TrainingSet
@@ -28,7 +29,7 @@ class Site:
     ) -> Batches:
         return Batches(
             data,
-            augment,
+            augmentation_for(augment, stage),
             batch_size=stage.batch_size,
             instances=stage.instances,
             seed=seed,

@@ -156,7 +156,9 @@ class StageEngine(ImageSoftmaxNASEngine):
     def _auxiliary_loss(self, output: Output, images: Tensor, pids: Tensor, camids: Tensor) -> Tensor | float:
         loss = self._weights.balance * sum(routing.balance_loss for routing in output.routes.values())
         if self._weights.retrieval:
-            loss = loss + self._weights.retrieval * retrieval_loss(output.features, pids, camids)
+            each = (retrieval_loss(own, pids, camids) for own in output.features_by_tower)
+            loss = loss + self._weights.retrieval * sum(each)
+        loss = loss / output.towers
         if self._teacher is None:
             return loss
         taught = self._teacher.embed_batch(F.interpolate(images, self._teacher.size, mode="bilinear"))

@@ -59,6 +59,7 @@ model:
         outer: [none]
         experts: [pointwise, residual]
     head: {channels: 8, pool: max, stripes: 2, features: 8, relu: false, groups: 2}
+    towers: 2
   width: 1.0
   backbone: null
   weights: hub
@@ -129,6 +130,7 @@ train:
   start_from: null
   keep_weights: true
   widen: 1.0
+  towers: 1
 evaluation: {metric: cosine, rerank: null}
 checkpoint: {seconds: 60.0}
 report: {images: true}
