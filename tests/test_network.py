@@ -161,6 +161,16 @@ def test_self_attention_is_offered_only_where_it_is_affordable():
     assert list(fitted_to(arch_of(cell, cell), (256, 128)).choices()) == ["stage2.cell1.attention"]
 
 
+def test_multi_scale_sums_three_gated_depths_of_one_chain():
+    block = operations.MultiScale(6, 8, nn.BatchNorm2d).double()
+    x = torch.randn(3, 6, 9, 9, dtype=torch.float64, requires_grad=True)
+    taps = [nn.Sequential(block.reduce, *block.chain[:depth])(x) for depth in (1, 2, 3)]
+    expected = block.expand(sum(tap * block.gate.excite(tap.mean((2, 3)))[..., None, None] for tap in taps))
+    found, direction = block(x), torch.randn_like(expected)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (found, expected)))
+
+
 def test_a_registered_operation_is_a_candidate(monkeypatch):
     monkeypatch.setattr(operations, "OPERATIONS", dict(operations.OPERATIONS))
     arch = arch_of({"operation": "lone"})

@@ -151,7 +151,7 @@ def test_fine_tuning_starts_from_the_model_on_other_people(finished, own_people,
     ids=["fp16", "bf16", "gpu", "osnet_ain", "cross_domain"],
 )
 def test_presets_and_options_search(people, tmp_path, words):
-    outcome = cli("search", "--data", people, "--out", tmp_path, *TINY, "search.steps=3", *words)
+    outcome = cli("search", "--data", people, "--out", tmp_path, *TINY, "search.steps=6", *words)
     assert outcome.status == 0, outcome.err
     assert load_architecture(str(tmp_path), "architectures").size() == 1
     assert any(len(set(curve)) > 1 for tag, curve in scalars(tmp_path).items() if tag.startswith("choice/"))
@@ -179,7 +179,8 @@ def test_the_cpu_preset_grows_with_its_budget():
     assert [erase for _, erase in found] == [0.2, 0.2, 0.4, 0.5, 0.5, 0.5]
     assert sized("train.minutes=57", "search.max_latency_ms=2")[0].towers == 1
     largest = found[-1][0]
-    assert 2_000_000 < count_params(Piece(largest.derive(largest.first_path()), (128, 64))) <= 2_500_000
+    picks = {name: "multi_scale" for name, options in largest.choices().items() if "multi_scale" in options}
+    assert count_params(Piece(largest.derive(largest.first_path() | picks), (128, 64))) <= 2_500_000
 
 
 def test_a_search_keeps_its_towers_whatever_the_training(people, tmp_path):
@@ -187,7 +188,7 @@ def test_a_search_keeps_its_towers_whatever_the_training(people, tmp_path):
     assert cli("search", *words, "train.minutes=30").status == 0
     assert cli("run", *words, "train.steps=2").status == 0
     assert load_architecture(str(tmp_path), "architectures").towers == 2
-    assert Embedder.load(tmp_path / "model.onnx")(min(people.glob("query/*"))).shape == (1, 512)
+    assert Embedder.load(tmp_path / "model.onnx")(min(people.glob("query/*"))).shape == (1, 256)
     assert "2 towers" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

@@ -107,7 +107,7 @@ def test_images_grow_to_their_full_size(people):
 
 @pytest.mark.parametrize(
     ("words", "weight"),
-    [(["train.minutes=1"], 0.04), (["train.epochs=1"], None), (["search.time_weight=2"], 2)],
+    [(["train.minutes=1"], 0.1), (["train.epochs=1"], None), (["search.time_weight=2"], 2)],
 )
 def test_time_counts_where_it_costs_epochs(words, weight):
     cost = time_cost_of(resolved(tiny_config(*words), CPU.device))

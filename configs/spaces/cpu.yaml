@@ -5,13 +5,14 @@ stages:
   - channels: 32
     cells:
       - {operation: [residual, inverted_residual, skip]}
-  - channels: 80
+  - channels: 160
     entry: conv
     cells:
       - &cell
-        operation: [residual, inverted_residual, large_kernel, switch, skip]
+        operation: [residual, inverted_residual, large_kernel, multi_scale, switch, skip]
         attention: [none, channel, self_attention]
         experts: [residual, inverted_residual]
       - *cell
       - *cell
-head: {channels: 256, pool: max, stripes: 4, features: 512, groups: 4}
+# Muon's cost grows with the cube of the features: at 512 it took a third of each step.
+head: {channels: 320, pool: max, stripes: 4, features: 256, groups: 4}

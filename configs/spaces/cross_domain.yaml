@@ -14,4 +14,4 @@ stages:
         attention: [none, channel, self_attention]
         inner: [batch, instance]
       - *cell
-head: {channels: 256, stripes: 4, features: 512, groups: 4}
+head: {channels: 256, stripes: 4, features: 256, groups: 4}

@@ -76,12 +76,34 @@ class OmniScale(nn.Module):
         return self.expand(total)
 
 
+class MultiScale(nn.Module):
+    """OSNet's gated sum of scales, tapped from one chain of dense 3x3s, which a processor runs far faster."""
+
+    def __init__(self, inputs: int, outputs: int, norm: NormFactory):
+        super().__init__()
+        narrow = max(1, outputs // 4)
+        self.reduce = activated(conv(inputs, narrow), norm)
+        self.chain = nn.ModuleList(activated(conv(narrow, narrow, 3), norm) for _ in range(3))
+        self.gate = ChannelGate(narrow, max(1, narrow // 4))
+        self.expand = residual_output(conv(narrow, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, *others = self.chain
+        x = first(self.reduce(x))
+        total = self.gate(x)
+        for link in others:
+            x = link(x)
+            total.addcmul_(x, self.gate.gates(x))
+        return self.expand(total)
+
+
 OPERATIONS: dict[str, Operation] = {
     "residual": Residual,
     "inverted_residual": InvertedResidual,
     "large_kernel": LargeKernel,
     "pointwise": Pointwise,
     "omni_scale": OmniScale,
+    "multi_scale": MultiScale,
 }
 
 
