@@ -107,11 +107,20 @@ def test_images_grow_to_their_full_size(people):
 
 @pytest.mark.parametrize(
     ("words", "weight"),
-    [(["train.minutes=1"], 0.1), (["train.epochs=1"], None), (["search.time_weight=2"], 2)],
+    [(["train.minutes=1"], 0.15), (["train.epochs=1"], None), (["search.time_weight=2"], 2)],
 )
 def test_time_counts_where_it_costs_epochs(words, weight):
     cost = time_cost_of(resolved(tiny_config(*words), CPU.device))
     assert (cost and cost.weight) == weight
+
+
+def test_a_skip_saves_no_more_time_than_the_quickest_operation():
+    config = resolved(load_config("cpu"), CPU.device)
+    table, choice = time_cost_of(config).table, "stage2.cell2.operation"
+    paths = {name: table.space.first_path() | {choice: name} for name in table.space.choices()[choice]}
+    skipped = paths.pop("skip")
+    quickest = min(map(table.measured, paths.values()))
+    assert table.measured(skipped) < quickest == pytest.approx(table.predicted(skipped))
 
 
 def test_a_tower_learns_as_it_would_alone(people):

@@ -5,7 +5,7 @@ stages:
   - channels: 32
     cells:
       - {operation: [residual, inverted_residual, skip]}
-  - channels: 160
+  - channels: 128
     entry: conv
     cells:
       - &cell
@@ -15,4 +15,4 @@ stages:
       - *cell
       - *cell
 # Muon's cost grows with the cube of the features: at 512 it took a third of each step.
-head: {channels: 320, pool: max, stripes: 4, features: 256, groups: 4}
+head: {channels: 256, pool: max, stripes: 4, features: 256, groups: 4}

@@ -5,7 +5,7 @@ from reid_nas.config.schema import AugmentConfig, Config, StageConfig
 _DEFAULT_LENGTH = {"minutes": 8, "epochs": 15, "steps": 3000}
 _LEAST_ERASE, _MOST_ERASE = 0.2, 0.5
 _MINUTES_PER_TOWER, _MOST_TOWERS = 14, 4
-_TIME_WEIGHT = 0.1
+_TIME_WEIGHT = 0.15
 
 
 def augmentation_for(augment: AugmentConfig, stage: StageConfig) -> AugmentConfig:

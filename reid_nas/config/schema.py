@@ -142,7 +142,7 @@ class SearchConfig(StageConfig):
     logits_lr: Positive = _key(0.02, "Learning rate of the logits (Adam, no decay).")
     logits_warmup: float = _key(0.4, "Share of the search under uniform choice.", ge=0, lt=1)
     time_weight: Annotated[float, Field(ge=0)] | Auto = _key(
-        "auto", "Weight of the log of a path's training time; `auto` is 0.1 under `train.minutes`, else 0."
+        "auto", "Weight of the log of a path's training time; `auto` is 0.15 under `train.minutes`, else 0."
     )
     max_params: Count | None = _key(None, "Limit on the derived network's parameters.")
     max_macs: int | None = _key(None, "Limit on its multiply-adds for one image.", ge=1, le=10**15)

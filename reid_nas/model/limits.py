@@ -21,9 +21,14 @@ _MAX_TIGHTENINGS = 12
 
 
 class CostTable:
-    """The cost of the reference path, and what each candidate adds to it."""
+    """The cost of the reference path, and what each candidate adds to it.
 
-    def __init__(self, space: Architecture, size: Size, measure: Callable[[Piece], float]):
+    With `charge_skips`, a skip is entered at the cost of its cell's cheapest operation.
+    """
+
+    def __init__(
+        self, space: Architecture, size: Size, measure: Callable[[Piece], float], charge_skips: bool = False
+    ):
         self.space, self._size, self._measure = space, size, measure
         reference, pieces = reference_path(space), cell_pieces(space, size)
         self.base = self.measured(reference)
@@ -39,6 +44,8 @@ class CostTable:
                     variant = replace(pieces[cell], spec=spec.narrowed(**{part: name}))
                     added = measure(variant) - measure(pieces[cell])
                     self.extra[choice, name] = space.copies_of(cell) * added
+            if charge_skips and SKIP in names:
+                self.extra[choice, SKIP] = min(self.extra[choice, name] for name in names if name != SKIP)
         position = {key: number for number, key in enumerate(self.extra)}
         skips = [position.get((operation_behind(choice), SKIP), -1) for choice, _ in self.extra]
         self._skips, self._extras = torch.tensor(skips), torch.tensor([float(v) for v in self.extra.values()])

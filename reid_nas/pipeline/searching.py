@@ -57,7 +57,9 @@ def limits_of(config: Config) -> list[Limit]:
 def time_cost_of(config: Config) -> TimeCost | None:
     if not (weight := time_weight_for(config)):
         return None
-    return TimeCost(weight, CostTable(final_space(config), config.data.size, training_seconds))
+    # A young supernet shows only a part of what a cell is worth, so a skip's saving would always win.
+    table = CostTable(final_space(config), config.data.size, training_seconds, charge_skips=True)
+    return TimeCost(weight, table)
 
 
 def refresh_statistics(network: Network, data: TrainingSet, seed: int) -> None:
