@@ -10,6 +10,7 @@ from support import SIZE, TINY, arch_of, cli, images, read_json, tiny_config, tr
 from torch import nn
 
 from reid_nas import InputError
+from reid_nas.config.loading import load_config
 from reid_nas.config.schema import InitConfig
 from reid_nas.data.store import TrainingSet
 from reid_nas.model import operations
