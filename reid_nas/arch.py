@@ -176,14 +176,14 @@ class Architecture(Frozen):
         return validate(Architecture, content, f"The architecture at {factor:g} times its width")
 
     def in_towers(self, factor: int) -> "Architecture":
-        """`factor` times the towers. Each has half of the head's features, and a share of its groups."""
+        """`factor` times the towers, among which the head's features and groups are shared out."""
         if factor == 1:
             return self
         content = self.model_dump()
         content["towers"] *= factor
         content["head"]["groups"] = max(1, self.head.groups // factor)
         if self.head.features:
-            content["head"]["features"] = _in_eights(self.head.features / 2)
+            content["head"]["features"] = _in_eights(self.head.features / factor)
         return validate(Architecture, content, f"The architecture in {content['towers']} towers")
 
     def save(self, path: Path) -> None:

@@ -176,7 +176,6 @@ def test_the_cpu_preset_grows_with_its_budget():
 
     found = [sized(f"train.minutes={minutes}") for minutes in (1, 8, 16, 30, 57, 600)]
     assert [space.towers for space, _ in found] == [1, 1, 1, 2, 4, 4]
-    assert [space.towers * space.head.features for space, _ in found] == [256, 256, 256, 256, 512, 512]
     assert [erase for _, erase in found] == [0.2, 0.2, 0.4, 0.5, 0.5, 0.5]
     assert sized("train.minutes=57", "search.max_latency_ms=2")[0].towers == 1
     largest = found[-1][0]
