@@ -22,7 +22,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 docs: $(READY)
-	$(BIN)/python -m reid_nas.config.reference > docs/configuration.md
+	$(BIN)/python -m reid_nas.spec.reference > docs/configuration.md
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -7,11 +7,15 @@ use, so that importing the package does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from reid_nas.errors import InputError, Interrupted, RunError
+from reid_nas.system.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
-    from reid_nas.api import compare_run, evaluate, export_model, run, search, train, write_report
-    from reid_nas.model.operations import register_operation
+    from reid_nas.api.datasets import inspect_data
+    from reid_nas.api.export import export_model
+    from reid_nas.api.inference import embed, evaluate, query
+    from reid_nas.api.runs import compare_run, write_report
+    from reid_nas.api.training import run, search, train
+    from reid_nas.models.operations import register_operation
     from reid_nas.retrieval.embedder import Embedder, load_network
     from reid_nas.training.engine import ImageSoftmaxNASEngine
 
@@ -24,9 +28,12 @@ __all__ = [
     "Interrupted",
     "RunError",
     "compare_run",
+    "embed",
     "evaluate",
     "export_model",
+    "inspect_data",
     "load_network",
+    "query",
     "register_operation",
     "run",
     "search",
@@ -35,14 +42,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Embedder": "retrieval.embedder",
-    "ImageSoftmaxNASEngine": "training.engine",
-    "load_network": "retrieval.embedder",
-    "register_operation": "model.operations",
+    "api.datasets": ("inspect_data",),
+    "api.export": ("export_model",),
+    "api.inference": ("embed", "evaluate", "query"),
+    "api.runs": ("compare_run", "write_report"),
+    "api.training": ("run", "search", "train"),
+    "models.operations": ("register_operation",),
+    "retrieval.embedder": ("Embedder", "load_network"),
+    "training.engine": ("ImageSoftmaxNASEngine",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

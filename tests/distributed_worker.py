@@ -5,17 +5,17 @@ import sys
 import torch
 from support import arch_of, tiny_config, training_set
 
-from reid_nas.model.initialise import new_network
-from reid_nas.system.team import joined_team
-from reid_nas.training.architect import Architect
-from reid_nas.training.site import Site
+from reid_nas.models.initialise import new_network
+from reid_nas.nas.architect import Architect
+from reid_nas.system.distributed import joined_processes
+from reid_nas.training.runtime import Runtime
 from reid_nas.training.stage_engine import StageEngine
 
 CPU = torch.device("cpu")
 CASES = [("dense", "train"), ("sampled", "train"), ("dense", "heldout"), ("sampled", "heldout")]
 
 
-def engine_of(people, site, mode, objective, *words):
+def engine_of(people, runtime, mode, objective, *words):
     config = tiny_config(
         f"search.mode={mode}", f"search.objective={objective}", "search.logits_warmup=0", *words
     )
@@ -33,8 +33,8 @@ def engine_of(people, site, mode, objective, *words):
         seen,
         config,
         config.search,
-        site,
-        architect=Architect(network, config.search, site, 0, held_out),
+        runtime,
+        architect=Architect(network, config.search, runtime, 0, held_out),
     )
 
 
@@ -55,12 +55,12 @@ def first_gradients(engine):
 
 if __name__ == "__main__":
     people, out = sys.argv[1:]
-    with joined_team(CPU) as team:
+    with joined_processes(CPU) as dist_env:
         results = {}
         for case in CASES:
-            engine = engine_of(people, Site(CPU, team=team), *case)
+            engine = engine_of(people, Runtime(CPU, dist_env=dist_env), *case)
             gradients = first_gradients(engine)
             for step in range(1, 6):
                 engine.take_step(step, 0.5, 0.5)
             results[case] = {"gradients": gradients, "weights": dict(engine.network.named_parameters())}
-        torch.save(results, f"{out}/{team.rank}.pt")
+        torch.save(results, f"{out}/{dist_env.rank}.pt")

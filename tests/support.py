@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from reid_nas.arch import Architecture
 from reid_nas.cli import main
-from reid_nas.config.loading import load_config, parse_overrides
-from reid_nas.config.schema import DataConfig, InitConfig
 from reid_nas.data.discovery import open_dataset
-from reid_nas.data.store import TrainingSet
-from reid_nas.model.initialise import new_network
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.initialise import new_network
+from reid_nas.spec.architecture import Architecture
+from reid_nas.spec.config import DataConfig, InitConfig
+from reid_nas.spec.loading import load_config, parse_overrides
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests" / "stored"

@@ -4,8 +4,8 @@ import pytest
 from support import cli
 
 from reid_nas.bench import baseline
-from reid_nas.bench.contenders import CONTENDERS, Arena
-from reid_nas.bench.race import figures_of
+from reid_nas.bench.cases import CASES, Arena
+from reid_nas.bench.runner import figures_of
 
 SMALL = {"data.height": 64, "data.width": 32, "search.batch_size": 4, "device": "cpu"}
 
@@ -19,7 +19,7 @@ def test_the_baseline_supernet_has_the_papers_size():
 @pytest.mark.parametrize("work", ["search", "train", "embed", "rerank"])
 def test_every_contender_runs_and_gives_what_the_figures_need(people, work):
     results = {}
-    for number, (name, set_up) in enumerate(CONTENDERS[work].items(), 1):
+    for number, (name, set_up) in enumerate(CASES[work].items(), 1):
         turn = set_up(Arena(str(people), None, SMALL))
         turn.work()
         results[name] = turn.facts | dict.fromkeys(("median", "fastest", "peak_bytes"), 1 / number)

@@ -1,12 +1,12 @@
 import pytest
 from support import cli
 
-from reid_nas.arch import load_architecture
-from reid_nas.compare import trials
-from reid_nas.compare.entrants import at_like_cost
-from reid_nas.compare.verdict import rank_correlation, verdict
-from reid_nas.model.cost import count_macs
-from reid_nas.model.outline import Piece
+from reid_nas.jobs import compare as trials
+from reid_nas.models.cost import count_macs
+from reid_nas.models.shapes import CostTarget
+from reid_nas.nas.candidates import at_like_cost
+from reid_nas.nas.verdict import rank_correlation, verdict
+from reid_nas.spec.architecture import load_architecture
 
 
 def entry(*scores, estimate=None):
@@ -43,7 +43,7 @@ def test_the_verdict_needs_a_lead_beyond_the_noise(searched, better):
 @pytest.mark.parametrize("name", ["osnet", "osnet_ain"])
 def test_hand_designed_rivals_get_the_searched_networks_cost(name):
     searched, size = load_architecture("market_10min", "architectures"), (128, 64)
-    costs = [count_macs(Piece(arch, size)) for arch in (at_like_cost(name, searched, size), searched)]
+    costs = [count_macs(CostTarget(arch, size)) for arch in (at_like_cost(name, searched, size), searched)]
     assert costs[0] == pytest.approx(costs[1], rel=0.15)
 
 

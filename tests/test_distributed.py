@@ -9,7 +9,7 @@ from distributed_worker import CASES, CPU, engine_of, first_gradients
 from support import ROOT, TINY, cli, read_json, torchrun
 
 from reid_nas.training.checkpoints import Checkpoints
-from reid_nas.training.site import Site
+from reid_nas.training.runtime import Runtime
 
 
 def finish(process):
@@ -33,7 +33,7 @@ def test_ranks_end_with_identical_weights(ranks, case):
 
 @pytest.mark.parametrize("case", CASES[:2], ids="-".join)
 def test_gradients_match_one_process_that_accumulates_the_same_halves(ranks, people, case):
-    alone = first_gradients(engine_of(people, Site(CPU), *case, "search.accumulate=2"))
+    alone = first_gradients(engine_of(people, Runtime(CPU), *case, "search.accumulate=2"))
     torch.testing.assert_close(ranks[0][case]["gradients"], alone, atol=1e-5, rtol=1e-3)
 
 

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from support import ROOT, SIZE
 
-from reid_nas.arch import load_architecture
-from reid_nas.config.loading import load_config
-from reid_nas.model import operations
-from reid_nas.model.outline import fitted_to
+from reid_nas.models import operations
+from reid_nas.models.shapes import prune_attention
+from reid_nas.spec.architecture import load_architecture
+from reid_nas.spec.loading import load_config
 
 PAGES = {
     path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,7 +40,7 @@ def test_python_examples_run(code, finished, people, tmp_path, monkeypatch):
 def test_yaml_examples_load(text, tmp_path):
     (tmp_path / "example.yaml").write_text(text)
     if "stages" in text:
-        assert fitted_to(load_architecture(str(tmp_path / "example.yaml"), "spaces"), SIZE).size() > 1
+        assert prune_attention(load_architecture(str(tmp_path / "example.yaml"), "spaces"), SIZE).size() > 1
     else:
         assert load_config(tmp_path / "example.yaml") != load_config("cpu")
 

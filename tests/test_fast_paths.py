@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from support import SIZE, arch_of, images, network_of
 from torch import nn
 
-from reid_nas.config.schema import AugmentConfig
 from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan
 from reid_nas.data.images import normalise
-from reid_nas.layers.norm import InstanceNorm
-from reid_nas.layers.winograd import Conv3x3, winograd_conv2d
-from reid_nas.model.cell import NormChoice
-from reid_nas.model.folding import fold_batch_norm
-from reid_nas.model.switch import Switch
-from reid_nas.training.muon import Muon, orthogonalised
+from reid_nas.kernels.muon import Muon, orthogonalised
+from reid_nas.kernels.norm import InstanceNorm
+from reid_nas.kernels.winograd import Conv3x3, winograd_conv2d
+from reid_nas.models.cell import NormChoice
+from reid_nas.models.folding import fold_batch_norm
+from reid_nas.models.switch import Switch
+from reid_nas.spec.config import AugmentConfig
 
 
 def assert_same_function(fast, plain, inputs, **tolerances):

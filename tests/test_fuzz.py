@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from support import SIZE, arch_of
 
 from reid_nas import InputError
-from reid_nas.arch import load_architecture
-from reid_nas.config.loading import flattened, load_config, parse_overrides, save_config
-from reid_nas.config.schema import Config
 from reid_nas.data.layouts import parse_name
 from reid_nas.data.manifest import read_manifest
-from reid_nas.model.outline import fitted_to
+from reid_nas.models.shapes import prune_attention
+from reid_nas.spec.architecture import load_architecture
+from reid_nas.spec.config import Config
+from reid_nas.spec.loading import flattened, load_config, parse_overrides, save_config
 
 many = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))
 values = st.recursive(
@@ -90,4 +90,4 @@ def test_architectures(tmp_path, data, value):
     node[key] = value
     (tmp_path / "arch.json").write_text(json.dumps(content))
     with suppress(InputError):
-        assert fitted_to(load_architecture(str(tmp_path), "architectures"), SIZE).size() >= 1
+        assert prune_attention(load_architecture(str(tmp_path), "architectures"), SIZE).size() >= 1

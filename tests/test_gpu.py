@@ -2,9 +2,9 @@ import pytest
 import torch
 from support import TINY, arch_of, cli, read_json, tiny_config, training_set
 
-from reid_nas.model.initialise import new_network
-from reid_nas.training.architect import Architect
-from reid_nas.training.site import Site
+from reid_nas.models.initialise import new_network
+from reid_nas.nas.architect import Architect
+from reid_nas.training.runtime import Runtime
 from reid_nas.training.stage_engine import StageEngine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -25,16 +25,21 @@ def test_a_run_on_the_gpu_scores_the_same_on_the_cpu(people, tmp_path, words):
 
 
 def test_a_dense_step_never_waits_for_the_device(people):
-    config, site, data = (
+    config, runtime, data = (
         tiny_config("search.mode=dense"),
-        Site(torch.device("cuda", 0), "fp16"),
+        Runtime(torch.device("cuda", 0), "fp16"),
         training_set(people),
     )
     network = new_network(
         arch_of({"operation": ["residual", "skip"], "inner": ["batch", "instance"]}), 20, config.init, 0
     ).cuda()
     engine = StageEngine(
-        network, data, config, config.search, site, architect=Architect(network, config.search, site, 0, data)
+        network,
+        data,
+        config,
+        config.search,
+        runtime,
+        architect=Architect(network, config.search, runtime, 0, data),
     )
     engine.take_step(0, 0.5, 0.5)
     torch.cuda.set_sync_debug_mode("error")
@@ -47,7 +52,7 @@ def test_a_dense_step_never_waits_for_the_device(people):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_replayed_steps_equal_plain_ones_and_never_wait(people, precision):
-    site, data = Site(torch.device("cuda", 0), precision), training_set(people)
+    runtime, data = Runtime(torch.device("cuda", 0), precision), training_set(people)
     arch = arch_of({"operation": "residual"}, {"operation": "switch", "attention": "self_attention"})
 
     def trained(cuda_graph):
@@ -55,7 +60,7 @@ def test_replayed_steps_equal_plain_ones_and_never_wait(people, precision):
         config = tiny_config(f"cuda_graph={cuda_graph}", "train.lr=0.002", "train.low_resolution=0.5")
         network = new_network(arch, 20, config.init, 0).cuda()
         start = torch.cat([weight.detach().flatten() for weight in network.parameters()])
-        engine = StageEngine(network, data, config, config.train, site)
+        engine = StageEngine(network, data, config, config.train, runtime)
         losses = []
         for step in range(16):
             torch.cuda.set_sync_debug_mode("error" if step > 12 else "default")

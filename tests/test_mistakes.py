@@ -6,8 +6,8 @@ import cv2
 import pytest
 from support import STORED, TINY, cli, read_json
 
-from reid_nas.config.loading import load_config, parse_overrides
-from reid_nas.errors import InputError
+from reid_nas.spec.loading import load_config, parse_overrides
+from reid_nas.system.errors import InputError
 from reid_nas.training.stage_engine import StageEngine
 
 QUICK = (*TINY, "search.steps=1", "train.steps=1")

@@ -7,18 +7,18 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from reid_nas import InputError, register_operation
-from reid_nas.arch import HeadSpec, load_architecture
-from reid_nas.config.loading import load_config
-from reid_nas.config.schema import InitConfig
 from reid_nas.export.graphs import to_onnx
-from reid_nas.model import operations
-from reid_nas.model.choices import gumbel_noise
-from reid_nas.model.cost import count_macs, count_params
-from reid_nas.model.derive import derive, inherit, reestimate_batch_norm
-from reid_nas.model.initialise import new_network
-from reid_nas.model.network import Head, Network
-from reid_nas.model.outline import Piece, fitted_to
+from reid_nas.models import operations
+from reid_nas.models.choices import gumbel_noise
+from reid_nas.models.cost import count_macs, count_params
+from reid_nas.models.derive import derive, inherit, reestimate_batch_norm
+from reid_nas.models.initialise import new_network
+from reid_nas.models.network import Head, Network
+from reid_nas.models.shapes import CostTarget, prune_attention
 from reid_nas.retrieval.embedder import onnx_forward, onnx_session
+from reid_nas.spec.architecture import HeadSpec, load_architecture
+from reid_nas.spec.config import InitConfig
+from reid_nas.spec.loading import load_config
 from reid_nas.system import torchreid_parts as torchreid
 
 EVERYTHING = {
@@ -136,15 +136,15 @@ def test_the_baselines_cost_what_torchreids_models_do(ours, theirs):
     model = torchreid.models.build_model(theirs, 1, pretrained=False).eval()
     with FlopCounterMode(display=False) as counter:
         model(images(1))
-    piece = Piece(load_architecture(ours, "architectures"), SIZE)
-    assert count_macs(piece) == counter.get_total_flops() // 2
+    target = CostTarget(load_architecture(ours, "architectures"), SIZE)
+    assert count_macs(target) == counter.get_total_flops() // 2
     # Theirs also has a classifier, and a bias that the next norm cancels.
-    assert count_params(piece) == sum(weight.numel() for weight in model.parameters()) - 513 - 512
+    assert count_params(target) == sum(weight.numel() for weight in model.parameters()) - 513 - 512
 
 
 def test_a_switch_counts_every_experts_weights_and_the_dearest_ones_work():
-    both = Piece(arch_of({"operation": "switch", "experts": ["pointwise", "residual"]}), SIZE)
-    assert count_macs(both) == count_macs(Piece(arch_of({"operation": "residual"}), SIZE)) + 8 * 2
+    both = CostTarget(arch_of({"operation": "switch", "experts": ["pointwise", "residual"]}), SIZE)
+    assert count_macs(both) == count_macs(CostTarget(arch_of({"operation": "residual"}), SIZE)) + 8 * 2
     assert count_params(both) == sum(weight.numel() for weight in Network(both.spec).parameters())
 
 
@@ -152,13 +152,13 @@ def test_the_presets_spaces():
     assert load_architecture("osnet_ain", "spaces").size() == 4096
     for preset in ("demo", "cpu", "gpu", "cross_domain", "pretrained"):
         config = load_config(preset)
-        space = fitted_to(load_architecture(config.model.space, "spaces"), config.data.size)
+        space = prune_attention(load_architecture(config.model.space, "spaces"), config.data.size)
         assert {"switch", "self_attention", "skip"} <= set(itertools.chain(*space.choices().values()))
 
 
 def test_self_attention_is_offered_only_where_it_is_affordable():
     cell = {"attention": ["none", "self_attention"]}
-    assert list(fitted_to(arch_of(cell, cell), (256, 128)).choices()) == ["stage2.cell1.attention"]
+    assert list(prune_attention(arch_of(cell, cell), (256, 128)).choices()) == ["stage2.cell1.attention"]
 
 
 def test_multi_scale_sums_three_gated_depths_of_one_chain():
@@ -177,7 +177,7 @@ def test_a_registered_operation_is_a_candidate(monkeypatch):
     with pytest.raises(InputError, match="register_operation"):
         Network(arch)
     register_operation("lone", lambda inputs, outputs, norm: nn.Conv2d(inputs, outputs, 1, bias=False))
-    assert count_params(Piece(arch, SIZE)) == 48 * 8 + 16 + 64 + 16
+    assert count_params(CostTarget(arch, SIZE)) == 48 * 8 + 16 + 64 + 16
     with pytest.raises(InputError, match="already"):
         register_operation("residual", nn.Identity)
 

@@ -13,8 +13,8 @@ import torch
 from filelock import FileLock
 from support import TINY, cli, read_json
 
+from reid_nas.runs.metrics_log import MetricsLog
 from reid_nas.training.checkpoints import Checkpoints
-from reid_nas.training.journal import Journal
 from reid_nas.training.stage_engine import StageEngine
 
 
@@ -56,7 +56,8 @@ def test_signals_finish_the_step_save_and_the_run_continues(finished, people, tm
     assert "Resuming the train stage at step 13" in cli(*command).err
     assert same_result(tmp_path, finished)
     assert (
-        Journal(tmp_path, "search").read()["search/lmda"] == Journal(finished, "search").read()["search/lmda"]
+        MetricsLog(tmp_path, "search").read()["search/lmda"]
+        == MetricsLog(finished, "search").read()["search/lmda"]
     )
 
 

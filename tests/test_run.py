@@ -10,13 +10,13 @@ from support import ROOT, TINY, arch_of, cli, read_json
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reid_nas import Embedder
-from reid_nas.arch import load_architecture
-from reid_nas.config.budget import augmentation_for
-from reid_nas.config.loading import load_config, parse_overrides
-from reid_nas.model.cost import count_params
-from reid_nas.model.outline import Piece
-from reid_nas.pipeline.resolve import resolved
-from reid_nas.pipeline.searching import final_space
+from reid_nas.jobs.planning import resolved
+from reid_nas.models.cost import count_params
+from reid_nas.models.shapes import CostTarget
+from reid_nas.nas.supernet import final_space
+from reid_nas.spec.architecture import load_architecture
+from reid_nas.spec.budget import augmentation_for
+from reid_nas.spec.loading import load_config, parse_overrides
 from reid_nas.system import torchreid_parts as torchreid
 
 QUICK = ("search.steps=2", "train.steps=2")
@@ -180,7 +180,7 @@ def test_the_cpu_preset_grows_with_its_budget():
     assert sized("train.minutes=57", "search.max_latency_ms=2")[0].towers == 1
     largest = found[-1][0]
     picks = {name: "multi_scale" for name, options in largest.choices().items() if "multi_scale" in options}
-    assert count_params(Piece(largest.derive(largest.first_path() | picks), (128, 64))) <= 2_500_000
+    assert count_params(CostTarget(largest.derive(largest.first_path() | picks), (128, 64))) <= 2_500_000
 
 
 def test_a_search_keeps_its_towers_whatever_the_training(people, tmp_path):

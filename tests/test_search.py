@@ -10,23 +10,23 @@ from support import SIZE, TINY, arch_of, cli, images, read_json, tiny_config, tr
 from torch import nn
 
 from reid_nas import InputError
-from reid_nas.config.loading import load_config
-from reid_nas.config.schema import InitConfig
-from reid_nas.data.store import TrainingSet
-from reid_nas.model import operations
-from reid_nas.model.cost import count_macs, count_params, training_seconds
-from reid_nas.model.derive import inherit
-from reid_nas.model.initialise import new_network
-from reid_nas.model.limits import CostTable, Limit, best_within, random_path, require_attainable
-from reid_nas.model.outline import Piece
-from reid_nas.pipeline.resolve import resolved
-from reid_nas.pipeline.searching import time_cost_of
-from reid_nas.training.architect import Architect, TimeCost
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.jobs.planning import resolved
+from reid_nas.models import operations
+from reid_nas.models.cost import count_macs, count_params, training_seconds
+from reid_nas.models.derive import inherit
+from reid_nas.models.initialise import new_network
+from reid_nas.models.shapes import CostTarget
+from reid_nas.nas.architect import Architect, TimeCost
+from reid_nas.nas.limits import CostTable, Limit, best_within, random_path, require_attainable
+from reid_nas.nas.supernet import time_cost_of
+from reid_nas.spec.config import InitConfig
+from reid_nas.spec.loading import load_config
 from reid_nas.training.optimisers import build_optimisers
-from reid_nas.training.site import Site
+from reid_nas.training.runtime import Runtime
 from reid_nas.training.stage_engine import StageEngine
 
-CPU = Site(torch.device("cpu"))
+CPU = Runtime(torch.device("cpu"))
 CELL = {"operation": ["residual", "pointwise", "switch", "skip"], "attention": ["none", "self_attention"]}
 SPACE = arch_of(CELL, CELL)
 PATHS = [
@@ -150,7 +150,7 @@ def test_the_cost_table_counts_every_tower():
 @pytest.mark.parametrize("measure", [count_params, count_macs])
 def test_the_cost_table_is_exact_and_so_is_its_expectation(measure):
     table = CostTable(SPACE, SIZE, measure)
-    costs = [measure(Piece(SPACE.derive(path), SIZE)) for path in PATHS]
+    costs = [measure(CostTarget(SPACE.derive(path), SIZE)) for path in PATHS]
     assert [table.predicted(path) for path in PATHS] == costs
     choices = new_network(SPACE, 2, InitConfig(), 0).choices
     choices.logits.data.normal_()

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from support import STORED, cli, read_json
 
 from reid_nas import Embedder
-from reid_nas.arch import load_architecture
+from reid_nas.spec.architecture import load_architecture
 from reid_nas.training.checkpoints import Checkpoints
 
 V1 = STORED / "v1"

@@ -163,7 +163,7 @@ def settings():
             signal.getsignal(signal.SIGTERM), list(logging.root.handlers), os.environ.get("OMP_NUM_THREADS"))
 before = settings()
 from reid_nas import *
-import reid_nas.pipeline.job
+import reid_nas.jobs.run
 assert settings() == before
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

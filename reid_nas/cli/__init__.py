@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from reid_nas.errors import InputError, RunError
-from reid_nas.signals import raising_on_signals
+from reid_nas.system.errors import InputError, RunError
+from reid_nas.system.signals import raising_on_signals
 
 
 class _Messages(logging.Handler):

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from reid_nas.cli import printing
-from reid_nas.errors import InputError, did_you_mean
+import reid_nas
+from reid_nas.system.errors import InputError, did_you_mean
 
 log = logging.getLogger("reid_nas")
 
@@ -113,17 +113,17 @@ def is_meant(words: Sequence[str]) -> bool:
 
 
 def run(words: Sequence[str]) -> None:
-    from reid_nas import api
+    from reid_nas.cli.training import print_search
 
     settings = read_settings(words)
     out = settings["data.save_dir"]
-    printing.search(api.search(out=out, config="osnet_ain", overrides=translate(settings)))
+    print_search(reid_nas.search(out=out, config="osnet_ain", overrides=translate(settings)))
     log.info(f"To train it and score the targets: reid-nas run --config {out}/config.yaml --out {out}")
 
 
 def read_settings(words: Sequence[str]) -> dict[str, Any]:
     """torchreid's defaults, then the file, the flags, and the trailing pairs."""
-    from reid_nas.documents import parse_yaml, read_mapping
+    from reid_nas.spec.parsing import parse_yaml, read_mapping
 
     # Found by hand, since argparse would take the pairs for more dataset names.
     takes_one = ("--config-file", "--root", "--gpu-devices")

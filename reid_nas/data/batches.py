@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from reid_nas.config.schema import AugmentConfig
 from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan, to_device
-from reid_nas.data.store import TrainingSet
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.spec.config import AugmentConfig
 
 
 class IdentitySampler:

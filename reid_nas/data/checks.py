@@ -1,16 +1,18 @@
 """What can be known about a dataset before any training."""
 
 import hashlib
+import os
 import unicodedata
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from reid_nas.data.dataset import Crop, Dataset, identities, labels_of
-from reid_nas.data.images import in_parallel, read_bytes, read_image
-from reid_nas.errors import InputError
-from reid_nas.files import cache_folder
+from reid_nas.data.images import find_images, in_parallel, read_bytes, read_image
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import cache_folder
 from reid_nas.system.progress import log
 
 
@@ -148,3 +150,14 @@ def inspect(dataset: Dataset) -> dict[str, Any]:
         "problems": problems,
         "notes": list(dataset.notes),
     }
+
+
+def readable_images(locations: Sequence[Path], skip_unreadable: bool) -> list[str]:
+    paths = [
+        path for place in locations for path in (find_images(place) if os.path.isdir(place) else [str(place)])
+    ]
+    faults = find_unreadable(paths)
+    accept_unreadable(faults, skip_unreadable)
+    if len(faults) == len(set(paths)):
+        raise InputError(f"There are no images in {', '.join(map(str, locations))}. Check the path.")
+    return [path for path in paths if path not in faults]

@@ -35,6 +35,8 @@ class Dataset:
     """Whether a match from the query's own camera counts."""
     generated: bool = False
     notes: tuple[str, ...] = ()
+    validation: frozenset[str] = frozenset()
+    """The people of `train` whom the source itself sets aside for validation."""
 
     def splits(self) -> dict[str, Sequence[Crop]]:
         return {name: getattr(self, name) for name in SPLITS}

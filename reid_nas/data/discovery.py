@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from reid_nas.config.schema import DataConfig
 from reid_nas.data import layouts
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.images import entries
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.data.split import with_drawn_split
-from reid_nas.errors import InputError
-from reid_nas.files import RUN_RECORD, PathLike
+from reid_nas.spec.config import DataConfig
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import RUN_RECORD, PathLike
 
 _MAX_DEPTH = 4
 _EXPECTED = """Expected, there or a few levels below, one of:

@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock
 
 from reid_nas.data.layouts import GENERATED_MARK
-from reid_nas.files import cache_folder
+from reid_nas.system.files import cache_folder
 
 _HEIGHT, _WIDTH = 128, 64
 _CLOTHES = (

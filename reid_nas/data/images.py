@@ -14,13 +14,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from reid_nas.errors import InputError
+from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
+from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import using_threads
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 500_000_000
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 
 # HEIC cannot be decoded. It is listed so that it is reported rather than passed over.
 _SUFFIXES = (
@@ -30,8 +29,6 @@ _SUFFIXES = (
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
-Size = tuple[int, int]
-"""Height, then width."""
 T = TypeVar("T")
 R = TypeVar("R")
 

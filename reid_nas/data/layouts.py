@@ -9,8 +9,8 @@ from pathlib import Path
 
 from reid_nas.data.dataset import Crop, Dataset, identities, in_order
 from reid_nas.data.images import entries, find_images, is_image_name
-from reid_nas.errors import InputError
-from reid_nas.files import read_text
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import read_text
 
 JUNK, DISTRACTOR = "-1", "0"
 _SPLIT_NAME = re.compile(

@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 
 from reid_nas.data.dataset import SPLITS, Crop, Dataset, in_order
-from reid_nas.errors import InputError
-from reid_nas.files import read_text, write_text
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import read_text, write_text
 
 MAX_ROWS = 5_000_000
 MAX_BYTES = 1_000_000_000

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reid_nas.model.folding import fold_batch_norm
-from reid_nas.model.outline import with_fixed_shapes
+from reid_nas.models.folding import fold_batch_norm
+from reid_nas.models.shapes import with_fixed_shapes
 
 _OPSET = 18
 

@@ -11,15 +11,15 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from reid_nas.arch import CellSpec
 from reid_nas.export.graphs import to_onnx
-from reid_nas.files import cache_folder, write_text
-from reid_nas.model.cost import count_macs
-from reid_nas.model.outline import Piece
+from reid_nas.models.cost import count_macs
+from reid_nas.models.shapes import CostTarget
 from reid_nas.retrieval.embedder import onnx_session
+from reid_nas.spec.architecture import CellSpec
+from reid_nas.system.files import cache_folder, write_text
 from reid_nas.system.hardware import processor_name
 
-_YARDSTICK = Piece(CellSpec(), (16, 8), 64, 64)
+_REFERENCE_BLOCK = CostTarget(CellSpec(), (16, 8), 64, 64)
 _TURNS = 21
 
 
@@ -43,30 +43,30 @@ def onnx_latency(model: bytes, example: Tensor) -> float:
 
 
 @lru_cache(maxsize=2)
-def _call_of(piece: Piece) -> Callable[[], object]:
-    example = torch.rand(piece.example().shape, generator=torch.Generator())
-    return _call(to_onnx(piece.build(), example, {}), example)
+def _call_of(target: CostTarget) -> Callable[[], object]:
+    example = torch.rand(target.example().shape, generator=torch.Generator())
+    return _call(to_onnx(target.build(), example, {}), example)
 
 
-def _measure(piece: Piece) -> float:
-    """As a multiple of a yardstick that is timed in turn with it.
+def _measure(target: CostTarget) -> float:
+    """As a multiple of a reference block that is timed in turn with it.
 
     A shared or throttled processor changes its speed from one second to the next, and a table of
     plain timings would not add up.
     """
-    if piece == _YARDSTICK:
-        return milliseconds(_call_of(piece))
-    unit, yardstick, call = latency_ms(_YARDSTICK), _call_of(_YARDSTICK), _call_of(piece)
-    return unit * median(milliseconds(call, 0) / milliseconds(yardstick, 0) for _ in range(_TURNS))
+    if target == _REFERENCE_BLOCK:
+        return milliseconds(_call_of(target))
+    unit, reference_block, call = latency_ms(_REFERENCE_BLOCK), _call_of(_REFERENCE_BLOCK), _call_of(target)
+    return unit * median(milliseconds(call, 0) / milliseconds(reference_block, 0) for _ in range(_TURNS))
 
 
-def latency_ms(piece: Piece) -> float:
+def latency_ms(target: CostTarget) -> float:
     """Cached by processor and runtime, so that a limit means the same in every run."""
     # The multiply-adds tell apart two operations that were registered under one name.
-    key = repr((piece, count_macs(piece), processor_name(), version("onnxruntime")))
+    key = repr((target, count_macs(target), processor_name(), version("onnxruntime")))
     entry = cache_folder("latency-1") / hashlib.sha256(key.encode()).hexdigest()[:32]
     with suppress(OSError, ValueError):
         return float(entry.read_text())
-    measured = _measure(piece)
+    measured = _measure(target)
     write_text(entry, repr(measured))
     return measured

@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_nas.data.images import Size
-from reid_nas.errors import RunError
 from reid_nas.export.graphs import quietly, to_onnx, to_pt2
 from reid_nas.export.int8 import quantised
 from reid_nas.export.latency import milliseconds, onnx_latency
-from reid_nas.files import write_bytes
-from reid_nas.model.file import metadata_of
-from reid_nas.model.network import Network
+from reid_nas.models.file import metadata_of
+from reid_nas.models.network import Network
 from reid_nas.retrieval.embedder import onnx_forward, onnx_session
+from reid_nas.spec.preprocessing import Size
+from reid_nas.system.errors import RunError
+from reid_nas.system.files import write_bytes
 from reid_nas.system.hardware import using_threads
 
 Forward = Callable[[Tensor], Any]

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from reid_nas.errors import InputError, did_you_mean
+from reid_nas.system.errors import InputError, did_you_mean
 
 Initialiser = Callable[[Tensor], Tensor]
 

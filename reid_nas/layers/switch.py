@@ -16,7 +16,7 @@ class Routing(NamedTuple):
     """1 when the load is even, and the number of experts when one takes everything."""
 
 
-def room(factor: float, items: int, experts: int) -> int:
+def expert_capacity(factor: float, items: int, experts: int) -> int:
     """How many items an expert takes. Rounded first: in binary, 1.1 * 100 / 2 lies just above 55."""
     return math.ceil(round(factor * items / experts, 9))
 
@@ -69,6 +69,6 @@ class SwitchGate(nn.Module):
 
         factor = self.capacity[0 if self.training else 1]
         if factor is not None:
-            full = places_in_queue(index, self.experts) >= room(factor, x.shape[0], self.experts)
+            full = places_in_queue(index, self.experts) >= expert_capacity(factor, x.shape[0], self.experts)
             index = index.masked_fill(full, -1)
         return Routing(index, weight, balance_loss)

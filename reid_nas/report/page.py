@@ -7,13 +7,13 @@ from typing import Any
 
 import jinja2
 
-from reid_nas.arch import ARCH_FILE, is_moot, load_architecture
-from reid_nas.config.loading import CONFIG_FILE, load_config, save_config
-from reid_nas.files import read_text, write_text
-from reid_nas.model.file import load_model
+from reid_nas.models.file import load_model
 from reid_nas.report import charts, pictures
-from reid_nas.results import COMPARISON, METRICS, QUERIES, SEARCH, Result, read_record, read_result
-from reid_nas.training.journal import Curves, Journal
+from reid_nas.runs.metrics_log import Curves, MetricsLog
+from reid_nas.runs.results import COMPARISON, METRICS, QUERIES, SEARCH, Result, read_record, read_result
+from reid_nas.spec.architecture import ARCH_FILE, is_moot, load_architecture
+from reid_nas.spec.loading import CONFIG_FILE, load_config, save_config
+from reid_nas.system.files import read_text, write_text
 
 REPORT_FILE = "report.html"
 _GROUPS = {
@@ -33,7 +33,7 @@ def write_page(run: Path, images: bool | None = None) -> Path:
     search, metrics, queries, comparison = (
         read_result(run / n) for n in (SEARCH, METRICS, QUERIES, COMPARISON)
     )
-    curves = {stage: Journal(run, stage).read() for stage in ("search", "train")}
+    curves = {stage: MetricsLog(run, stage).read() for stage in ("search", "train")}
     page = _template().render(
         name=run.resolve().name,
         record=record,

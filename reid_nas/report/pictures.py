@@ -7,9 +7,10 @@ import cv2
 import numpy as np
 import torch
 
-from reid_nas.data.images import Size, normalise, read_image, resize
-from reid_nas.errors import InputError
-from reid_nas.model.network import Network
+from reid_nas.data.images import normalise, read_image, resize
+from reid_nas.models.network import Network
+from reid_nas.spec.preprocessing import Size
+from reid_nas.system.errors import InputError
 
 _SHOWN = (128, 64)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reid_nas.errors import InputError
+from reid_nas.system.errors import InputError
 
 Metric = Literal["cosine", "euclidean"]
 Rows = Iterator[np.ndarray]

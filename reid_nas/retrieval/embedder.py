@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reid_nas.data.images import Size, in_parallel, normalise, read_image, resize
-from reid_nas.errors import InputError, first_line
-from reid_nas.files import PathLike
-from reid_nas.model.file import load_model, locate_model, parse_metadata
-from reid_nas.model.folding import fold_batch_norm
-from reid_nas.model.foreign import load_torchreid_model
+from reid_nas.data.images import in_parallel, normalise, read_image, resize
+from reid_nas.models.file import load_model, locate_model, parse_metadata
+from reid_nas.models.folding import fold_batch_norm
+from reid_nas.models.weights_io import load_torchreid_model
+from reid_nas.spec.preprocessing import Size
+from reid_nas.system.errors import InputError, first_line
+from reid_nas.system.files import PathLike
 from reid_nas.system.hardware import choose_device
 from reid_nas.system.progress import Progress, log
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from reid_nas.errors import InputError
-from reid_nas.files import replacing
 from reid_nas.retrieval.features import EMBEDDINGS_VERSION, as_text, read_arrays
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import replacing
 
 _SAME_MODEL = 0.9
 """The least cosine between two probes. Unlike a file's hash, this lets a model's exports pass."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reid_nas.data.dataset import Labels
-from reid_nas.errors import InputError
+from reid_nas.system.errors import InputError
 
 RANKS = (1, 5, 10, 20)
 Scores = dict[str, float]

@@ -7,9 +7,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from reid_nas.errors import InputError
 from reid_nas.layers import segment_softmax
 from reid_nas.retrieval.distances import CPU, Metric, Rows, block_rows, blocks, prepare
+from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import memory_bytes
 
 _BYTES_PER_IMAGE = 20_000

@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 
 from reid_nas.data.images import read_image, resize
-from reid_nas.errors import InputError
-from reid_nas.files import require_writable_file, write_bytes
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import require_writable_file, write_bytes
 
 _TILE = (192, 96)
 _PER_ROW = 11

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from reid_nas.errors import InputError
+from reid_nas.system.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CGROUP = Path("/sys/fs/cgroup")

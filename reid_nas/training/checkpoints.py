@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from reid_nas.documents import require_version
-from reid_nas.errors import InputError
-from reid_nas.files import replacing
-from reid_nas.model.foreign import read_torch_file
+from reid_nas.models.weights_io import read_torch_file
+from reid_nas.spec.parsing import require_version
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import replacing
 from reid_nas.system.progress import log
 
 CHECKPOINT_VERSION = 1

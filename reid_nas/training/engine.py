@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reid_nas.errors import InputError, RunError
-from reid_nas.model.network import Output
+from reid_nas.models.network import Output
+from reid_nas.system.errors import InputError, RunError
 from reid_nas.system.torchreid_parts import engine, utils
-from reid_nas.training.guard import Guard
+from reid_nas.training.guard import NonFiniteGuard
 from reid_nas.training.losses import triplet_loss
 from reid_nas.training.temperature import Temperature
 
@@ -62,7 +62,7 @@ class ImageSoftmaxNASEngine(engine.Engine):
         self.fixed_lmda = fixed_lmda
         self._average_draws, self._triplet = average_draws, triplet
         self._smoothing = 0.1 if label_smooth else 0.0
-        self._guard = Guard(model)
+        self._guard = NonFiniteGuard(model)
 
     @property
     def lmda(self) -> float:

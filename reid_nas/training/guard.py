@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reid_nas.system.team import ALONE, Team
+from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 
 MAX_SKIPPED_STEPS = 12
 """In a row. Loss scaling may need a few to find its level."""
@@ -16,9 +16,9 @@ def skips_on_the_device(optimiser: Any) -> bool:
     return getattr(optimiser, "_step_supports_amp_scaling", False)
 
 
-class Guard:
-    def __init__(self, model: nn.Module, team: Team = ALONE):
-        self._model, self._team = model, team
+class NonFiniteGuard:
+    def __init__(self, model: nn.Module, dist_env: DistEnv = SINGLE_PROCESS):
+        self._model, self._dist_env = model, dist_env
         self._statistics: list[Tensor] = []
         self._before = torch.zeros(0)
         self.skipped_in_a_row = torch.zeros(())
@@ -38,7 +38,7 @@ class Guard:
         after = torch.cat(self._statistics) if self._statistics else losses[:0]
         # A gradient whose norm overflows would also overflow Adam's second moment.
         checked = torch.cat([losses, after, nn.utils.get_total_norm(gradients).to(losses).view(1)])
-        failed = self._team.mean((~checked.isfinite().all()).float()).ceil()
+        failed = self._dist_env.mean((~checked.isfinite().all()).float()).ceil()
         self.skipped_in_a_row = self.skipped_in_a_row.to(failed.device).add_(1).mul_(failed)
         if self._statistics:
             kept = torch.where(failed > 0, self._before, after)

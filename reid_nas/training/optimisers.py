@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from reid_nas.config.schema import InitConfig, StageConfig
-from reid_nas.model.initialise import Scaling, mup_scalings, readouts
-from reid_nas.model.network import Network
-from reid_nas.training.muon import Muon
+from reid_nas.kernels.muon import Muon
+from reid_nas.models.initialise import Scaling, mup_scalings, readouts
+from reid_nas.models.network import Network
+from reid_nas.spec.config import InitConfig, StageConfig
 
 
 class Optimisers:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from reid_nas.arch import SWITCH
-from reid_nas.model.network import Network, Routes
+from reid_nas.models.network import Network, Routes
+from reid_nas.spec.architecture import SWITCH
 
 _MAX_CAMERAS = 32
 

@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from reid_nas.config.schema import Config, SearchConfig, StageConfig
-from reid_nas.data.store import TrainingSet
-from reid_nas.model.network import Network, Output
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.network import Network, Output
+from reid_nas.nas.architect import Architect
 from reid_nas.retrieval.embedder import Embedder
-from reid_nas.training.architect import Architect
+from reid_nas.spec.config import Config, SearchConfig, StageConfig
+from reid_nas.training.cuda_graph import CudaGraphStep
 from reid_nas.training.engine import ImageSoftmaxNASEngine, Summary
-from reid_nas.training.guard import Guard, skips_on_the_device
+from reid_nas.training.guard import NonFiniteGuard, skips_on_the_device
 from reid_nas.training.losses import distillation_loss, retrieval_loss
 from reid_nas.training.optimisers import build_optimisers, lr_factor
-from reid_nas.training.replay import Replay
 from reid_nas.training.routes import RouteCounts
-from reid_nas.training.site import Site
+from reid_nas.training.runtime import Runtime
 from reid_nas.training.temperature import Temperature
 
 _AT_HALF_SIZE = 0.4
@@ -53,15 +53,15 @@ class StageEngine(ImageSoftmaxNASEngine):
         data: TrainingSet,
         config: Config,
         stage: StageConfig,
-        site: Site,
+        runtime: Runtime,
         *,
         architect: Architect | None = None,
         teacher: Embedder | None = None,
     ):
         self.name = "search" if isinstance(stage, SearchConfig) else "train"
-        self.network, self.stage, self.site = network, stage, site
+        self.network, self.stage, self.runtime = network, stage, runtime
         self._seed = (config.seed, int(self.name == "train"))
-        self.batches = site.batches(data, config.augment, stage, self._seed)
+        self.batches = runtime.batches(data, config.augment, stage, self._seed)
         manager = SimpleNamespace(
             train_loader=self.batches, test_loader={}, sources=[], num_train_pids=data.num_identities
         )
@@ -69,24 +69,26 @@ class StageEngine(ImageSoftmaxNASEngine):
         options = _search_options(stage) | {"label_smooth": config.loss.label_smooth}
         super().__init__(manager, network, optimisers, triplet=config.loss.triplet, **options)
         self._weights, self._architect, self._teacher = config.loss, architect, teacher
-        self._guard = Guard(network, site.team)
-        self._scaler = torch.GradScaler(site.device.type, 2.0**10, enabled=site.precision == "fp16")
+        self._guard = NonFiniteGuard(network, runtime.dist_env)
+        self._scaler = torch.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.precision == "fp16")
         self.routes = RouteCounts(network, data.camera_names)
         self.lr, self._annealed = 0.0, 0.0
 
         network.recompute = stage.recompute
-        self._parallel = self._distributed(network) if site.team.size > 1 else None
+        self._parallel = self._distributed(network) if runtime.dist_env.size > 1 else None
         self._forward: Any = self._parallel or network
         if config.compile and architect is None:
             self._forward = torch.compile(self._forward)
         recordable = config.cuda_graph and self._is_recordable()
-        self._replay = Replay(self.forward_backward, optimisers, site.device) if recordable else None
+        self._cuda_graph = (
+            CudaGraphStep(self.forward_backward, optimisers, runtime.device) if recordable else None
+        )
 
     def _is_recordable(self) -> bool:
         """Whether every step launches the same kernels, with no work for the host between them."""
         host_takes_part = self._architect or self._teacher or self._parallel or self.stage.recompute
         fused = all(map(skips_on_the_device, self.optimizer.members))
-        return self.site.device.type == "cuda" and fused and not host_takes_part
+        return self.runtime.device.type == "cuda" and fused and not host_takes_part
 
     def _distributed(self, network: Network) -> DistributedDataParallel:
         return DistributedDataParallel(
@@ -105,18 +107,20 @@ class StageEngine(ImageSoftmaxNASEngine):
         self.optimizer.scale_lr(factor)
         self.lr = factor * self.stage.lr
         scale = _resolution(progress, self.stage.low_resolution)
-        shared, *own = np.random.SeedSequence([*self._seed, 2, step]).generate_state(1 + self.site.team.size)
-        seed_torch = (
-            torch.default_generator.manual_seed if self.site.device.type == "cpu" else torch.manual_seed
+        shared, *own = np.random.SeedSequence([*self._seed, 2, step]).generate_state(
+            1 + self.runtime.dist_env.size
         )
-        seed_torch(int(own[self.site.team.rank]))
+        seed_torch = (
+            torch.default_generator.manual_seed if self.runtime.device.type == "cpu" else torch.manual_seed
+        )
+        seed_torch(int(own[self.runtime.dist_env.rank]))
         if self._architect:
             self._architect.begin_step(step, progress, int(shared), scale)
         batch = self.batches.at(step, scale)
-        return self._replay(batch, factor) if self._replay else self.forward_backward(batch)
+        return self._cuda_graph(batch, factor) if self._cuda_graph else self.forward_backward(batch)
 
     @property
-    def guard(self) -> Guard:
+    def guard(self) -> NonFiniteGuard:
         return self._guard
 
     def state_dict(self) -> dict[str, Any]:
@@ -139,12 +143,12 @@ class StageEngine(ImageSoftmaxNASEngine):
         noise = self._architect.draw() if self._architect else None
         count = len(data["pid"])
         pieces = min(self.stage.accumulate, count // 2)  # BatchNorm needs two images
-        totals = torch.zeros(2, device=self.site.device)
+        totals = torch.zeros(2, device=self.runtime.device)
         parts = zip(*(data[key].tensor_split(pieces) for key in ("img", "pid", "camid")), strict=True)
         for piece, (images, pids, camids) in enumerate(parts):
             more_to_come = (draw, piece) != (draws - 1, pieces - 1)
             with self._parallel.no_sync() if self._parallel and more_to_come else nullcontext():
-                with self.site.autocast():
+                with self.runtime.autocast():
                     output = self._forward(images, lmda=lmda, noise=noise)
                 loss, accuracy = self._identity_loss(output, pids)
                 loss = loss + self._auxiliary_loss(output, images, pids, camids)

@@ -1,0 +1,23 @@
+"""Looking at a dataset."""
+
+from reid_nas.api.settings import model_settings
+from reid_nas.runs.results import Result
+from reid_nas.spec.loading import Overrides
+from reid_nas.system.files import PathLike
+
+
+def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> Result:
+    """What a dataset holds, and what is wrong with it.
+
+    Args:
+        location: A dataset folder, or a CSV manifest.
+        overrides: Config values by dotted key, such as `{"data.same_camera": True}`.
+
+    Returns:
+        The counts of each split, with `problems` and `notes`.
+    """
+    with model_settings("data", overrides) as settings:
+        from reid_nas.data.checks import inspect
+        from reid_nas.data.discovery import open_dataset
+
+        return inspect(open_dataset(location, settings.data))

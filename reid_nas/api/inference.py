@@ -1,0 +1,104 @@
+"""Using a trained model."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from reid_nas.api.settings import listed, model_settings, open_embedder
+from reid_nas.runs.results import Result
+from reid_nas.spec.loading import Overrides, override
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import PathLike
+
+
+def evaluate(
+    model: PathLike | None = None,
+    data: PathLike | None = None,
+    *,
+    features: PathLike | None = None,
+    metric: str = "cosine",
+    rerank: str | None = None,
+    torchreid: str | None = None,
+    overrides: Overrides | None = None,
+) -> Result:
+    """Score `model` on `data`, or the `features` of an .npz file. Re-ranked scores are under `reranked`."""
+    if not ((model and data and not features) or (features and not (model or data or torchreid))):
+        raise InputError("Give either MODEL and --data DIR, or --features F.npz.")
+    overrides = {"evaluation.metric": metric, "evaluation.rerank": rerank} | dict(overrides or {})
+    with model_settings("evaluate", overrides) as settings:
+        from reid_nas.jobs import inference
+
+        if model and data:
+            embedder = open_embedder(model, torchreid, settings, overrides)
+            run = Path(model) if os.path.isdir(model) else Path(model).parent
+            settings = override(settings, inference.split_of(run) | overrides)
+            return inference.evaluate_model(embedder, Path(data), settings, run)
+        return inference.evaluate_features(Path(features or ""), settings)
+
+
+def embed(
+    model: PathLike,
+    images: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    batch_size: int | None = None,
+    torchreid: str | None = None,
+    overrides: Overrides | None = None,
+) -> Result:
+    """Store the features of images as a gallery for `query`. `Embedder` gives them as an array instead.
+
+    Args:
+        model: A run folder, a .safetensors or an .onnx.
+        images: Image files, and folders that are searched for them.
+        out: The .npz to write, with `paths` and `features`.
+        batch_size: Images in one pass; by default what suits the device.
+        torchreid: The architecture's name, if `model` is a torchreid checkpoint.
+        overrides: Config values by dotted key, such as `{"device": "cpu"}`.
+
+    Returns:
+        The file's `path`, and the count of `images`.
+    """
+    with model_settings("embed", overrides) as settings:
+        from reid_nas.jobs import inference
+
+        embedder = open_embedder(model, torchreid, settings, overrides or {})
+        places = [Path(place) for place in listed(images)]
+        count = inference.embed(embedder, places, Path(out), batch_size, settings.data.skip_unreadable)
+    return {"path": os.fspath(out), "images": count}
+
+
+def query(
+    model: PathLike,
+    image: PathLike,
+    gallery: PathLike,
+    *,
+    top: int = 10,
+    sheet: PathLike | None = None,
+    metric: str = "cosine",
+    torchreid: str | None = None,
+    overrides: Overrides | None = None,
+) -> Result:
+    """Find a person in a gallery.
+
+    Args:
+        model: A run folder, a .safetensors or an .onnx.
+        image: A crop of the person.
+        gallery: A folder of crops, or an .npz from `embed`.
+        top: How many matches to return.
+        sheet: A .png or .jpg in which to draw them.
+        metric: `cosine` or `euclidean`.
+        torchreid: The architecture's name, if `model` is a torchreid checkpoint.
+        overrides: Config values by dotted key, such as `{"device": "cpu"}`.
+
+    Returns:
+        `matches`, nearest first, each with its `rank`, `path` and `distance`.
+    """
+    if top < 1:
+        raise InputError(f"top must be at least 1, not {top}.")
+    overrides = {"evaluation.metric": metric} | dict(overrides or {})
+    with model_settings("query", overrides) as settings:
+        from reid_nas.jobs import inference
+
+        embedder = open_embedder(model, torchreid, settings, overrides)
+        drawn = Path(sheet) if sheet else None
+        return inference.query(embedder, Path(image), Path(gallery), top, drawn, settings)

@@ -1,0 +1,62 @@
+"""From the arguments of a public function to its config."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from reid_nas.spec.config import Config
+from reid_nas.spec.loading import Overrides, load_config
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import PathLike
+
+if TYPE_CHECKING:
+    from reid_nas.retrieval.embedder import Embedder
+
+_MODEL_KEYS = (
+    *("threads", "device", "data.height", "data.width", "data.test_share", "data.split_seed"),
+    *(
+        "data.same_camera",
+        "data.skip_unreadable",
+        "data.distractors",
+        "evaluation.metric",
+        "evaluation.rerank",
+    ),
+)
+
+
+@contextmanager
+def model_settings(command: str, overrides: Overrides | None) -> Iterator[Config]:
+    """The config of a job that trains nothing, with its thread count in force."""
+    settings = load_config("cpu", overrides)
+    if idle := [key for key in overrides or {} if key not in _MODEL_KEYS]:
+        raise InputError(
+            f"{idle[0]} has no effect on `{command}`. The keys that do: {', '.join(_MODEL_KEYS)}."
+        )
+    from reid_nas.system.hardware import using_threads
+
+    with using_threads(settings.threads):
+        yield settings
+
+
+def open_embedder(
+    model: PathLike, torchreid: str | None, settings: Config, overrides: Overrides
+) -> "Embedder":
+    from reid_nas.retrieval.embedder import TORCHREID_SIZE, Embedder
+
+    keys = ("data.height", "data.width")
+    height, width = (
+        side if key in overrides else usual
+        for key, side, usual in zip(keys, settings.data.size, TORCHREID_SIZE, strict=True)
+    )
+    size = (height, width) if overrides.keys() & keys else None
+    return Embedder.load(model, device=settings.device, torchreid=torchreid, size=size)
+
+
+Locations = PathLike | Sequence[PathLike]
+
+
+def listed(locations: Locations) -> list[str]:
+    return [
+        os.fspath(one) for one in ([locations] if isinstance(locations, str | os.PathLike) else locations)
+    ]

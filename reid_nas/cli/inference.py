@@ -1,0 +1,92 @@
+"""Commands that use a trained model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import reid_nas
+from reid_nas.cli.options import (
+    Json,
+    Metric,
+    Model,
+    Torchreid,
+    Words,
+    overrides_of,
+    paths_and_overrides,
+)
+from reid_nas.cli.printing import Result, print_scores, say, show
+
+
+def evaluate(
+    words: Annotated[list[str] | None, Argument(metavar="[MODEL] [KEY=VALUE]...")] = None,
+    data: Annotated[Path | None, Option(help="The dataset to score on.")] = None,
+    features: Annotated[
+        Path | None, Option(help="Score the features in this .npz instead of a model.")
+    ] = None,
+    metric: Metric = "cosine",
+    rerank: Annotated[
+        str | None, Option(help="graph or k-reciprocal; shown beside the plain scores.")
+    ] = None,
+    torchreid: Torchreid = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model, or saved features: CMC, mAP and mINP."""
+    models, overrides = paths_and_overrides(words or [])
+    if len(models) > 1:
+        raise typer.BadParameter(f"give one MODEL; '{models[1]}' is neither that nor key=value.")
+    model = models[0] if models else None
+    result = reid_nas.evaluate(
+        model, data, features=features, metric=metric, rerank=rerank, torchreid=torchreid, overrides=overrides
+    )
+    show(result, as_json, print_evaluation)
+
+
+def embed(
+    model: Model,
+    words: Annotated[list[str], Argument(metavar="IMAGES_OR_FOLDERS... [KEY=VALUE]...")],
+    out: Annotated[Path, Option(help="The .npz to write, with `paths` and `features`.")],
+    batch_size: Annotated[int | None, Option(min=1, help="Default: what suits the device.")] = None,
+    torchreid: Torchreid = None,
+) -> None:
+    """Turn images into features."""
+    images, overrides = paths_and_overrides(words)
+    result = reid_nas.embed(
+        model, images, out, batch_size=batch_size, torchreid=torchreid, overrides=overrides
+    )
+    say(f"Wrote the features of {result['images']:,} images to {out}")
+
+
+def query(
+    model: Model,
+    image: Annotated[Path, Argument(help="A crop of the person to find.")],
+    gallery: Annotated[Path, Option(help="A folder of crops, or an .npz from `embed`.")],
+    words: Words = None,
+    top: Annotated[int, Option(min=1, help="How many matches to show.")] = 10,
+    sheet: Annotated[Path | None, Option(help="Draw the matches in this .png.")] = None,
+    metric: Metric = "cosine",
+    torchreid: Torchreid = None,
+    as_json: Json = False,
+) -> None:
+    """Find a person in a gallery."""
+    result = reid_nas.query(
+        model,
+        image,
+        gallery,
+        top=top,
+        sheet=sheet,
+        metric=metric,
+        torchreid=torchreid,
+        overrides=overrides_of(words),
+    )
+    show(result, as_json, print_matches)
+
+
+def print_evaluation(result: Result) -> None:
+    print_scores({result["dataset"]: result})
+
+
+def print_matches(result: Result) -> None:
+    for match in result["matches"]:
+        say(f"{match['rank']:>3}  {match['distance']:.4f}  {match['path']}")

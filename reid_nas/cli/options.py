@@ -1,0 +1,39 @@
+"""Arguments that several commands share."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Words = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config overrides.")]
+Preset = Annotated[
+    str | None,
+    Option("--config", help="A YAML file, or a preset: demo, cpu, gpu, cross_domain, pretrained, osnet_ain."),
+]
+Sources = Annotated[
+    list[Path] | None, Option("--data", help="A dataset folder or CSV manifest; several are joined.")
+]
+Targets = Annotated[list[Path] | None, Option("--target", help="A dataset that is only evaluated.")]
+Out = Annotated[Path | None, Option("--out", help="The run folder. Default: runs/<dataset>.")]
+Model = Annotated[Path, Argument(help="A run folder, a .safetensors or an .onnx.")]
+Run = Annotated[Path, Argument(help="A run folder.")]
+Torchreid = Annotated[
+    str | None, Option(metavar="NAME", help="MODEL is a torchreid checkpoint of this kind.")
+]
+Metric = Annotated[str, Option(help="cosine or euclidean.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def overrides_of(words: list[str] | None) -> dict[str, Any]:
+    from reid_nas.spec.loading import parse_overrides
+
+    return parse_overrides(words or ())
+
+
+def paths_and_overrides(words: list[str]) -> tuple[list[Path], dict[str, Any]]:
+    """For commands that take both in one list. A file's name may hold `=` too."""
+    paths = [
+        word for word in words if "=" not in word or os.path.exists(word) or os.sep in word.partition("=")[0]
+    ]
+    return [Path(word) for word in paths], overrides_of([word for word in words if word not in paths])

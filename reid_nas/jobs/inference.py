@@ -1,0 +1,110 @@
+"""Jobs for a trained model: score it, embed with it, find someone."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from reid_nas.data.checks import (
+    concerns,
+    readable_images,
+    require_scorable,
+    without_unreadable,
+)
+from reid_nas.data.dataset import Crop, Dataset
+from reid_nas.data.discovery import open_dataset
+from reid_nas.data.manifest import is_manifest, read_manifest
+from reid_nas.retrieval.distances import nearest
+from reid_nas.retrieval.embedder import Embedder
+from reid_nas.retrieval.features import read_features
+from reid_nas.retrieval.gallery import probe_image, read_embeddings, write_embeddings
+from reid_nas.retrieval.rerank import require_feasible
+from reid_nas.retrieval.scoring import features_of, scores_of
+from reid_nas.retrieval.sheet import draw_sheet, require_sheet_path
+from reid_nas.runs.folder import drawn_splits, stored_config
+from reid_nas.runs.results import Result
+from reid_nas.spec.config import Config
+from reid_nas.system.distributed import joined_processes
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import require_writable_file
+from reid_nas.system.hardware import choose_device
+from reid_nas.system.progress import log
+
+
+def split_of(run: Path) -> dict[str, Any]:
+    """The keys with which a run drew its split. Under others, it would be tested on people that it knows."""
+    stored = stored_config(run)
+    return {f"data.{key}": getattr(stored.data, key) for key in ("test_share", "split_seed") if stored}
+
+
+def _leaks(dataset: Dataset, run: Path) -> list[str]:
+    def named(crops: Sequence[Crop]) -> set[tuple[str, str]]:
+        return {(crop.pid, os.path.basename(crop.path)) for crop in crops}
+
+    found = []
+    for split in filter(is_manifest, drawn_splits(run)):
+        if known := {pid for pid, _ in named(read_manifest(split).train) & named(dataset.query)}:
+            found.append(
+                f"The model was trained on {len(known)} of the tested people, which inflates the scores. "
+                f"Give --data {split}."
+            )
+    return found
+
+
+def evaluate_model(embedder: Embedder, location: Path, config: Config, run: Path) -> Result:
+    """`run` is the folder that the model lies in."""
+    device, rerank = choose_device(config.device), config.evaluation.rerank
+    dataset = open_dataset(location, config.data)
+    for concern in (*dataset.notes, *concerns(dataset), *_leaks(dataset, run)):
+        log.warning(f"{dataset.name}: {concern}")
+    require_scorable(dataset)
+    if rerank:
+        require_feasible(rerank, len(dataset.query) + len(dataset.gallery))
+    dataset = without_unreadable(replace(dataset, train=[]), config.data.skip_unreadable)
+    with joined_processes(device) as dist_env:
+        features = features_of(embedder, dataset, dist_env)
+        scores = dist_env.on_rank0(lambda: scores_of(features, config.evaluation.metric, rerank, device)[0])
+    return scores | {"dataset": dataset.name, "generated": dataset.generated}
+
+
+def evaluate_features(path: Path, config: Config) -> Result:
+    features, rerank = read_features(path, config.data.same_camera), config.evaluation.rerank
+    if rerank:
+        require_feasible(rerank, len(features.query) + len(features.gallery))
+    scores, _ = scores_of(features, config.evaluation.metric, rerank, choose_device(config.device))
+    return scores | {"dataset": path.stem}
+
+
+def embed(
+    embedder: Embedder, locations: Sequence[Path], out: Path, batch_size: int | None, skip: bool
+) -> int:
+    if out.suffix.lower() != ".npz":
+        raise InputError(f"--out {out}: the name must end in .npz.")
+    require_writable_file(out)
+    paths = readable_images(locations, skip)
+    write_embeddings(out, paths, embedder(paths, batch_size=batch_size), embedder(probe_image())[0])
+    return len(paths)
+
+
+def query(
+    embedder: Embedder, image: Path, gallery: Path, top: int, sheet: Path | None, config: Config
+) -> Result:
+    metric, skip = config.evaluation.metric, config.data.skip_unreadable
+    if sheet:
+        require_sheet_path(sheet)
+    wanted = embedder([image])
+    if gallery.suffix.lower() == ".npz":
+        paths, features, root = read_embeddings(gallery, embedder(probe_image())[0])
+    else:
+        paths, root = readable_images([gallery], skip), Path()
+        features = embedder(paths)
+    matches = [(paths[row], distance) for row, distance in nearest(wanted[0], features, metric, top)]
+    if sheet:
+        if os.path.realpath(sheet) in map(os.path.realpath, (image, *(root / path for path in paths))):
+            raise InputError(f"--sheet {sheet} is one of the images, and would be lost. Choose another name.")
+        draw_sheet(str(image), [(str(root / path), distance) for path, distance in matches], sheet)
+    listed = [
+        {"rank": rank, "path": path, "distance": distance} for rank, (path, distance) in enumerate(matches, 1)
+    ]
+    return {"query": str(image), "metric": metric, "matches": listed}

@@ -1,0 +1,121 @@
+"""Winograd's F(4x4, 3x3) convolution (Lavin and Gray, 2016): a quarter of the multiplications.
+
+oneDNN's direct convolution already runs near the processor's peak, so doing less arithmetic is the
+only way to be faster. Every step is a matrix product, and the backward pass is their transposes.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_TILE, _SPAN = 4, 6
+_INTO, _OUT_OF = 0, 1
+_OF_INPUT = (
+    (4, 0, -5, 0, 1, 0),
+    (0, -4, -4, 1, 1, 0),
+    (0, 4, -4, -1, 1, 0),
+    (0, -2, -1, 2, 1, 0),
+    (0, 2, -1, -2, 1, 0),
+    (0, 4, 0, -5, 0, 1),
+)
+_OF_KERNEL_TIMES_24 = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
+_OF_OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
+
+
+@lru_cache(maxsize=64)
+def _transforms(side: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Into and out of the tiles along a whole side, padding included: both [tiles, 6, side]."""
+    tiles = -(-side // _TILE)
+    into, out_of = torch.zeros(2, tiles, _SPAN, _TILE * tiles + 2, dtype=dtype)
+    for tile in range(tiles):
+        into[tile, :, _TILE * tile :][:, :_SPAN] = torch.tensor(_OF_INPUT)
+        out_of[tile, :, _TILE * tile :][:, :_TILE] = torch.tensor(_OF_OUTPUT).T
+    return into[:, :, 1 : side + 1].contiguous(), out_of[:, :, :side].contiguous()
+
+
+@lru_cache(maxsize=4)
+def _kernel_transform(dtype: torch.dtype) -> Tensor:
+    along_one_side = torch.tensor(_OF_KERNEL_TIMES_24, dtype=dtype) / 24
+    return torch.kron(along_one_side, along_one_side)
+
+
+def _sides(which: int, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Rows ordered (tile, point) and columns (point, tile), which puts a tile's 36 points side by side."""
+    rows = _transforms(height, dtype)[which].flatten(0, 1)
+    return rows, _transforms(width, dtype)[which].transpose(0, 1).flatten(0, 1).expand(len(rows), -1, -1)
+
+
+def _to_tiles(x: Tensor, which: int) -> Tensor:
+    """[N, C, H, W] to [rows of tiles, 36, columns of tiles x N, C]."""
+    _, channels, height, width = x.shape
+    rows, columns = _sides(which, height, width, x.dtype)
+    x = rows @ x.permute(2, 3, 0, 1).reshape(height, -1)
+    return torch.bmm(columns, x.view(len(rows), width, -1)).view(len(rows) // _SPAN, _SPAN**2, -1, channels)
+
+
+def _from_tiles(tiles: Tensor, which: int, height: int, width: int) -> Tensor:
+    rows, columns = _sides(which, height, width, tiles.dtype)
+    x = rows.T @ torch.bmm(columns.mT, tiles.view(*columns.shape[:2], -1)).view(len(rows), -1)
+    x = x.view(height, width, -1, tiles.shape[3]).permute(2, 3, 0, 1)
+    return x.clone(memory_format=torch.channels_last)
+
+
+def _mix_channels(tiles: Tensor, kernel: Tensor) -> Tensor:
+    mixed = tiles.new_empty(*tiles.shape[:3], kernel.shape[2])
+    for row, out in zip(tiles, mixed, strict=True):  # a broadcast product would copy the kernel for each
+        torch.bmm(row, kernel, out=out)
+    return mixed
+
+
+class _Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        kernel = _kernel_transform(x.dtype) @ weight.permute(2, 3, 0, 1).reshape(9, -1)
+        tiles, kernel = _to_tiles(x, _INTO), kernel.view(-1, *weight.shape[:2])
+        ctx.save_for_backward(tiles, kernel)
+        return _from_tiles(_mix_channels(tiles, kernel.mT), _OUT_OF, *x.shape[2:])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        tiles, kernel = ctx.saved_tensors
+        of_mixed, of_x, of_weight = _to_tiles(gradient, _OUT_OF), None, None
+        if ctx.needs_input_grad[0]:
+            of_x = _from_tiles(_mix_channels(of_mixed, kernel), _INTO, *gradient.shape[2:])
+        if ctx.needs_input_grad[1]:
+            of_kernel = torch.bmm(of_mixed[0].mT, tiles[0])
+            for row in range(1, len(tiles)):
+                of_kernel.baddbmm_(of_mixed[row].mT, tiles[row])
+            of_weight = _kernel_transform(kernel.dtype).T @ of_kernel.flatten(1)
+            of_weight = of_weight.view(3, 3, *kernel.shape[1:]).permute(2, 3, 0, 1)
+        return of_x, of_weight
+
+
+def winograd_conv2d(x: Tensor, weight: Tensor) -> Tensor:
+    """`conv2d(x, weight, padding=1)` for a 3x3 kernel, on the CPU. The result is channels-last."""
+    return _Winograd.apply(x, weight)
+
+
+def winograd_is_faster(count: int, inputs: int, outputs: int, height: int, width: int) -> bool:
+    """The transforms cost in proportion to the channels and sides, and the kernel's is paid once a batch."""
+    return (
+        min(inputs, outputs) >= max(48, height + width)
+        and height * width >= 16
+        and count * height * width >= 768
+    )
+
+
+class Conv3x3(nn.Conv2d):
+    """A padded 3x3 convolution that takes Winograd's way to train in fp32 on the CPU, where that pays."""
+
+    def __init__(self, inputs: int, outputs: int):
+        super().__init__(inputs, outputs, 3, padding=1, bias=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        plain = not self.training or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+        on_cpu_in_fp32 = input.device.type == "cpu" and input.dtype == torch.float32
+        sizes = input.shape[0], self.in_channels, self.out_channels, *input.shape[2:]
+        if not plain and on_cpu_in_fp32 and self.bias is None and winograd_is_faster(*sizes):
+            return winograd_conv2d(input, self.weight)
+        return super().forward(input)

@@ -1,0 +1,116 @@
+"""A cell is four small choices: y = relu(outer(shortcut(x) + p * inner(attention(operation(x)))))."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from reid_nas.kernels.norm import Affine, InstanceNorm, affine_of, by_moments
+from reid_nas.layers.switch import Routing
+from reid_nas.models.attention import ATTENTIONS
+from reid_nas.models.operations import build_operation
+from reid_nas.models.parts import conv
+from reid_nas.models.switch import Switch
+from reid_nas.spec.architecture import SKIP, SWITCH, CellSpec
+
+Gate = str | Mapping[str, Tensor]
+"""The one candidate that runs, or a weight for each."""
+
+_NORMS: dict[str, Callable[[int], nn.Module]] = {
+    "none": nn.Identity,
+    "batch": nn.BatchNorm2d,
+    "instance": InstanceNorm,
+}
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    first, *others = terms
+    return sum(others, first)
+
+
+def _mixed(gate: Gate, outputs: Mapping[str, Tensor]) -> Tensor:
+    if isinstance(gate, str):
+        return outputs[gate]
+    return _total(output * gate[name] for name, output in outputs.items())
+
+
+def _running(gate: Gate) -> list[str]:
+    return [gate] if isinstance(gate, str) else list(gate)
+
+
+class NormChoice(nn.ModuleDict):
+    def __init__(self, candidates: Sequence[str], channels: int):
+        super().__init__({name: _NORMS[name](channels) for name in candidates})
+
+    def forward(self, x: Tensor, gate: Gate) -> Tensor:
+        if isinstance(gate, str):
+            return self[gate](x)
+
+        def mix(mean: Tensor, variance: Tensor) -> Affine:
+            each = {name: affine_of(self[name], mean, variance, x.shape[2] * x.shape[3]) for name in gate}
+            scale, shift = (_mixed(gate, {name: each[name][part] for name in gate}) for part in (0, 1))
+            return scale, shift
+
+        return by_moments(x, mix)
+
+
+class Cell(nn.Module):
+    """With `adapter`, the cell sits in a pretrained backbone: it has no ReLU, so a skip changes nothing."""
+
+    def __init__(self, spec: CellSpec, inputs: int, outputs: int, adapter: bool = False):
+        super().__init__()
+        self.spec, self.inputs, self.outputs, self.adapter = spec, inputs, outputs, adapter
+        self.operation = nn.ModuleDict()
+        for name in spec.operation:
+            if name == SWITCH:
+                self.operation[name] = Switch(inputs, outputs, spec.experts)
+            elif name != SKIP:
+                self.operation[name] = build_operation(name, inputs, outputs, nn.BatchNorm2d)
+        has_branch = len(self.operation) > 0
+        self.attention = nn.ModuleDict(
+            {name: ATTENTIONS[name](outputs) for name in spec.attention if has_branch}
+        )
+        self.inner = NormChoice(spec.inner if has_branch else (), outputs)
+        self.shortcut = (
+            nn.Sequential(conv(inputs, outputs), nn.BatchNorm2d(outputs))
+            if inputs != outputs
+            else nn.Identity()
+        )
+        self.outer = NormChoice(spec.outer, outputs)
+
+    def forward(self, x: Tensor, gates: Mapping[str, Gate]) -> tuple[Tensor, Routing | None]:
+        """`gates` has a gate for each of the four parts that has several candidates."""
+
+        def gate(part: str) -> Gate:
+            return gates.get(part, getattr(self.spec, part)[0])
+
+        if gate("operation") == SKIP:
+            y, routing = self.outer(self.shortcut(x), gate("outer")), None
+            return (y if self.adapter else y.relu()), routing
+
+        y, strength, routing = self._operate(x, gate("operation"))
+        y = _mixed(gate("attention"), {name: self.attention[name](y) for name in _running(gate("attention"))})
+        y = self.inner(y, gate("inner"))
+        if strength is not None:
+            y = y * strength.to(y.dtype).view(-1, 1, 1, 1)
+        # No backward pass needs a norm's output, so it can be overwritten.
+        y = self.outer(y.add_(self.shortcut(x)), gate("outer"))
+        return (y if self.adapter else y.relu_()), routing
+
+    def _operate(self, x: Tensor, gate: Gate) -> tuple[Tensor, Tensor | None, Routing | None]:
+        """The operations' mixed output, and the factor `p` that goes behind the inner norm.
+
+        That norm cancels any scale in front of it. So a skip's weight and a route's probability
+        must be applied after it, or neither would receive a gradient.
+        """
+        outputs, routing = {}, None
+        strengths = {name: torch.ones((), device=x.device) for name in _running(gate) if name != SKIP}
+        for name in strengths:
+            if name == SWITCH:
+                outputs[name], routing = self.operation[name](x)
+                assert routing is not None
+                strengths[name] = routing.weight * (routing.index >= 0) if self.training else routing.weight
+            else:
+                outputs[name] = self.operation[name](x)
+        at_full_strength = routing is None and SKIP not in _running(gate)
+        return _mixed(gate, outputs), None if at_full_strength else _mixed(gate, strengths), routing

@@ -1,0 +1,64 @@
+"""The architecture's logits, and the gates that they give."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from reid_nas.layers import segment_softmax
+from reid_nas.models.cell import Gate
+
+T = TypeVar("T")
+
+
+def gumbel_noise(count: int, generator: torch.Generator | None = None) -> Tensor:
+    # rand can return exactly 0, but never 1.
+    return -(-torch.rand(count, generator=generator).clamp_min(1e-20).log()).log()
+
+
+class Choices(nn.Module):
+    """Choices differ in size, so all logits lie in one vector, with an index of the choice they belong to.
+
+    dense:   every candidate runs, weighted by softmax((logits + noise) / lmda).
+    sampled: one path runs, drawn from softmax(logits / lmda).
+    """
+
+    owner: Tensor
+
+    def __init__(self, candidates: Mapping[str, Sequence[str]], sampled: bool):
+        super().__init__()
+        self.candidates, self.sampled = candidates, sampled
+        self.sizes = [len(names) for names in candidates.values()]
+        self.logits = nn.Parameter(torch.zeros(sum(self.sizes)))
+        owner = [number for number, size in enumerate(self.sizes) for _ in range(size)]
+        self.register_buffer("owner", torch.tensor(owner), persistent=False)
+
+    def probabilities(self, lmda: float = 1.0) -> Tensor:
+        """How often each candidate wins a draw. A dense draw's winner does not depend on the temperature."""
+        return self._softmax(self.logits / lmda if self.sampled else self.logits)
+
+    def gates(self, lmda: float, noise: Tensor | None) -> Mapping[str, Gate]:
+        if self.sampled:
+            return self.path(lmda, noise)
+        logits = (
+            self.logits if noise is None else self.logits + noise.to(self.logits.device, non_blocking=True)
+        )
+        return self.by_name(self._softmax(logits.float() / lmda).unbind())
+
+    def path(self, lmda: float = 1.0, noise: Tensor | None = None) -> dict[str, str]:
+        """The Gumbel-max draw; without noise, the most likely path."""
+        scores = self.logits.detach().cpu() / lmda  # divided first: an argmax ignores temperature
+        named = self.by_name((scores if noise is None else scores + noise).tolist())
+        return {choice: max(of, key=of.__getitem__) for choice, of in named.items()}
+
+    def indicator(self, path: Mapping[str, str]) -> Tensor:
+        taken = [float(path[choice] == name) for choice, names in self.candidates.items() for name in names]
+        return torch.tensor(taken, device=self.logits.device)
+
+    def by_name(self, values: Sequence[T]) -> dict[str, dict[str, T]]:
+        flat = iter(values)
+        return {choice: {name: next(flat) for name in names} for choice, names in self.candidates.items()}
+
+    def _softmax(self, logits: Tensor) -> Tensor:
+        return segment_softmax(logits, self.owner, len(self.sizes))

@@ -1,0 +1,40 @@
+"""From a supernet to one of its paths."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from reid_nas.models.network import Network
+from reid_nas.models.weights_io import load_exactly
+from reid_nas.spec.architecture import Architecture
+
+
+def inherit(network: Network, state: Mapping[str, Tensor], source: object) -> None:
+    """Fill all of `network` from a state that may hold more; the classifier too, if it is there."""
+    own = network.state_dict()
+    kept = {key: value for key, value in own.items() if key.startswith("classifier.")}
+    load_exactly(network, kept | {key: value for key, value in state.items() if key in own}, source)
+
+
+def derive(supernet: Network, arch: Architecture) -> Network:
+    """The network that computes this path of the supernet, with its weights."""
+    network = Network(arch, supernet.num_classes)
+    inherit(network, supernet.state_dict(), "the supernet")
+    return network.to(next(supernet.parameters()).device)
+
+
+@torch.no_grad()
+def reestimate_batch_norm(network: Network, batches: Iterable[Tensor]) -> None:
+    """The supernet's statistics are those of a mix of paths, and fit none of them."""
+    norms = {m: m.momentum for m in network.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)}
+    network.eval()  # so that routers add no noise and drop nothing
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.momentum = None
+        norm.train()
+    for images in batches:
+        network(images)
+    for norm, momentum in norms.items():
+        norm.momentum = momentum
+    network.eval()

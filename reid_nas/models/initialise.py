@@ -1,0 +1,107 @@
+"""First weights, and the maximal update parametrisation (µP; Yang et al., 2022)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+
+from reid_nas.layers import SwitchGate, get_init
+from reid_nas.models.network import Network
+from reid_nas.models.shapes import skeleton
+from reid_nas.spec.architecture import Architecture
+from reid_nas.spec.config import InitConfig
+
+_FIXED_DEVIATION = ("normal", "scaled_normal", "single_residual_scaled_normal")
+_READOUT_DEVIATION = 0.01
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How µP treats one weight, at `ratio` times the base width."""
+
+    role: Literal["vector", "hidden", "readout"] = "vector"
+    ratio: float = 1.0
+
+    @property
+    def adam_lr(self) -> float:
+        # A read-out's multiplier of 1/ratio is folded into its weights and rate; under Adam that is the same.
+        return 1.0 if self.role == "vector" else 1 / self.ratio
+
+
+def mup_scalings(network: Network, config: InitConfig) -> dict[str, Scaling]:
+    """By parameter name. A weight's role follows from which of its sides grow when the network is widened."""
+    if not config.mup:
+        return {}
+    ratio = network.arch.stem.channels / config.mup_base_width
+    wider = dict(skeleton(network.arch.widened(4), network.num_classes).named_parameters())
+    scalings = {}
+    for name, weight in network.named_parameters():
+        if weight.ndim > 1 and name in wider:
+            outputs_grow, inputs_grow = (weight.shape[side] != wider[name].shape[side] for side in (0, 1))
+            # The stem and depthwise kernels have a fixed fan-in, and so count as vectors.
+            scalings[name] = Scaling(
+                ("hidden" if outputs_grow else "readout") if inputs_grow else "vector", ratio
+            )
+    return scalings
+
+
+def readouts(network: Network) -> set[nn.Module]:
+    routers: set[nn.Module] = {
+        module.router for module in network.modules() if isinstance(module, SwitchGate)
+    }
+    return routers | ({network.classifier} if network.classifier else set())
+
+
+def pretrained_modules(network: Network) -> set[nn.Module]:
+    if not network.arch.stem.backbone:
+        return set()
+    pieces = [network.stem, *(stage.get_submodule("entry") for stage in network.stages)]
+    return {module for piece in pieces for module in piece.modules()}
+
+
+@torch.no_grad()
+def initialise(network: Network, config: InitConfig) -> None:
+    scalings, heads, kept = mup_scalings(network, config), readouts(network), pretrained_modules(network)
+    depth = len(list(network.arch.cells()))  # of one path, whatever stands beside it
+    for name, module in network.named_modules():
+        if not isinstance(module, nn.Conv2d | nn.Linear) or module in kept:
+            continue
+        weight, scaling = module.weight, scalings.get(f"{name}.weight", Scaling())
+        if module.bias is not None:
+            module.bias.zero_()
+        if module in heads:
+            weight.normal_(std=_READOUT_DEVIATION / scaling.ratio)
+            continue
+        method = config.output_method if hasattr(module, "writes_residual") else config.method
+        get_init(method, sigma=config.std, num_layers=depth)(weight)
+        if config.mup:
+            weight.mul_(config.mup_scale * scaling.ratio ** _width_exponent(method, scaling))
+
+    for cell in network.cells().values():
+        for norm in cell.inner.values():
+            # An adapter starts from the backbone's own function.
+            norm.get_parameter("weight").fill_(0 if cell.adapter else config.branch_scale)
+
+
+def _width_exponent(method: str, scaling: Scaling) -> float:
+    """µP wants deviations of 1/sqrt(width) for hidden weights and constant ones for vectors."""
+    if scaling.role == "vector":
+        return 0.5 if method.startswith("xavier") else 0.0  # Xavier shrinks with the fan-out
+    return -0.5 if method in _FIXED_DEVIATION else 0.0
+
+
+def new_network(
+    arch: Architecture,
+    num_classes: int,
+    config: InitConfig,
+    seed: int,
+    *,
+    sampled: bool = False,
+    weights: str = "none",
+) -> Network:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = Network(arch, num_classes, sampled=sampled, weights=weights)
+        initialise(network, config)
+    return network

@@ -1,0 +1,104 @@
+"""Weights that other programs wrote, read without running any code from them."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from reid_nas.system.errors import InputError, first_line
+
+MAX_FILE_BYTES = 8 * 2**30
+
+
+def _numpy_scalars() -> list[Any]:
+    """torchreid's Engine stores its rank-1 as a NumPy scalar, under NumPy 1's name or NumPy 2's."""
+    scalar = np.float64(0).__reduce__()[0]
+    kinds = [type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int64)]
+    return [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *kinds]
+
+
+def read_torch_file(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Check the path.")
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if sum(entry.file_size for entry in archive.infolist()) > MAX_FILE_BYTES:
+                    raise ValueError(f"it unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
+                if archive.testzip():  # torch writes checksums, but does not check them
+                    raise ValueError("a checksum does not match")
+        with torch.serialization.safe_globals(_numpy_scalars()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is not a checkpoint of plain tensors, and opening it could run code. "
+            "Save only its state dict, and use that."
+        ) from None
+    except Exception as error:  # torch raises many kinds of error on damaged files
+        raise InputError(
+            f"{path} is damaged or not a checkpoint ({first_line(error)}). Copy it again."
+        ) from None
+
+
+def read_state_dict(path: Path) -> dict[str, Tensor]:
+    if path.suffix.lower() == ".safetensors":
+        try:
+            return load_file(path)
+        except Exception as error:
+            raise InputError(f"Cannot read {path} ({first_line(error)}). Copy it again.") from None
+    content = read_torch_file(path)
+    state = content.get("state_dict", content) if isinstance(content, dict) else None
+    if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise InputError(f"{path} holds no state dict. Give a checkpoint of a model's weights.")
+    return {str(key).removeprefix("module."): value for key, value in state.items()}
+
+
+def require_same_shapes(wanted: Mapping[str, Any], found: Mapping[str, Any], source: object) -> None:
+    faults = [f"{key} is missing" for key in wanted if key not in found]
+    faults += [f"{key} is not expected" for key in found if key not in wanted]
+    faults += [
+        f"{key} has shape {tuple(found[key])} instead of {tuple(shape)}"
+        for key, shape in wanted.items()
+        if key in found and tuple(found[key]) != tuple(shape)
+    ]
+    if faults:
+        raise InputError(
+            f"The weights in {source} do not match the architecture: {'; '.join(faults[:3])} "
+            f"({len(faults)} differences). Use the architecture that they were trained with."
+        )
+
+
+def shapes_of(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in state.items()}
+
+
+def load_exactly(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
+    """All of the weights or none."""
+    wanted = model.state_dict()
+    # Checkpoints from before PyTorch 0.4.1 lack this counter, which evaluation never reads.
+    state = {k: v for k, v in wanted.items() if k.endswith("num_batches_tracked")} | dict(state)
+    require_same_shapes(shapes_of(wanted), shapes_of(state), source)
+    if not all(value.isfinite().all() for value in state.values()):
+        raise InputError(f"The weights in {source} are not all finite. Use another model.")
+    model.load_state_dict(state)
+
+
+def load_torchreid_model(name: str, path: Path) -> nn.Module:
+    from reid_nas.system.torchreid_parts import models
+
+    state = read_state_dict(path)
+    classes = next(
+        (len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")), 1
+    )
+    try:
+        model = models.build_model(name, classes, pretrained=False, use_gpu=False)
+    except KeyError as error:
+        raise InputError(f"--torchreid: {error.args[0]}") from None
+    load_exactly(model, state, path)
+    return model.eval()

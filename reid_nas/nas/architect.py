@@ -1,0 +1,121 @@
+"""What teaches the architecture's logits: the task, a path's training time, and the cost limits."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.choices import gumbel_noise
+from reid_nas.models.network import Network, Output
+from reid_nas.nas.limits import CostTable, Limit
+from reid_nas.spec.config import AugmentConfig, SearchConfig
+from reid_nas.training.losses import retrieval_loss
+from reid_nas.training.runtime import Runtime
+
+_LIMIT_WEIGHT = 5.0
+_HELD_OUT_STREAM = 2
+_JUDGED_PATHS = 4
+"""At least, on each step. Four give three comparisons where two give one, for a quarter more time."""
+
+
+class TimeCost(NamedTuple):
+    weight: float
+    table: CostTable
+
+
+def restyled(strength: float) -> AugmentConfig:
+    """Held-out images as they are, or in the colours of cameras that training has not seen."""
+    return AugmentConfig(
+        shift=0, erase=0, brightness=strength, contrast=strength, saturation=strength, tint=strength / 2
+    )
+
+
+class Architect:
+    """Draws the noise, the same on every rank, and steps the logits after each step of the weights."""
+
+    def __init__(
+        self,
+        network: Network,
+        search: SearchConfig,
+        runtime: Runtime,
+        seed: int,
+        held_out: TrainingSet | None = None,
+        time: TimeCost | None = None,
+        limits: Sequence[Limit] = (),
+    ):
+        assert network.choices is not None
+        self._network, self._choices, self._search, self._runtime = network, network.choices, search, runtime
+        self._time, self._limits = time, limits
+        self._held_out = None
+        if held_out is not None and search.objective == "heldout":
+            sizes = {
+                "instances": max(2, search.instances),
+                "batch_size": search.batch_size // search.accumulate,
+            }
+            self._held_out = runtime.batches(
+                held_out, restyled(search.restyle), search.model_copy(update=sizes), (seed, _HELD_OUT_STREAM)
+            )
+        # Otherwise the weights' backward pass need not reach the logits.
+        self._learns_with_weights = self._held_out is None and not self._choices.sampled
+        self._choices.logits.requires_grad_(self._learns_with_weights)
+        self.optimiser = torch.optim.Adam([self._choices.logits], search.logits_lr, (0.9, 0.99), fused=True)
+        self._generator = torch.Generator()
+        self._drawn: list[Tensor] = []
+        self._step, self._scale, self._warming_up = 0, 1.0, False
+
+    def begin_step(self, step: int, progress: float, seed: int, scale: float) -> None:
+        self._step, self._scale, self._warming_up = step, scale, progress < self._search.logits_warmup
+        self._generator.manual_seed(seed)
+
+    def draw(self) -> Tensor:
+        self._drawn.append(self._noise())
+        return self._drawn[-1]
+
+    def _noise(self) -> Tensor:
+        return gumbel_noise(len(self._choices.logits), self._generator)
+
+    def prepare_step(self, losses: Tensor, lmda: float) -> None:
+        """Set the logits' gradient, given the training loss of each draw since the last step."""
+        logits, drawn, self._drawn = self._choices.logits, self._drawn, []
+        if self._warming_up:
+            logits.grad = None
+            return
+        logits.requires_grad_()
+        if self._learns_with_weights:
+            gradient = torch.zeros_like(logits) if logits.grad is None else logits.grad
+        else:
+            gradient = self._runtime.dist_env.mean(self._task_gradient(drawn, losses, lmda))
+        logits.grad = gradient + self._cost_gradient(lmda)
+        logits.requires_grad_(self._learns_with_weights)
+
+    def _task_gradient(self, drawn: list[Tensor], losses: Tensor, lmda: float) -> Tensor:
+        choices = self._choices
+        if self._held_out is not None:
+            batch = self._held_out.at(self._step, self._scale)
+            if not choices.sampled:
+                each = [torch.autograd.grad(self._judge(batch, lmda, n), choices.logits)[0] for n in drawn]
+                return torch.stack(each).mean(0)
+            drawn += [self._noise() for _ in range(len(drawn), _JUDGED_PATHS)]
+            with torch.no_grad():
+                losses = torch.stack([self._judge(batch, lmda, noise) for noise in drawn])
+        # The score function, with the mean of the other draws as each one's baseline.
+        advantages = (losses - losses.mean()) / (len(losses) - 1)
+        taken = torch.stack([choices.indicator(choices.path(lmda, noise)) for noise in drawn])
+        return advantages @ taken / lmda  # the advantages sum to 0, so the -probabilities term drops out
+
+    def _judge(self, batch: dict[str, Any], lmda: float, noise: Tensor) -> Tensor:
+        with self._runtime.autocast():
+            output = self._network(batch["img"], lmda, noise)
+        assert isinstance(output, Output)
+        return retrieval_loss(output.features, batch["pid"], batch["camid"])
+
+    def _cost_gradient(self, lmda: float) -> Tensor:
+        probabilities = self._choices.probabilities(lmda)
+        cost = 0 * probabilities.sum()
+        if self._time is not None:
+            cost = cost + self._time.weight * self._time.table.expected(probabilities).log()
+        for limit in self._limits:
+            cost = cost + _LIMIT_WEIGHT * (limit.table.expected(probabilities) / limit.value - 1).relu()
+        return torch.autograd.grad(cost, self._choices.logits)[0]

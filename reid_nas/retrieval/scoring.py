@@ -1,0 +1,95 @@
+"""Scores of a model on a dataset."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from reid_nas.data.dataset import Crop, Dataset, Labels, labels_of
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.network import Network
+from reid_nas.retrieval.distances import CPU, Metric, distance_rows
+from reid_nas.retrieval.embedder import Embedder, embedder_of
+from reid_nas.retrieval.features import Features
+from reid_nas.retrieval.metrics import Ranking
+from reid_nas.runs.results import Result
+from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
+
+_HELD_OUT_IMAGES = 3000
+_EXAMPLES, _MATCHES, _CMC_RANKS = 4, 8, 20
+
+
+def features_of(embedder: Embedder, dataset: Dataset, dist_env: DistEnv = SINGLE_PROCESS) -> Features:
+    """Each rank embeds its share of the images, and every rank gets them all."""
+
+    def embedded(crops: Sequence[Crop]) -> np.ndarray:
+        shares = dist_env.gather(embedder([crop.path for crop in crops[dist_env.share(len(crops))]]))
+        return shares[0] if dist_env.size == 1 else np.concatenate(shares)
+
+    labels = labels_of(dataset.query, dataset.gallery, dataset.same_camera)
+    return Features(embedded(dataset.query), embedded(dataset.gallery), labels)
+
+
+def scores_of(
+    features: Features, metric: Metric, rerank: str | None, device: torch.device = CPU
+) -> tuple[Result, Ranking]:
+    """The scores, and the plain ranking behind them."""
+    ranking = features.ranking(metric, device)
+    scores: Result = ranking.scores() | {"metric": metric}
+    if rerank:
+        scores |= {"rerank": rerank, "reranked": features.ranking(metric, device, rerank).scores()}
+    return scores, ranking
+
+
+def held_out_map(network: Network, held_out: TrainingSet) -> float:
+    """mAP among training identities that the network has not seen."""
+    held_out = held_out.first_people(_HELD_OUT_IMAGES)
+    embedder = embedder_of(network, held_out.size, next(network.parameters()).device)
+    features = embedder(held_out.images[held_out.rows])
+    return Features(features, features, held_out.labels_against_itself()).ranking().scores()["mAP"]
+
+
+def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric: Metric) -> Result:
+    """What the report shows beyond the scores."""
+    cameras = np.array([dataset.query[query].camid or "unknown" for query in ranking.queries])
+    by_camera = {
+        str(camera): {
+            "queries": int((of := cameras == camera).sum()),
+            "rank1": float((ranking.first_hit[of] == 1).mean()),
+            "mAP": float(ranking.average_precision[of].mean()),
+        }
+        for camera in dict.fromkeys(sorted(cameras, key=lambda name: (len(name), name)))
+    }
+
+    def examples(order: np.ndarray) -> list[Result]:
+        one_each = {dataset.query[ranking.queries[row]].pid: row for row in order[::-1]}
+        rows = order[np.isin(order, list(one_each.values()))][:_EXAMPLES]
+        queries = ranking.queries[rows]
+        distances = next(distance_rows(features.query[queries], features.gallery, metric))
+        return [
+            _example(dataset, features.labels, query, to_gallery) | {"AP": float(precision)}
+            for query, to_gallery, precision in zip(
+                queries, distances, ranking.average_precision[rows], strict=True
+            )
+        ]
+
+    order = np.argsort(ranking.average_precision, kind="stable")
+    cmc = [ranking.cmc(rank) for rank in range(1, _CMC_RANKS + 1)]
+    return {
+        "dataset": dataset.name,
+        "cmc": cmc,
+        "cameras": by_camera,
+        "best": examples(order[::-1]),
+        "worst": examples(order),
+    }
+
+
+def _example(dataset: Dataset, labels: Labels, query: int, distances: np.ndarray) -> Result:
+    correct = labels.gallery_pids == labels.query_pids[query]
+    counted = ~(correct & (labels.gallery_camids == labels.query_camids[query]))
+    order = np.lexsort((correct, distances))
+    matches = [
+        {"path": dataset.gallery[i].path, "correct": bool(correct[i])}
+        for i in order[counted[order]][:_MATCHES]
+    ]
+    return {"path": dataset.query[query].path, "matches": matches}

@@ -1,0 +1,34 @@
+"""What follows from the length of training. docs/results.md has the measurements behind these rules."""
+
+from reid_nas.spec.config import AugmentConfig, Config, StageConfig
+
+_DEFAULT_LENGTH = {"minutes": 8, "epochs": 15, "steps": 3000}
+_LEAST_ERASE, _MOST_ERASE = 0.2, 0.5
+_MINUTES_PER_TOWER, _MOST_TOWERS = 14, 4
+_TIME_WEIGHT = 0.15
+
+
+def augmentation_for(augment: AugmentConfig, stage: StageConfig) -> AugmentConfig:
+    """Erasing slows a short stage, and keeps a long one from learning its images by heart."""
+    if augment.erase != "auto":
+        return augment
+    ratio = next(getattr(stage, key) / usual for key, usual in _DEFAULT_LENGTH.items() if getattr(stage, key))
+    return augment.model_copy(update={"erase": min(_MOST_ERASE, _LEAST_ERASE * max(1, ratio))})
+
+
+def towers_for(config: Config) -> int:
+    """Once one tower gains little from more epochs, the time is better spent on another.
+
+    Only for the space that this was measured on, and not under a limit, which more towers would use up.
+    """
+    search = config.search
+    if config.model.space != "cpu" or search.max_params or search.max_macs or search.max_latency_ms:
+        return 1
+    return max(1, min(_MOST_TOWERS, int((config.train.minutes or 0) / _MINUTES_PER_TOWER)))
+
+
+def time_weight_for(config: Config) -> float:
+    """Only under a budget of minutes does a slow block cost epochs."""
+    if config.search.time_weight != "auto":
+        return config.search.time_weight
+    return _TIME_WEIGHT if config.train.minutes else 0.0

@@ -1,0 +1,123 @@
+"""A config is the defaults, then a preset or file, then overrides."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from reid_nas.spec.config import CONFIG_VERSION, LENGTH_KEYS, Config
+from reid_nas.spec.parsing import MAX_DEPTH, parse_yaml, read_mapping, require_version, validate
+from reid_nas.system.errors import InputError, did_you_mean
+from reid_nas.system.files import PathLike, shipped_configs, write_text
+
+CONFIG_FILE = "config.yaml"
+_PATH_KEYS = (
+    *("data.sources", "data.targets", "model.space", "model.weights", "loss.teacher"),
+    *("train.arch", "train.inherit", "train.start_from"),
+)
+Overrides = Mapping[str, Any]
+"""Values by dotted key, in the order in which they were given."""
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_configs().glob("*.yaml"))}
+
+
+def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not (equals and key.strip()):
+            raise InputError(f"'{word}' is not an override. Write key=value, as in train.minutes=8.")
+        overrides.pop(key.strip(), None)  # a repeated key takes its later place
+        overrides[key.strip()] = parse_yaml(text, f"The value of {key}")
+    return overrides
+
+
+def load_config(source: PathLike, overrides: Overrides | None = None, default_preset: str = "cpu") -> Config:
+    """`source` is a preset's name or a file. A file builds on its `base`, or else on `default_preset`."""
+    content = Config().model_dump()
+    for layer in _layers(os.fspath(source), default_preset):
+        _merge(content, layer)
+    return _overridden(content, overrides or {}, f"Config '{source}'")
+
+
+def sets_input_size(source: PathLike) -> bool:
+    content: dict[str, Any] = {"data": {}}
+    for layer in _layers(os.fspath(source), "cpu"):
+        _merge(content, layer)
+    return "height" in content["data"] or "width" in content["data"]
+
+
+def override(config: Config, overrides: Overrides) -> Config:
+    return _overridden(config.model_dump(), overrides, "Config")
+
+
+def _overridden(content: dict[str, Any], overrides: Overrides, source: str) -> Config:
+    _merge(content, overrides)
+    require_version(content["version"], CONFIG_VERSION, source)
+    return validate(Config, content, source)
+
+
+def _layers(source: str, default_preset: str) -> Iterator[dict[str, Any]]:
+    shipped = presets()
+    if source not in shipped and not os.path.exists(source):
+        raise InputError(f"'{source}' is neither a config file nor a preset; {did_you_mean(source, shipped)}")
+    path = shipped.get(source, Path(source))
+    content = read_mapping(path)
+    base = content.pop("base", None if source in shipped else default_preset)
+    if base is not None:
+        if str(base) not in shipped:
+            raise InputError(f"{path}: base names no preset; {did_you_mean(str(base), shipped)}")
+        yield from _layers(base, default_preset)
+    yield content if source in shipped else _anchored(content, path.parent)
+
+
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """A path in a config file means what lies beside the file; failing that, in the working folder."""
+    if key in _PATH_KEYS and isinstance(value, list):
+        return [_anchored(one, folder, key) if isinstance(one, str) else one for one in value]
+    if key in _PATH_KEYS and isinstance(value, str):
+        names = {"hub", "none", *(path.stem for path in shipped_configs().glob("*/*"))}
+        is_name = value in names and key.startswith(("model.", "train.arch"))
+        return str(folder / value) if value and not is_name and os.path.exists(folder / value) else value
+    if isinstance(value, dict) and "." not in key:
+        return {name: _anchored(one, folder, f"{key}.{name}".lstrip(".")) for name, one in value.items()}
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    """From Python, a path may come as a `Path`."""
+    if isinstance(value, list | tuple):
+        return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _merge(content: dict[str, Any], layer: Mapping[Any, Any], is_top: bool = True) -> None:
+    for dotted, value in layer.items():
+        key, *deeper = str(dotted).split(".", MAX_DEPTH)
+        for part in reversed(deeper):
+            value = {part: value}
+        is_section = isinstance(content.get(key), dict) and (is_top or bool(deeper))
+        if is_section and isinstance(value, Mapping):
+            _merge(content[key], value, is_top=False)
+        elif not (is_section and value is None):  # a section with every line commented out
+            if key in LENGTH_KEYS and key in content and value is not None:
+                content |= dict.fromkeys(LENGTH_KEYS)
+            content[key] = _as_text(value)
+
+
+def save_config(config: Config, path: Path) -> None:
+    content = config.model_dump(mode="json")
+    write_text(path, yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True))
+
+
+def flattened(config: Config) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, section in config.model_dump(mode="json").items():
+        values |= (
+            {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}
+        )
+    return values

@@ -1,0 +1,73 @@
+"""Writes docs/configuration.md from the schema and the presets."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+from reid_nas.spec.config import Config, StageConfig
+from reid_nas.spec.loading import presets
+
+_INTRODUCTION = """# Configuration
+
+<!-- Generated from reid_nas/spec/config.py by `make docs`. -->
+
+A run's settings are the defaults below, then `--config`, then `key=value` overrides from left to right.
+Values are YAML. `--config` takes a preset or a file. A file holds only what differs from its `base`;
+without one it builds on the preset that the command would have used: `demo` with no data, otherwise
+`gpu` if there is a CUDA device and `cpu` if not. A relative path in a file is looked for beside that file,
+and then in the working folder.
+
+```yaml
+base: cross_domain
+train:
+  minutes: 30
+```
+
+Each run saves its `config.yaml` with its precision and sizes settled and the space written
+out, so `reid-nas run --config RUN/config.yaml --out NEW` repeats it.
+"""
+
+
+def _literals(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [f"`{value}`" for value in get_args(annotation)]
+    return [value for part in get_args(annotation) for value in _literals(part)]
+
+
+def _shown(value: Any) -> str:
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def _table(title: str, keys: list[str], sections: list[BaseModel]) -> Iterator[str]:
+    yield from ("", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|")
+    for key in keys:
+        field = type(sections[0]).model_fields[key]
+        defaults = " / ".join(dict.fromkeys(_shown(getattr(section, key)) for section in sections))
+        options = _literals(field.annotation) if field.annotation and "|" not in str(field.annotation) else []
+        listed = f" One of {', '.join(options)}." if len(options) > 2 else ""
+        yield f"| `{key}` | {defaults} | {field.description}{listed} |"
+
+
+def reference() -> str:
+    lines = [_INTRODUCTION, "| Preset | For |", "|---|---|"]
+    for name, path in presets().items():
+        lines.append(f"| `{name}` | {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')} |")
+    config, shared = Config(), list(StageConfig.model_fields)
+    sections = {name: value for name, value in config if isinstance(value, BaseModel)}
+    lines += _table("Top level", [name for name in Config.model_fields if name not in sections], [config])
+    for name, section in sections.items():
+        if name == "search":
+            lines += _table("`search` and `train`, each with its own value", shared, [section, config.train])
+        own = [
+            key
+            for key in type(section).model_fields
+            if key not in shared or not isinstance(section, StageConfig)
+        ]
+        lines += _table(f"`{name}`", own, [section])
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,94 @@
+"""The processes that `torchrun` started, or this one alone."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from reid_nas.system.errors import InputError, RunError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class DistEnv:
+    rank: int = 0
+    size: int = 1
+    _host_group: Any = None
+    """gloo, for control messages, so that exchanging them never stalls a GPU."""
+
+    @property
+    def is_rank0(self) -> bool:
+        return self.rank == 0
+
+    def maximum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group)
+        return tensor.tolist()
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        total = tensor.clone()
+        dist.all_reduce(total)
+        return total / self.size
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self._host_group)
+        return values
+
+    def share(self, count: int) -> slice:
+        """This rank's part of `count` items. In rank order the parts cover each item once."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def on_rank0(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 alone. Every rank gets its result, or its error."""
+        outcome: Any = None
+        if self.is_rank0:
+            try:
+                outcome = action()
+            except (InputError, RunError, OSError) as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def broadcast_buffers(self, model: nn.Module) -> None:
+        """Each rank's BatchNorm has seen other images; the leader's are the ones that are saved."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)
+
+
+SINGLE_PROCESS = DistEnv()
+
+
+@contextmanager
+def joined_processes(device: torch.device) -> Iterator[DistEnv]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield SINGLE_PROCESS
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        # The others wait here while the leader decodes a dataset or exports.
+        host_group = dist.new_group(backend="gloo", timeout=timedelta(hours=2))
+        yield DistEnv(dist.get_rank(), dist.get_world_size(), host_group)
+    finally:
+        if ours:
+            dist.destroy_process_group()
