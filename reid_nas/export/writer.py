@@ -12,7 +12,7 @@ from torch import Tensor
 from reid_nas.export.graphs import quietly, to_onnx, to_pt2
 from reid_nas.export.int8 import quantised
 from reid_nas.export.latency import milliseconds, onnx_latency
-from reid_nas.models.file import metadata_of
+from reid_nas.models.metadata import metadata_of
 from reid_nas.models.network import Network
 from reid_nas.retrieval.embedder import onnx_forward, onnx_session
 from reid_nas.spec.preprocessing import Size

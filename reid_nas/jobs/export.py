@@ -8,7 +8,8 @@ from reid_nas.data.checks import readable_images
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.images import normalise, read_image, resize
 from reid_nas.export.writer import verified_onnx, write_int8, write_onnx, write_pt2
-from reid_nas.models.file import load_model, locate_model, parse_metadata
+from reid_nas.models.file import load_model, locate_model
+from reid_nas.models.metadata import parse_metadata
 from reid_nas.retrieval.embedder import onnx_session
 from reid_nas.runs.folder import ONNX_FILE, is_part_of_a_run
 from reid_nas.runs.results import Result

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from reid_nas.data.images import in_parallel, normalise, read_image, resize
-from reid_nas.models.file import load_model, locate_model, parse_metadata
+from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.folding import fold_batch_norm
+from reid_nas.models.metadata import parse_metadata
 from reid_nas.models.weights_io import load_torchreid_model
 from reid_nas.spec.preprocessing import Size
 from reid_nas.system.errors import InputError, first_line
