@@ -12,14 +12,20 @@ import torch
 from reid_nas.cli import main
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.training_set import TrainingSet
+from reid_nas.jobs.planning import pinned, with_validation
 from reid_nas.models.initialise import new_network
+from reid_nas.nas.architect import Architect
 from reid_nas.spec.architecture import Architecture
 from reid_nas.spec.config import DataConfig, InitConfig
 from reid_nas.spec.loading import load_config, parse_overrides
+from reid_nas.spec.plan import supernet_recipe, training_recipe
+from reid_nas.training.runtime import Runtime
+from reid_nas.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests" / "stored"
 SIZE = (64, 32)
+CPU = Runtime(torch.device("cpu"))
 TINY = (
     *(
         f"model.space={ROOT / 'tests' / 'tiny_space.yaml'}",
@@ -73,6 +79,24 @@ def torchrun(*words, **options):
 
 def tiny_config(*words):
     return load_config("cpu", parse_overrides([*TINY, *words]))
+
+
+def pinned_config(config):
+    return with_validation(pinned(config, CPU.device), [])
+
+
+def trainer_of(network, data, *words, runtime=CPU, held_out=None, **costs):
+    """For a supernet, by the search's recipe and with an architect."""
+    config = pinned_config(tiny_config(*words))
+    if network.choices is None:
+        return Trainer(network, data, training_recipe(config), runtime, config.seed)
+    recipe = supernet_recipe(config)
+    architect = Architect(network, recipe, runtime, config.seed, held_out, **costs)
+    return Trainer(network, data, recipe, runtime, config.seed, architect)
+
+
+def hold_out(data, people):
+    return data.set_aside(data.people[:people])
 
 
 def training_set(folder):

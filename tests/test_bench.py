@@ -1,11 +1,16 @@
 """That the benchmarks measure the right things. How fast they are is not tested."""
 
+import math
+import time
+
 import pytest
+import torch
 from support import cli
 
 from reid_nas.bench import baseline
 from reid_nas.bench.cases import CASES, Arena
 from reid_nas.bench.runner import figures_of
+from reid_nas.system.allocator import peak_memory_bytes
 
 SMALL = {"data.height": 64, "data.width": 32, "search.batch_size": 4, "device": "cpu"}
 
@@ -17,13 +22,26 @@ def test_the_baseline_supernet_has_the_papers_size():
 
 
 @pytest.mark.parametrize("work", ["search", "train", "embed", "rerank"])
-def test_every_contender_runs_and_gives_what_the_figures_need(people, work):
-    results = {}
-    for number, (name, set_up) in enumerate(CASES[work].items(), 1):
-        turn = set_up(Arena(str(people), None, SMALL))
-        turn.work()
-        results[name] = turn.facts | dict.fromkeys(("median", "fastest", "peak_bytes"), 1 / number)
-    assert figures_of(work, results)["speed-up"] == 2
+def test_every_case_does_its_work_and_gives_what_the_figures_need(people, work, monkeypatch):
+    steps, step = [], torch.optim.SGD.step
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    results, outputs = {}, {}
+    for name, set_up in CASES[work].items():
+        turn, start = set_up(Arena(str(people), None, SMALL)), time.perf_counter()
+        outputs[name] = turn.work()
+        seconds = time.perf_counter() - start
+        results[name] = turn.facts | {
+            "median": seconds,
+            "fastest": seconds,
+            "peak_bytes": peak_memory_bytes(),
+        }
+    assert all(0 < figure < math.inf for figure in figures_of(work, results).values())
+    if work == "embed":
+        assert outputs["torchreid"].shape == outputs["reid-nas"].shape == (24, 512)
+    elif work == "rerank":
+        assert outputs["reid-nas, k-reciprocal"] == pytest.approx(outputs["torchreid"], abs=1e-3)
+    else:
+        assert len(steps) == 2  # theirs and ours, both by SGD
 
 
 def test_a_race_reports_spread_memory_and_equal_scores(people):

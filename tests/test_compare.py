@@ -1,12 +1,16 @@
 import pytest
-from support import cli
+from scipy import stats
+from support import CPU, cli, pinned_config
 
 from reid_nas.jobs import compare as trials
+from reid_nas.jobs.planning import plan_of
 from reid_nas.models.cost import count_macs
+from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget
-from reid_nas.nas.candidates import at_like_cost
+from reid_nas.nas.candidates import at_like_cost, list_candidates
 from reid_nas.nas.verdict import rank_correlation, verdict
 from reid_nas.spec.architecture import load_architecture
+from reid_nas.spec.loading import load_config
 
 
 def entry(*scores, estimate=None):
@@ -14,30 +18,63 @@ def entry(*scores, estimate=None):
 
 
 def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypatch):
-    words = ("compare", own_run, "--seeds", 2, "--json", "train.steps=2")
+    trained, run_trial = [], trials.run_trial
+
+    def watched(trial, data, validation, *rest):
+        assert not set(data.people) & set(validation.people)
+        trained.append(run_trial(trial, data, validation, *rest))
+        return trained[-1]
+
+    monkeypatch.setattr(trials, "run_trial", watched)
+    words = ("compare", own_run, "--seeds", 2, "--json", "train.steps=2", "report.images=false")
     first = cli(*words, "--random", 1).json()
     assert [one["name"] for one in first["baselines"]] == ["osnet", "osnet_ain"]
-    assert all(
-        len(set(one["mAP"])) == 2 for group in ("searched", "random", "baselines") for one in first[group]
-    )
-    assert first["verdict"] in (own_run / "report.html").read_text(encoding="utf-8")
+    assert len(trained) == len(list((own_run / "trials").iterdir())) >= 8
+    assert {outcome.length["steps"] for outcome in trained} == {2}
+    assert first["searched"][0]["val_mAP"] == [outcome.validation["mAP"] for outcome in trained[:2]]
+    page = (own_run / "report.html").read_text(encoding="utf-8")
+    assert first["verdict"] in page and "image/jpeg" not in page
 
     for number, folder in enumerate((own_run / "trials").glob("??????*")):  # as a new config key would
         folder.rename(folder.with_name(str(number)))
-    trained, fit = [], trials.fit
-    monkeypatch.setattr(trials, "fit", lambda *arguments: trained.append(arguments) or fit(*arguments))
+    trained.clear()
     second = cli(*words, "--random", 2).json()
-    assert len(trained) <= 2 and second["random"][0] == first["random"][0]
+    assert len(trained) == 2 and second["random"][0] == first["random"][0]
     assert cli("compare", own_run, "search.max_params=5").refused("search.max_params")
 
 
 @pytest.mark.parametrize(
-    ("searched", "better"),
-    [((0.60, 0.61), True), ((0.60,), True), ((0.51, 0.52), False), ((0.40, 0.41), False)],
+    ("searched", "words"),
+    [
+        ((0.60, 0.61), "is better"),
+        ((0.65,), "is better"),
+        ((0.51, 0.52), "not shown"),
+        ((0.4, 0.41), "no better"),
+    ],
 )
-def test_the_verdict_needs_a_lead_beyond_the_noise(searched, better):
-    text = verdict(entry(*searched), [entry(score) for score in (0.47, 0.5, 0.53)], [entry(0.3)])
-    assert ("no better than random" not in text) == better
+def test_the_verdict_needs_a_lead_in_validation_beyond_the_noise(searched, words):
+    def validated(*scores):
+        return entry(*(1 - score for score in scores)) | {"val_mAP": list(scores)}
+
+    random = (0.47, 0.5, 0.53)
+    text = verdict(validated(*searched), [validated(score) for score in random], [])
+    assert words in text
+    if len(searched) > 1 and "p = " in text:
+        assert (
+            f"{stats.ttest_ind(searched, random, equal_var=False, alternative='greater').pvalue:.2g}" in text
+        )
+
+
+def test_rivals_get_all_the_towers_features():
+    searched = load_architecture("market_60min", "architectures")
+    assert Network(at_like_cost("osnet", searched, (128, 64))).head.dim == Network(searched).head.dim
+
+
+def test_pretrained_networks_get_no_rival_from_scratch():
+    config = pinned_config(load_config("pretrained"))
+    search = plan_of(config, CPU.device, []).search
+    candidates, left_out = list_candidates(search, config.data.size, 0, search.space.first_path(), 1)
+    assert all(one.arch.stem.backbone for one in candidates) and list(left_out) == ["osnet", "osnet_ain"]
 
 
 @pytest.mark.parametrize("name", ["osnet", "osnet_ain"])

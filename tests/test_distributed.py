@@ -5,9 +5,10 @@ import time
 
 import pytest
 import torch
-from distributed_worker import CASES, CPU, engine_of, first_gradients
+from distributed_worker import CASES, CPU, first_gradients, searcher_of
 from support import ROOT, TINY, cli, read_json, torchrun
 
+from reid_nas.runs.folder import RunFolder
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.runtime import Runtime
 
@@ -33,7 +34,7 @@ def test_ranks_end_with_identical_weights(ranks, case):
 
 @pytest.mark.parametrize("case", CASES[:2], ids="-".join)
 def test_gradients_match_one_process_that_accumulates_the_same_halves(ranks, people, case):
-    alone = first_gradients(engine_of(people, Runtime(CPU), *case, "search.accumulate=2"))
+    alone = first_gradients(searcher_of(people, Runtime(CPU), *case, "search.accumulate=2"))
     torch.testing.assert_close(ranks[0][case]["gradients"], alone, atol=1e-5, rtol=1e-3)
 
 
@@ -44,7 +45,7 @@ def test_a_run_under_torchrun_resumes_exactly_and_scores_each_image_once(people,
         )
 
     assert finish(start("whole")).count("Rank-1 ") == 1
-    process, checkpoints = start("parts"), Checkpoints(tmp_path / "parts", "search")
+    process, checkpoints = start("parts"), Checkpoints(RunFolder(tmp_path / "parts"), "search")
     while process.poll() is None and not checkpoints.exist():
         time.sleep(0.01)
     process.send_signal(signal.SIGTERM)

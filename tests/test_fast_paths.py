@@ -115,7 +115,7 @@ def test_recomputation_gives_the_same_gradients():
         images(6),
     )
     outputs = []
-    for network.recompute in (False, True):
+    for network.trunk.recompute in (False, True):
         torch.manual_seed(1)
         outputs.append(network(x).logits)
     assert_same_function(*outputs, list(network.parameters()))
@@ -162,3 +162,12 @@ def test_normalising_by_table_is_imagenets_formula():
     pixels = np.random.default_rng(0).integers(0, 256, (2, 5, 4, 3), np.uint8)
     wanted = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     np.testing.assert_allclose(normalise(pixels).permute(0, 2, 3, 1), wanted, atol=1e-6)
+
+
+def test_recomputation_counts_a_batch_once_in_the_statistics():
+    plain, x = network_of(arch_of({"inner": ["batch", "instance"]}, {})).train(), images(6)
+    checkpointed, noise = copy.deepcopy(plain), torch.zeros(2)
+    checkpointed.trunk.recompute = True
+    for network in (plain, checkpointed):
+        network(x, noise=noise).logits.square().sum().backward()
+    torch.testing.assert_close(checkpointed.state_dict(), plain.state_dict(), rtol=0, atol=0)

@@ -1,11 +1,10 @@
 import pytest
 import torch
-from support import TINY, arch_of, cli, read_json, tiny_config, training_set
+from support import TINY, arch_of, cli, read_json, trainer_of, training_set
 
 from reid_nas.models.initialise import new_network
-from reid_nas.nas.architect import Architect
+from reid_nas.spec.config import InitConfig
 from reid_nas.training.runtime import Runtime
-from reid_nas.training.stage_engine import StageEngine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -25,26 +24,16 @@ def test_a_run_on_the_gpu_scores_the_same_on_the_cpu(people, tmp_path, words):
 
 
 def test_a_dense_step_never_waits_for_the_device(people):
-    config, runtime, data = (
-        tiny_config("search.mode=dense"),
-        Runtime(torch.device("cuda", 0), "fp16"),
+    data, space = (
         training_set(people),
+        arch_of({"operation": ["residual", "skip"], "inner": ["batch", "instance"]}),
     )
-    network = new_network(
-        arch_of({"operation": ["residual", "skip"], "inner": ["batch", "instance"]}), 20, config.init, 0
-    ).cuda()
-    engine = StageEngine(
-        network,
-        data,
-        config,
-        config.search,
-        runtime,
-        architect=Architect(network, config.search, runtime, 0, data),
-    )
-    engine.take_step(0, 0.5, 0.5)
+    network, runtime = new_network(space, 20, InitConfig(), 0).cuda(), Runtime(torch.device("cuda", 0))
+    trainer = trainer_of(network, data, "search.mode=dense", "precision=fp16", runtime=runtime, held_out=data)
+    trainer.take_step(0, 0.5, 0.5)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        summary = engine.take_step(1, 0.5, 0.5)
+        summary = trainer.take_step(1, 0.5, 0.5)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert summary["loss"].isfinite()
@@ -52,20 +41,25 @@ def test_a_dense_step_never_waits_for_the_device(people):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_replayed_steps_equal_plain_ones_and_never_wait(people, precision):
-    runtime, data = Runtime(torch.device("cuda", 0), precision), training_set(people)
+    runtime, data = Runtime(torch.device("cuda", 0)), training_set(people)
     arch = arch_of({"operation": "residual"}, {"operation": "switch", "attention": "self_attention"})
 
     def trained(cuda_graph):
         # The images grow, so there is more than one recording; the rate changes on each step.
-        config = tiny_config(f"cuda_graph={cuda_graph}", "train.lr=0.002", "train.low_resolution=0.5")
-        network = new_network(arch, 20, config.init, 0).cuda()
+        words = (
+            f"cuda_graph={cuda_graph}",
+            f"precision={precision}",
+            "train.lr=0.002",
+            "train.low_resolution=0.5",
+        )
+        network = new_network(arch, 20, InitConfig(), 0).cuda()
         start = torch.cat([weight.detach().flatten() for weight in network.parameters()])
-        engine = StageEngine(network, data, config, config.train, runtime)
+        trainer = trainer_of(network, data, *words, runtime=runtime)
         losses = []
         for step in range(16):
             torch.cuda.set_sync_debug_mode("error" if step > 12 else "default")
             try:
-                losses.append(engine.take_step(step, step / 16, 0.0)["loss"])
+                losses.append(trainer.take_step(step, step / 16, 0.0)["loss"])
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         moved = torch.cat([weight.detach().flatten() for weight in network.parameters()]) - start

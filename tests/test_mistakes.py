@@ -8,7 +8,7 @@ from support import STORED, TINY, cli, read_json
 
 from reid_nas.spec.loading import load_config, parse_overrides
 from reid_nas.system.errors import InputError
-from reid_nas.training.stage_engine import StageEngine
+from reid_nas.training.trainer import Trainer
 
 QUICK = (*TINY, "search.steps=1", "train.steps=1")
 
@@ -20,13 +20,21 @@ def sorted_into_folders(people, target, folder_of):
     return target
 
 
-def test_evaluate_draws_the_split_that_the_run_did(people, tmp_path):
+def test_evaluate_scores_the_split_that_the_run_stored_as_the_run_did(people, tmp_path):
     folk, run = sorted_into_folders(people, tmp_path / "folk", lambda path: path.name[:4]), tmp_path / "run"
-    words = ("data.split_seed=1", "data.test_share=0.2")
+    words = (
+        "data.split_seed=1",
+        "data.test_share=0.2",
+        "data.same_camera=true",
+        "evaluation.metric=euclidean",
+    )
     assert cli("run", "--data", folk, "--out", run, *QUICK, *words).status == 0
     again = cli("evaluate", run / "model.safetensors", "--data", folk, "--json")
     assert again.json()["mAP"] == pytest.approx(read_json(run / "metrics.json")["mAP"])
-    assert "trained on" not in again.err
+    assert "was trained on" not in again.err and again.json()["metric"] == "euclidean"
+    for number in range(9):  # a new draw would now differ
+        shutil.copytree(folk / "0001", folk / f"new {number}")
+    assert cli("evaluate", run, "--data", folk, "--json").json()["mAP"] == again.json()["mAP"]
     assert "trained on" in cli("evaluate", run, "--data", folk, "data.split_seed=0").err
 
 
@@ -73,13 +81,14 @@ def test_a_run_leaves_a_strangers_file_alone(people, tmp_path, name):
     assert cli("run", "--data", people, "--out", tmp_path, *QUICK).refused(name, "would be lost")
 
 
-def test_the_remedy_for_a_lack_of_memory_is_accepted(people, tmp_path, monkeypatch):
+@pytest.mark.parametrize("message", ["can't allocate memory", "could not create a primitive"])
+def test_the_remedy_for_a_lack_of_memory_is_accepted(people, tmp_path, monkeypatch, message):
     def exhausted(*_, **__):
-        raise RuntimeError("can't allocate memory")
+        raise RuntimeError(message)
 
     words = ("search", "--data", people, "--out", tmp_path, *QUICK)
     with monkeypatch.context() as patch:
-        patch.setattr(StageEngine, "take_step", exhausted)
+        patch.setattr(Trainer, "take_step", exhausted)
         assert "search.accumulate" in cli(*words).err
     assert cli(*words, "search.accumulate=2").status == 0
 

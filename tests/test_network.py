@@ -12,8 +12,9 @@ from reid_nas.models import operations
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.cost import count_macs, count_params
 from reid_nas.models.derive import derive, inherit, reestimate_batch_norm
+from reid_nas.models.head import Branch
 from reid_nas.models.initialise import new_network
-from reid_nas.models.network import Head, Network
+from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget, prune_attention
 from reid_nas.retrieval.embedder import onnx_forward, onnx_session
 from reid_nas.spec.architecture import HeadSpec, load_architecture
@@ -58,7 +59,7 @@ def test_sampled_paths_follow_the_tempered_softmax_and_only_they_run():
     ]
     assert sum(wins) / 2000 == pytest.approx(0.881, abs=0.025)
     supernet(images(4), noise=torch.tensor([0.0, 9.0])).logits.square().sum().backward()
-    candidates = supernet.cells()["stage1.cell1"].operation
+    candidates = supernet.trunk.cells()["stage1.cell1"].operation
     assert [next(candidate.parameters()).grad is None for candidate in candidates.values()] == [True, False]
 
 
@@ -84,10 +85,10 @@ def test_an_image_embeds_the_same_alone_in_a_batch_and_in_onnx(operation):
         "inner": "instance",
     }
     network, x = network_of(arch_of(first, second)), images(24)
-    router = network.cells()["stage2.cell1"].operation["switch"].gate.router
+    router = network.trunk.cells()["stage2.cell1"].operation["switch"].gate.router
     router.bias.data.zero_()
     reestimate_batch_norm(network, [x])
-    assert network.feature_maps(x, {})[1]["stage2.cell1"].index.unique().tolist() == [0, 1]
+    assert network.trunk(x, {})[1]["stage2.cell1"].index.unique().tolist() == [0, 1]
     together = network(x).detach()
     torch.testing.assert_close(
         torch.cat([network(image[None]) for image in x]), together, atol=1e-3, rtol=1e-3
@@ -106,11 +107,12 @@ def test_towers_are_networks_that_share_their_first_stages(stages):
     for tower in alone:
         inherit(tower, network.state_dict(), "the towers")
     for side, tower in enumerate(alone[1:]):
-        tower.stages[-1].load_state_dict(network.side_stages[side].state_dict())
-        tower.head.load_state_dict(network.side_heads[side].state_dict())
+        tower.trunk.stages[-1].load_state_dict(network.trunk.side_stages[side].state_dict())
+        tower.head.branches[0].load_state_dict(network.head.branches[side + 1].state_dict())
     wanted = torch.cat([tower(x) for tower in alone], dim=1).detach()
     assert not torch.allclose(wanted[:, :8], wanted[:, 8:16], atol=0.1)
     torch.testing.assert_close(network(x), wanted)
+    assert network.head.dim == 24
     exported = onnx_forward(onnx_session(to_onnx(network, x[:1], {})))
     torch.testing.assert_close(exported(x), wanted, atol=2e-3, rtol=1e-3)
     assert len(network.train()(x).routes) == stages + 2
@@ -119,11 +121,11 @@ def test_towers_are_networks_that_share_their_first_stages(stages):
 def test_the_router_learns_from_the_task_behind_an_instance_norm():
     network = network_of(arch_of({"operation": "switch", "inner": "instance"})).train()
     network(images(8)).logits[..., 0].exp().sum().backward()
-    assert network.cells()["stage1.cell1"].operation["switch"].gate.router.weight.grad.norm() > 1e-4
+    assert network.trunk.cells()["stage1.cell1"].operation["switch"].gate.router.weight.grad.norm() > 1e-4
 
 
 def test_a_dropped_image_keeps_its_shortcut():
-    cell = network_of(arch_of({"operation": "switch"})).cells()["stage1.cell1"].train()
+    cell = network_of(arch_of({"operation": "switch"})).trunk.cells()["stage1.cell1"].train()
     cell.operation["switch"].gate.capacity = (0.25, None)
     x = torch.rand(8, 8, 4, 4)
     y, routing = cell(x, {})
@@ -186,13 +188,15 @@ def test_residual_outputs_have_their_own_initialiser_scaled_by_one_paths_depth()
     cell = {"operation": ["residual", "pointwise", "skip"]}
     config = InitConfig(method="normal", output_method="scaled_normal", std=0.1)
     first, last = (
-        new_network(arch_of(cell, cell, width=32), 2, config, 0).cells()["stage2.cell1"].operation["residual"]
+        new_network(arch_of(cell, cell, width=32), 2, config, 0)
+        .trunk.cells()["stage2.cell1"]
+        .operation["residual"]
     )
     assert (first[0].weight.std().item(), last.weight.std().item()) == pytest.approx((0.1, 0.05), rel=0.03)
 
 
 def test_max_pooling_takes_each_rows_peak():
-    head, maps = Head(HeadSpec(pool="max", stripes=2), 3).eval(), torch.randn(2, 3, 4, 5)
+    head, maps = Branch(HeadSpec(pool="max", stripes=2), 3).eval(), torch.randn(2, 3, 4, 5)
     stripes = [half.amax(3).mean(2) for half in maps.chunk(2, dim=2)]
     torch.testing.assert_close(head(maps), torch.cat(stripes, dim=1), atol=1e-4, rtol=1e-4)
 
@@ -207,6 +211,6 @@ def test_each_group_of_features_is_classified_alone():
 
 @pytest.mark.parametrize("height", [2, 6, 8])
 def test_stripes_cover_the_same_parts_at_any_height(height):
-    head, maps = Head(HeadSpec(stripes=4), 3).eval(), torch.randn(2, 3, height, 2)
+    head, maps = Branch(HeadSpec(stripes=4), 3).eval(), torch.randn(2, 3, height, 2)
     wanted = nn.functional.adaptive_avg_pool2d(maps.repeat_interleave(4, dim=2), (4, 1))
     torch.testing.assert_close(head(maps), wanted.transpose(1, 2).flatten(1), atol=1e-4, rtol=1e-4)

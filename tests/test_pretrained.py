@@ -25,7 +25,7 @@ def test_with_nothing_chosen_it_is_the_backbone(tmp_path, name):
         space.derive(space.first_path()), 3, InitConfig(), 0, weights=str(tmp_path / "w.safetensors")
     )
     torch.testing.assert_close(
-        network.eval().feature_maps(x, {})[0][0], model.forward_features(x), atol=1e-3, rtol=1e-3
+        network.eval().trunk(x, {})[0][0], model.forward_features(x), atol=1e-3, rtol=1e-3
     )
 
 
@@ -45,5 +45,5 @@ def test_it_searches_trains_and_exports_from_a_local_file(people, tmp_path):
     words += (f"model.weights={tmp_path / 'w.safetensors'}", "search.steps=2", "train.steps=2")
     assert cli(*words, "model.backbone=resnet50").refused("do not match")
     assert cli(*words, "model.backbone=resnet10t").status == 0 and (tmp_path / "run/model.onnx").exists()
-    first = load_file(tmp_path / "run/model.safetensors")["stem.0.0.weight"]
+    first = load_file(tmp_path / "run/model.safetensors")["trunk.stem.0.0.weight"]
     torch.testing.assert_close(first, model.conv1[0].weight, atol=0.01, rtol=0)

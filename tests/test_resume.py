@@ -13,9 +13,9 @@ import torch
 from filelock import FileLock
 from support import TINY, cli, read_json
 
-from reid_nas.runs.metrics_log import MetricsLog
+from reid_nas.runs.folder import RunFolder
 from reid_nas.training.checkpoints import Checkpoints
-from reid_nas.training.stage_engine import StageEngine
+from reid_nas.training.trainer import Trainer
 
 
 def words(people, out, *more):
@@ -27,14 +27,14 @@ def same_result(one, other):
 
 
 def at_step(monkeypatch, stage, number, action):
-    take_step = StageEngine.take_step
+    take_step = Trainer.take_step
 
     def watched(engine, step, *arguments, **options):
-        if (engine.name, step) == (stage, number):
+        if (engine.recipe.stage, step) == (stage, number):
             action(engine)
         return take_step(engine, step, *arguments, **options)
 
-    monkeypatch.setattr(StageEngine, "take_step", watched)
+    monkeypatch.setattr(Trainer, "take_step", watched)
 
 
 def interrupted(command, stage, number, kind=signal.SIGINT):
@@ -51,13 +51,13 @@ def test_signals_finish_the_step_save_and_the_run_continues(finished, people, tm
         ("train", 12, signal.SIGTERM),
     ):
         assert interrupted(command, stage, step, kind).status == 128 + kind
-        assert Checkpoints(tmp_path, stage).load()["step"] == step + 1
+        assert Checkpoints(RunFolder(tmp_path), stage).load()["step"] == step + 1
     assert cli("report", tmp_path).status == 0 and "unfinished" in (tmp_path / "report.html").read_text()
     assert "Resuming the train stage at step 13" in cli(*command).err
     assert same_result(tmp_path, finished)
     assert (
-        MetricsLog(tmp_path, "search").read()["search/lmda"]
-        == MetricsLog(finished, "search").read()["search/lmda"]
+        RunFolder(tmp_path).curves("search").read()["search/lmda"]
+        == RunFolder(finished).curves("search").read()["search/lmda"]
     )
 
 
@@ -79,7 +79,7 @@ def test_real_signals_and_kills_at_random_moments(finished, people, tmp_path):
         ("train", signal.SIGTERM, 143),
         ("train", signal.SIGKILL, -9),
     ):
-        started, newest = time.time(), Checkpoints(tmp_path, stage).newest
+        started, newest = time.time(), Checkpoints(RunFolder(tmp_path), stage).newest
         with subprocess.Popen(
             [sys.executable, "-m", "reid_nas", *command], stderr=subprocess.PIPE
         ) as process:
@@ -103,7 +103,7 @@ def written_since(path, moment):
 def test_a_damaged_checkpoint_falls_back_and_says_so(finished, people, tmp_path, damage):
     command = words(people, tmp_path, "checkpoint.seconds=0")
     interrupted(command, "train", 5)
-    newest = Checkpoints(tmp_path, "train").newest
+    newest = Checkpoints(RunFolder(tmp_path), "train").newest
     content = newest.read_bytes()
     middle = len(content) // 2
     newest.write_bytes(
@@ -131,7 +131,7 @@ def test_a_disk_that_fills_loses_nothing(finished, people, tmp_path):
 def test_a_time_budget_counts_the_time_already_spent(people, tmp_path):
     command = ["search", *words(people, tmp_path, "search.minutes=60")[1:]]
     interrupted(command, "search", 3)
-    checkpoints = Checkpoints(tmp_path, "search")
+    checkpoints = Checkpoints(RunFolder(tmp_path), "search")
     checkpoints.save(checkpoints.load() | {"seconds": 3599.0})
     assert cli(*command).status == 0 and read_json(tmp_path / "search.json")["steps"] == 5
 
@@ -155,7 +155,7 @@ def test_divergence_stops_with_the_step_and_key_and_a_good_checkpoint(people, tm
     at_step(monkeypatch, "search", 4, poison)
     outcome = cli(*words(people, tmp_path, "checkpoint.seconds=0"))
     assert outcome.status == 1 and "step 16" in outcome.err and "search.lr" in outcome.err
-    saved = Checkpoints(tmp_path, "search").load()
+    saved = Checkpoints(RunFolder(tmp_path), "search").load()
     assert saved["step"] == 4 and all(value.isfinite().all() for value in saved["engine"]["network"].values())
 
 

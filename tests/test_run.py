@@ -1,23 +1,25 @@
 """Whole jobs, through the command line."""
 
+import shutil
+
 import cv2
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, TINY, arch_of, cli, read_json
+from support import CPU, ROOT, TINY, arch_of, cli, pinned_config, read_json, tiny_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reid_nas import Embedder
-from reid_nas.jobs.planning import resolved
+from reid_nas.jobs.planning import plan_of
 from reid_nas.models.cost import count_params
 from reid_nas.models.shapes import CostTarget
-from reid_nas.nas.supernet import final_space
 from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.budget import augmentation_for
 from reid_nas.spec.loading import load_config, parse_overrides
+from reid_nas.spec.plan import training_recipe
 from reid_nas.system import torchreid_parts as torchreid
+from reid_nas.training.trial import Trial, first_network
 
 QUICK = ("search.steps=2", "train.steps=2")
 
@@ -123,7 +125,7 @@ def test_fine_tuning_starts_from_the_model_on_other_people(finished, own_people,
         cli("train", "--from", finished, "--data", own_people, "--out", tmp_path / "run", *words).status == 0
     )
     before, after = (load_file(run / "model.safetensors") for run in (finished, tmp_path / "run"))
-    torch.testing.assert_close(after["stem.conv.weight"], before["stem.conv.weight"])
+    torch.testing.assert_close(after["trunk.stem.conv.weight"], before["trunk.stem.conv.weight"])
     assert load_config(tmp_path / "run/config.yaml").data.size == (64, 32)
 
 
@@ -157,48 +159,79 @@ def test_presets_and_options_search(people, tmp_path, words):
     assert any(len(set(curve)) > 1 for tag, curve in scalars(tmp_path).items() if tag.startswith("choice/"))
 
 
-def test_the_gpu_preset_trains_on_the_cpu_with_a_teacher(finished, people, tmp_path):
-    words = (
-        "data.height=64",
-        "data.width=32",
-        "search.batch_size=4",
-        "train.batch_size=4",
-        f"loss.teacher={finished}",
-    )
-    assert cli("run", "--config", "gpu", "--data", people, "--out", tmp_path, *QUICK, *words).status == 0
+def test_a_run_that_the_gpu_preset_began_goes_on_on_the_cpu(people, tmp_path, monkeypatch):
+    words = ("--data", people, "--out", tmp_path, *QUICK, "data.height=64", "data.width=32")
+    words += ("search.batch_size=4", "train.batch_size=4", "device=cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr("reid_nas.api.training._default_preset", lambda *_: "gpu")
+        assert cli("search", *words).status == 0
+    assert cli("run", *words).status == 0 and load_config(tmp_path / "config.yaml").search.mode == "dense"
     assert read_json(tmp_path / "metrics.json")["params"] <= 2_500_000
 
 
-def test_the_cpu_preset_grows_with_its_budget():
-    def sized(*words):
-        config = resolved(load_config("cpu", parse_overrides(words)), torch.device("cpu"))
-        return final_space(config), augmentation_for(config.augment, config.train).erase
+def test_a_finished_run_writes_again_what_was_deleted(own_run, finished, people):
+    for name in ("model.onnx", "arch.json"):
+        (own_run / name).unlink()
+    assert cli("run", "--data", people, "--out", own_run, *TINY).status == 0
+    assert read_json(own_run / "arch.json") == read_json(finished / "arch.json")
+    probe = min(people.glob("query/*"))
+    np.testing.assert_allclose(
+        Embedder.load(own_run / "model.onnx")(probe), Embedder.load(finished)(probe), atol=2e-3
+    )
 
-    found = [sized(f"train.minutes={minutes}") for minutes in (1, 8, 16, 30, 57, 600)]
-    assert [space.towers for space, _ in found] == [1, 1, 1, 2, 4, 4]
-    assert [erase for _, erase in found] == [0.2, 0.2, 0.4, 0.5, 0.5, 0.5]
-    assert sized("train.minutes=57", "search.max_latency_ms=2")[0].towers == 1
-    largest = found[-1][0]
+
+def test_the_plan_leaves_nothing_open(finished):
+    assert '"auto"' not in (finished / "plan.json").read_text()
+    people = read_json(finished / "plan.json")["identities"]
+    assert (len(people["logits"]), len(people["validation"])) == (4, 2)
+    assert not set(people["logits"]) & set(people["validation"])
+
+
+def test_the_cpu_space_grows_with_its_budget_under_any_name(tmp_path):
+    def planned(*words):
+        return plan_of(pinned_config(load_config("cpu", parse_overrides(words))), CPU.device, [])
+
+    plans = [planned(f"train.minutes={minutes}") for minutes in (1, 8, 16, 30, 57, 600)]
+    towers, erase = [plan.search.final_space.towers for plan in plans], [p.train.augment.erase for p in plans]
+    for values in (towers, erase):
+        assert values == sorted(values) and values[0] == values[1] < values[-2] == values[-1]
+    assert plans[4].search.final_space.head == load_architecture("market_60min", "architectures").head
+    assert planned("train.minutes=57", "search.max_latency_ms=2").search.final_space.towers == 1
+    copy = shutil.copy(ROOT / "configs/spaces/cpu.yaml", tmp_path / "mine.yaml")
+    assert planned("train.minutes=57", f"model.space={copy}") == plans[4]
+    largest = plans[-1].search.final_space
     picks = {name: "multi_scale" for name, options in largest.choices().items() if "multi_scale" in options}
     assert count_params(CostTarget(largest.derive(largest.first_path() | picks), (128, 64))) <= 2_500_000
 
 
-def test_a_search_keeps_its_towers_whatever_the_training(people, tmp_path):
-    words = ("--data", people, "--out", tmp_path, *TINY, "model.space=cpu", "search.steps=1")
-    assert cli("search", *words, "train.minutes=30").status == 0
-    assert cli("run", *words, "train.steps=2").status == 0
-    assert load_architecture(str(tmp_path), "architectures").towers == 2
-    assert Embedder.load(tmp_path / "model.onnx")(min(people.glob("query/*"))).shape == (1, 256)
-    assert "2 towers" in (tmp_path / "report.html").read_text(encoding="utf-8")
+def test_a_search_keeps_its_towers_and_its_record_whatever_the_training(people, tmp_path):
+    run, words = tmp_path / "run", ("--data", people, *TINY, "model.space=cpu", "search.steps=1")
+    assert cli("search", *words, "--out", run, "train.minutes=30").status == 0
+    searched = load_config(run / "config.yaml").search
+    assert cli("run", *words, "--out", run, "train.steps=2").status == 0
+    assert load_config(run / "config.yaml").search == searched and searched.time_weight > 0
+    assert load_architecture(str(run), "architectures").towers == 2
+    assert Embedder.load(run / "model.onnx")(min(people.glob("query/*"))).shape == (1, 256)
+    assert "2 towers" in (run / "report.html").read_text(encoding="utf-8")
+
+    recipe = training_recipe(pinned_config(tiny_config()))
+    trial = Trial(load_architecture(str(run), "architectures"), recipe, 0, run / "supernet.safetensors")
+    trunk, stored = first_network(trial, 2)[0].trunk, load_file(run / "supernet.safetensors")
+    for tower in (trunk.stages[-1], *trunk.side_stages):
+        assert torch.equal(tower.entry[0].weight, stored["trunk.stages.1.entry.0.weight"])
 
 
 def test_awkward_data_just_works(people, tmp_path):
     files = sorted(people.glob("bounding_box_train/*"))
     rows = [f"{files[0]},a,1,train", f"{files[6]},b,1,train", f"{files[7]},b,1,train"]
-    rows += [f"{files[12]},c,1,query", f"{files[14]},c,2,gallery"]
+    rows += [f"{files[12]},c,1,query", f"{files[14]},c,2,gallery", f"{files[20]},d,2,gallery"]
     (tmp_path / "m.csv").write_text("\n".join(["path,pid,camid,split", *rows]))
     assert cli("run", "--data", tmp_path / "m.csv", "--out", tmp_path / "run", *TINY, *QUICK).status == 0
-    assert read_json(tmp_path / "run/metrics.json")["mAP"] == 1
+    query, match, stranger = torch.from_numpy(
+        Embedder.load(tmp_path / "run")([files[n] for n in (12, 14, 20)])
+    )
+    is_first = torch.cosine_similarity(query, match, 0) > torch.cosine_similarity(query, stranger, 0)
+    assert read_json(tmp_path / "run/metrics.json")["mAP"] == (1 if is_first else 0.5)
 
 
 def test_mistakes_are_refused_before_any_work(finished, people, tmp_path):
@@ -218,11 +251,13 @@ def test_mistakes_are_refused_before_any_work(finished, people, tmp_path):
         "one candidate": ("train", "--data", people, "--arch", ROOT / "tests/tiny_space.yaml"),
         "do not match": ("train", "--data", people, "--arch", other, "--inherit", finished),
         "limit is 500,000,000": ("train", "--data", people, "--arch", huge),
+        "from scratch": ("train", "--data", people, "--arch", "osnet", "model.backbone=resnet50"),
+        "data.validation": (*run, "data.validation=0", "train.validate_every=0.5"),
         "needs --arch": ("train", "--data", people),
     } | ({} if torch.cuda.is_available() else {"device=cuda": (*run, "device=cuda")})
     for told, (command, *words) in mistakes.items():
         assert cli(command, "--out", tmp_path / "run", *TINY, *words).refused(told), told
-        assert not (tmp_path / "run/run.json").exists()
+        assert not (tmp_path / "run").exists()
 
 
 def test_unreadable_images_are_all_named_and_can_be_skipped(own_people, tmp_path):

@@ -6,27 +6,38 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import SIZE, TINY, arch_of, cli, images, read_json, tiny_config, training_set
+from support import (
+    SIZE,
+    TINY,
+    arch_of,
+    cli,
+    hold_out,
+    images,
+    pinned_config,
+    read_json,
+    tiny_config,
+    trainer_of,
+    training_set,
+)
 from torch import nn
 
 from reid_nas import InputError
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.planning import resolved
+from reid_nas.jobs.planning import pinned, plan_of, with_validation
 from reid_nas.models import operations
 from reid_nas.models.cost import count_macs, count_params, training_seconds
 from reid_nas.models.derive import inherit
-from reid_nas.models.initialise import new_network
+from reid_nas.models.initialise import mup_scalings, new_network
+from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget
-from reid_nas.nas.architect import Architect, TimeCost
+from reid_nas.nas.architect import TimeCost
 from reid_nas.nas.limits import CostTable, Limit, best_within, random_path, require_attainable
 from reid_nas.nas.supernet import time_cost_of
 from reid_nas.spec.config import InitConfig
 from reid_nas.spec.loading import load_config
+from reid_nas.spec.plan import training_recipe
 from reid_nas.training.optimisers import build_optimisers
-from reid_nas.training.runtime import Runtime
-from reid_nas.training.stage_engine import StageEngine
 
-CPU = Runtime(torch.device("cpu"))
 CELL = {"operation": ["residual", "pointwise", "switch", "skip"], "attention": ["none", "self_attention"]}
 SPACE = arch_of(CELL, CELL)
 PATHS = [
@@ -46,16 +57,20 @@ class Noise(nn.Module):
 
 
 def searched(space, data, seed, steps, *words, **costs):
-    config = tiny_config(f"seed={seed}", "search.logits_warmup=0.1", "search.low_resolution=0", *words)
-    seen, held_out = data.hold_out(0.3, 0)
+    seen, held_out = hold_out(data, 6)
     supernet = new_network(
-        space, seen.num_identities, config.init, seed, sampled=config.search.mode == "sampled"
+        space, seen.num_identities, InitConfig(), seed, sampled="search.mode=sampled" in words
     )
-    architect = Architect(supernet, config.search, CPU, seed, held_out, **costs)
-    engine = StageEngine(supernet, seen, config, config.search, CPU, architect=architect)
+    words = (f"seed={seed}", "search.logits_warmup=0.1", "search.low_resolution=0", *words)
+    trainer = trainer_of(supernet, seen, *words, held_out=held_out, **costs)
     for step in range(steps):
-        engine.take_step(step, step / steps, step / steps)
+        trainer.take_step(step, step / steps, step / steps)
     return supernet.choices
+
+
+def time_cost(config, device="cpu", given=()):
+    config = with_validation(pinned(config, torch.device(device), given=given), [])
+    return time_cost_of(plan_of(config, torch.device(device), []).search, config.data.size)
 
 
 @pytest.mark.parametrize("objective", ["train", "heldout"])
@@ -67,7 +82,14 @@ def test_a_planted_candidate_is_found_ahead_of_a_batch_norm(monkeypatch, mode, o
     rows = np.arange(120)
     colours = np.random.default_rng(0).integers(0, 256, (20, 1, 1, 3), np.uint8)  # one for each person
     data, found = (
-        TrainingSet(np.tile(colours[rows // 6], (1, 16, 16, 1)), rows, rows // 6, rows % 2, ("a", "b")),
+        TrainingSet(
+            np.tile(colours[rows // 6], (1, 16, 16, 1)),
+            rows,
+            rows // 6,
+            rows % 2,
+            ("a", "b"),
+            tuple(map(str, range(20))),
+        ),
         0,
     )
     for seed in range(5):
@@ -97,12 +119,12 @@ def test_limits_and_time_steer_the_logits(people, mode):
 
 
 def test_images_grow_to_their_full_size(people):
-    config, data, sizes = tiny_config("train.low_resolution=0.5"), training_set(people), []
-    network = new_network(arch_of({}), data.num_identities, config.init, 0)
+    data, sizes = training_set(people), []
+    network = new_network(arch_of({}), data.num_identities, InitConfig(), 0)
     network.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[2]))
-    engine = StageEngine(network, data, config, config.train, CPU)
+    trainer = trainer_of(network, data, "train.low_resolution=0.5")
     for step, progress in enumerate((0.0, 0.19, 0.21, 0.49, 0.5)):
-        engine.take_step(step, progress, progress)
+        trainer.take_step(step, progress, progress)
     assert sizes == [32, 32, 48, 48, 64]
 
 
@@ -111,13 +133,12 @@ def test_images_grow_to_their_full_size(people):
     [(["train.minutes=1"], 0.15), (["train.epochs=1"], None), (["search.time_weight=2"], 2)],
 )
 def test_time_counts_where_it_costs_epochs(words, weight):
-    cost = time_cost_of(resolved(tiny_config(*words), CPU.device))
+    cost = time_cost(tiny_config(*words))
     assert (cost and cost.weight) == weight
 
 
 def test_a_skip_saves_no_more_time_than_the_quickest_operation():
-    config = resolved(load_config("cpu"), CPU.device)
-    table, choice = time_cost_of(config).table, "stage2.cell2.operation"
+    table, choice = time_cost(load_config("cpu")).table, "stage2.cell2.operation"
     paths = {name: table.space.first_path() | {choice: name} for name in table.space.choices()[choice]}
     skipped = paths.pop("skip")
     quickest = min(map(table.measured, paths.values()))
@@ -137,8 +158,8 @@ def test_a_tower_learns_as_it_would_alone(people):
         "both",
     )
     for network in networks:
-        StageEngine(network, data, config, config.train, CPU).take_step(0, 0.0, 0.0)
-    in_pair, alone = (network.head.project.weight.grad for network in networks)
+        trainer_of(network, data, "loss.triplet=1").take_step(0, 0.0, 0.0)
+    in_pair, alone = (network.head.branches[0].project.weight.grad for network in networks)
     torch.testing.assert_close(2 * in_pair, alone)
 
 
@@ -233,10 +254,10 @@ def coordinate_changes(width, mup, optimiser):
         f"init.mup={mup}", "init.mup_base_width=8", f"train.optimizer={optimiser}", "train.lr=0.001"
     )
     network = new_network(arch_of({"operation": "inverted_residual"}, {}, width=width), 4, config.init, 0)
-    optimisers, seen = build_optimisers(network, config.train, config.init), []
+    optimisers, seen = build_optimisers(network, training_recipe(pinned_config(config))), []
     torch.manual_seed(0)
     x, pids = images(8, (16, 16)), torch.arange(8) % 4
-    for layer in (network.cells()["stage2.cell1"].operation["residual"], network.classifier):
+    for layer in (network.trunk.cells()["stage2.cell1"].operation["residual"], network.classifier):
         layer.register_forward_hook(lambda _, __, output: seen.append(output.detach().clone()))
     for _ in range(4):
         optimisers.zero_grad()
@@ -264,3 +285,17 @@ def test_updates_keep_their_size_across_widths_only_with_mup(optimiser):
 def test_mup_refuses_what_it_does_not_cover(word):
     with pytest.raises(InputError, match=word):
         tiny_config("init.mup=true", word)
+
+
+def test_mup_takes_a_network_of_any_size_that_can_be_built():
+    with torch.device("meta"):
+        network = Network(arch_of({}, {}, width=3000))
+    scalings = mup_scalings(network, InitConfig(mup=True))
+    assert scalings["trunk.stages.1.cells.0.operation.residual.1.weight"].role == "hidden"
+
+
+def test_a_cpus_times_steer_a_gpus_search_only_on_request():
+    config = load_config("cross_domain", {"precision": "fp32"})
+    assert (
+        time_cost(config, "cuda") is None and time_cost(config, "cuda", ["search.time_weight"]).weight == 0.04
+    )

@@ -14,7 +14,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import STORED, cli, read_json
 
-from reid_nas import Embedder
+from reid_nas import Embedder, load_network
+from reid_nas.runs.folder import RunFolder
 from reid_nas.spec.architecture import load_architecture
 from reid_nas.training.checkpoints import Checkpoints
 
@@ -65,7 +66,7 @@ def test_version_1_trials_are_not_trained_again(tmp_path):
         f"data.sources={V1 / 'people'}",
     )
     assert outcome.json()["verdict"] == read_json(V1 / "finished/compare.json")["verdict"]
-    assert "Training" not in outcome.err
+    assert "Training" not in outcome.err and "osnet has fewer features" in outcome.err
 
 
 def test_a_version_1_checkpoint_and_config_resume(tmp_path):
@@ -90,11 +91,11 @@ def refused(model, *words, options=()):
 
 
 def test_newer_formats_ask_for_an_upgrade(tmp_path):
-    assert refused(rewritten(tmp_path, reid_nas_version="2"), "newer", "m.safetensors")
-    (tmp_path / "a.json").write_text(json.dumps({"version": 2, "graph": []}))
+    assert refused(rewritten(tmp_path, reid_nas_version="99"), "newer", "m.safetensors")
+    (tmp_path / "a.json").write_text(json.dumps({"version": 99, "graph": []}))
     assert cli("train", "--arch", tmp_path / "a.json", "--out", tmp_path / "new").refused("newer", "a.json")
     run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
-    Checkpoints(run, "search").save({"version": 2})
+    Checkpoints(RunFolder(run), "search").save({"version": 99})
     assert cli("search", "--config", run / "config.yaml", "--data", V1 / "people", "--out", run).refused(
         "newer"
     )
@@ -127,8 +128,14 @@ def test_opening_a_checkpoint_runs_no_code(tmp_path):
     torch.save({"state_dict": MakesAFolder()}, tmp_path / "m.pth")
     assert refused(tmp_path / "m.pth", "could run code", options=("--torchreid", "osnet_x0_25"))
     run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
-    shutil.copy(tmp_path / "m.pth", Checkpoints(run, "search").newest)
+    shutil.copy(tmp_path / "m.pth", Checkpoints(RunFolder(run), "search").newest)
     assert cli("search", "--config", run / "config.yaml", "--data", V1 / "people", "--out", run).refused(
         "could run code"
     )
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_state_dict_with_version_1_names_loads():
+    network, stored = load_network(V1 / "finished"), load_file(V1 / "finished/model.safetensors")
+    network.load_state_dict({key: 2 * value for key, value in stored.items()})
+    assert torch.equal(network.trunk.stem.conv.weight, 2 * stored["stem.conv.weight"])

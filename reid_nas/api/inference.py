@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from reid_nas.api.settings import listed, model_settings, open_embedder
+from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Result
-from reid_nas.spec.loading import Overrides, override
+from reid_nas.spec.loading import Overrides, keys_given, override
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 
@@ -16,24 +17,40 @@ def evaluate(
     data: PathLike | None = None,
     *,
     features: PathLike | None = None,
-    metric: str = "cosine",
+    metric: str | None = None,
     rerank: str | None = None,
     torchreid: str | None = None,
     overrides: Overrides | None = None,
 ) -> Result:
-    """Score `model` on `data`, or the `features` of an .npz file. Re-ranked scores are under `reranked`."""
+    """Score a model on a dataset's test split, or score stored features.
+
+    Args:
+        model: A run folder, a .safetensors or an .onnx. One in a run folder is scored as that run scored it.
+        data: A dataset folder, or a CSV manifest.
+        features: An .npz of features and labels, in place of `model` and `data`.
+        metric: `cosine` or `euclidean`; by default the run's, or else `cosine`.
+        rerank: `graph` or `k-reciprocal`, to add re-ranked scores under `reranked`.
+        torchreid: The architecture's name, if `model` is a torchreid checkpoint.
+        overrides: Config values by dotted key, such as `{"data.same_camera": True}`.
+
+    Returns:
+        The scores as fractions: `mAP`, `rank1` and others.
+    """
     if not ((model and data and not features) or (features and not (model or data or torchreid))):
         raise InputError("Give either MODEL and --data DIR, or --features F.npz.")
-    overrides = {"evaluation.metric": metric, "evaluation.rerank": rerank} | dict(overrides or {})
-    with model_settings("evaluate", overrides) as settings:
+    flags = {"evaluation.metric": metric, "evaluation.rerank": rerank}
+    overrides = {key: value for key, value in flags.items() if value} | dict(overrides or {})
+    with model_settings("evaluate --features" if features else "evaluate", overrides) as settings:
         from reid_nas.jobs import inference
 
-        if model and data:
-            embedder = open_embedder(model, torchreid, settings, overrides)
-            run = Path(model) if os.path.isdir(model) else Path(model).parent
-            settings = override(settings, inference.split_of(run) | overrides)
-            return inference.evaluate_model(embedder, Path(data), settings, run)
-        return inference.evaluate_features(Path(features or ""), settings)
+        if not (model and data):
+            return inference.evaluate_features(Path(features or ""), settings)
+        embedder = open_embedder(model, torchreid, settings, overrides)
+        run = RunFolder(Path(model) if os.path.isdir(model) else Path(model).parent)
+        settings = override(settings, inference.settings_of(run, Path(data)) | overrides)
+        return inference.evaluate_model(
+            embedder, Path(data), settings, run, keys_given(None, overrides, "cpu")
+        )
 
 
 def embed(

@@ -6,33 +6,20 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from reid_nas.spec.config import Config
-from reid_nas.spec.loading import Overrides, load_config
-from reid_nas.system.errors import InputError
+from reid_nas.spec.effects import idle_in_command, name_idle_keys
+from reid_nas.spec.loading import Overrides, keys_given, load_config
 from reid_nas.system.files import PathLike
 
 if TYPE_CHECKING:
     from reid_nas.retrieval.embedder import Embedder
-
-_MODEL_KEYS = (
-    *("threads", "device", "data.height", "data.width", "data.test_share", "data.split_seed"),
-    *(
-        "data.same_camera",
-        "data.skip_unreadable",
-        "data.distractors",
-        "evaluation.metric",
-        "evaluation.rerank",
-    ),
-)
 
 
 @contextmanager
 def model_settings(command: str, overrides: Overrides | None) -> Iterator[Config]:
     """The config of a job that trains nothing, with its thread count in force."""
     settings = load_config("cpu", overrides)
-    if idle := [key for key in overrides or {} if key not in _MODEL_KEYS]:
-        raise InputError(
-            f"{idle[0]} has no effect on `{command}`. The keys that do: {', '.join(_MODEL_KEYS)}."
-        )
+    given = keys_given(None, overrides or {}, "cpu")
+    name_idle_keys(given, idle_in_command(command, given))
     from reid_nas.system.hardware import using_threads
 
     with using_threads(settings.threads):

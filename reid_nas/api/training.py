@@ -1,13 +1,15 @@
 """Searching and training."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from reid_nas.api.settings import Locations, listed
+from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Result
 from reid_nas.spec.config import Config
-from reid_nas.spec.loading import Overrides, load_config, override, sets_input_size
+from reid_nas.spec.loading import Overrides, keys_given, load_config, override, sets_input_size
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 
@@ -20,11 +22,19 @@ def run(
     targets: Locations = (),
     overrides: Overrides | None = None,
 ) -> Result:
-    """Search, train, score and export. Returns `metrics.json`, with the run's `folder`.
+    """Search for a network, train it, score it and export it. The same call continues an unfinished run.
 
-    With no `data`, this is the demo on generated pedestrians. The same call continues an unfinished run.
+    Args:
+        data: Dataset folders or CSV manifests, joined for training. With none, generated pedestrians.
+        out: The run folder; by default `runs/<dataset>`.
+        config: A preset's name or a YAML file; by default the preset that suits the hardware.
+        targets: Datasets that are only scored.
+        overrides: Config values by dotted key, such as `{"train.minutes": 8}`.
+
+    Returns:
+        `metrics.json`, with the run's `folder`.
     """
-    return _job(_job_config(config, data, targets, overrides), out)
+    return start_job(config, _with_places(data, targets, overrides), out)
 
 
 def search(
@@ -35,8 +45,19 @@ def search(
     targets: Locations = (),
     overrides: Overrides | None = None,
 ) -> Result:
-    """As `run`, but stops after `arch.json`. Returns `search.json`, with the run's `folder`."""
-    return _job(_job_config(config, data, targets, overrides), out, stop_after_search=True)
+    """Search for a network, and stop once `arch.json` is written.
+
+    Args:
+        data: Dataset folders or CSV manifests, joined for training. With none, generated pedestrians.
+        out: The run folder; by default `runs/<dataset>`. `run` goes on from there.
+        config: A preset's name or a YAML file; by default the preset that suits the hardware.
+        targets: Datasets that are checked now, and scored once the result is trained.
+        overrides: Config values by dotted key, such as `{"search.max_latency_ms": 0.5}`.
+
+    Returns:
+        `search.json`, with the run's `folder`.
+    """
+    return start_job(config, _with_places(data, targets, overrides), out, trains=False)
 
 
 def train(
@@ -50,45 +71,83 @@ def train(
     targets: Locations = (),
     overrides: Overrides | None = None,
 ) -> Result:
-    """Train `arch`, from the supernet of `inherit` if given, or fine-tune `start_from`. Then as `run`."""
-    given = {"train.arch": arch or inherit, "train.inherit": inherit, "train.start_from": start_from}
-    overrides = {key: os.fspath(value) for key, value in given.items() if value} | dict(overrides or {})
-    settings = _job_config(config, data, targets, overrides)
-    if not (settings.train.arch or settings.train.start_from):
+    """Train one network with no search, then score and export it.
+
+    Args:
+        data: Dataset folders or CSV manifests, joined for training. With none, generated pedestrians.
+        arch: An `arch.json`, a run folder that has one, or a shipped name such as `osnet`.
+        inherit: A run whose supernet gives the first weights, and by default the architecture.
+        start_from: A trained model to fine-tune, in place of `arch`.
+        out: The run folder; by default `runs/<dataset>`.
+        config: A preset's name or a YAML file; by default the preset that suits the hardware.
+        targets: Datasets that are only scored.
+        overrides: Config values by dotted key, such as `{"train.epochs": 20}`.
+
+    Returns:
+        `metrics.json`, with the run's `folder`.
+    """
+    flags = {"train.arch": arch or inherit, "train.inherit": inherit, "train.start_from": start_from}
+    named = {key: os.fspath(value) for key, value in flags.items() if value}
+    overrides = _with_places(data, targets, named | dict(overrides or {}))
+    settings = load_config(config or "cpu", overrides).train
+    if not (settings.arch or settings.start_from):
         raise InputError(
             "train needs --arch (an arch.json, osnet or osnet_ain), or --from (a trained model)."
         )
-    if start_from and not (config and sets_input_size(config)):
-        from reid_nas.training.trial import size_of_start
-
-        height, width = size_of_start(Path(start_from), _folder(settings, out))
-        settings = override(settings, {"data.height": height, "data.width": width} | overrides)
-    return _job(settings, out)
+    return start_job(config, overrides, out)
 
 
-def _job_config(
-    source: PathLike | None, data: Locations, targets: Locations, overrides: Overrides | None
-) -> Config:
-    places: dict[str, Any] = {"data.sources": listed(data), "data.targets": listed(targets)}
-    overrides = {key: value for key, value in places.items() if value} | dict(overrides or {})
-    config = load_config(source or "cpu", overrides)
+def _with_places(data: Locations, targets: Locations, overrides: Overrides | None) -> dict[str, Any]:
+    places = {"data.sources": listed(data), "data.targets": listed(targets)}
+    return {key: value for key, value in places.items() if value} | dict(overrides or {})
+
+
+def _default_preset(config: Config, folder: RunFolder) -> str:
+    """A run that has begun keeps its own, on whichever device it goes on."""
+    if folder.has_record():
+        record = folder.read_record()
+        if "preset" in record:
+            return record["preset"]
+        if config.data.sources:
+            return (
+                "gpu" if "; " in record["hardware"] else "cpu"
+            )  # version 1 named a GPU before the processor
     if not config.data.sources:
-        return load_config(source or "demo", overrides, "demo")
-    if config.device in ("auto", "cuda"):
-        import torch
+        return "demo"
+    from reid_nas.system.hardware import choose_device
 
-        if torch.cuda.is_available():
-            return load_config(source or "gpu", overrides, "gpu")
-    return config
+    return "gpu" if choose_device(config.device).type == "cuda" else "cpu"
 
 
-def _folder(config: Config, out: PathLike | None) -> Path:
+def _at_size_of_start(config: Config, overrides: Overrides, folder: RunFolder) -> Config:
+    """A model is fine-tuned at its own input size. A run that has begun does without that file."""
+    from reid_nas.models.file import describe_model
+
+    model = Path(str(config.train.start_from))
+    stored = None if model.exists() else folder.read_config()
+    height, width = stored.data.size if stored else describe_model(model)[1]
+    return override(config, {"data.height": height, "data.width": width, **overrides})
+
+
+def start_job(
+    source: PathLike | None,
+    overrides: Overrides,
+    out: PathLike | None,
+    trains: bool = True,
+    given: Collection[str] | None = None,
+) -> Result:
+    """`given` are the keys that the user set, if not all of `overrides` are."""
+    config = load_config(source or "cpu", overrides)
     name = Path(os.path.abspath(config.data.sources[0])).name if config.data.sources else "demo"
-    return Path(out) if out else Path("runs", name.removesuffix(".csv"))
-
-
-def _job(config: Config, out: PathLike | None, stop_after_search: bool = False) -> Result:
+    folder = RunFolder(Path(out) if out else Path("runs", name.removesuffix(".csv")))
+    preset = _default_preset(config, folder)
+    config = load_config(source or preset, overrides, preset)
+    if config.train.start_from and not (source and sets_input_size(source)):
+        config = _at_size_of_start(config, overrides, folder)
+    from reid_nas.jobs.opening import Request
     from reid_nas.jobs.run import run_job
 
-    folder = _folder(config, out)
-    return run_job(config, folder, stop_after_search=stop_after_search) | {"folder": str(folder)}
+    request = Request(
+        config, keys_given(source, overrides, preset) if given is None else given, preset, trains
+    )
+    return run_job(request, folder) | {"folder": str(folder)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,20 +14,21 @@ from reid_nas.bench import baseline
 from reid_nas.data.dataset import Dataset, identities, labels_of
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.planning import resolved
+from reid_nas.jobs.planning import pinned, with_validation
 from reid_nas.models.cost import count_macs
-from reid_nas.models.initialise import new_network
 from reid_nas.models.shapes import CostTarget, reference_path
 from reid_nas.nas.architect import Architect
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.features import Features, read_features
 from reid_nas.retrieval.metrics import rank
-from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.config import Config, StageConfig
+from reid_nas.spec.architecture import Architecture, load_architecture
+from reid_nas.spec.config import Config
 from reid_nas.spec.loading import Overrides, load_config
+from reid_nas.spec.plan import Recipe, SupernetRecipe, supernet_recipe, training_recipe
 from reid_nas.system.hardware import choose_device
 from reid_nas.training.runtime import Runtime
-from reid_nas.training.stage_engine import StageEngine
+from reid_nas.training.trainer import Trainer
+from reid_nas.training.trial import Trial, first_network
 
 BASELINE, OURS = "torchreid", "reid-nas"
 _EMBEDDED_IMAGES = 500
@@ -55,7 +56,7 @@ class Arena:
         config = load_config(
             preset, {key.replace("__", "."): v for key, v in changes.items()} | dict(self.overrides)
         )
-        return resolved(config, self.device)
+        return with_validation(pinned(config, self.device), [])
 
     @cached_property
     def device(self) -> torch.device:
@@ -79,21 +80,17 @@ class Arena:
         )
         return Features(query, gallery, labels)
 
-    def engine(self, config: Config, stage: StageConfig, arch: Any) -> StageEngine:
-        data, runtime = (
-            TrainingSet.join([self.dataset], config.data.size),
-            Runtime(self.device, config.precision),
-        )
-        network = new_network(
-            arch, data.num_identities, config.init, 0, sampled=config.search.mode == "sampled"
-        )
-        architect = Architect(network.to(self.device), config.search, runtime, 0) if network.choices else None
-        return StageEngine(network.to(self.device), data, config, stage, runtime, architect=architect)
+    def trainer(self, config: Config, recipe: Recipe, arch: Any) -> Trainer:
+        data, runtime = TrainingSet.join([self.dataset], config.data.size), Runtime(self.device)
+        network = first_network(Trial(arch, recipe, config.seed), data.num_identities)[0].to(self.device)
+        searches = network.choices and isinstance(recipe, SupernetRecipe)
+        gates = Architect(network, cast(SupernetRecipe, recipe), runtime, config.seed) if searches else None
+        return Trainer(network, data, recipe, runtime, config.seed, gates)
 
 
-def _stepping(engine: StageEngine) -> Callable[[], Any]:
+def _stepping(trainer: Trainer) -> Callable[[], Any]:
     steps = itertools.count()
-    return lambda: engine.take_step(next(steps), progress=0.99, annealed=1.0)
+    return lambda: trainer.take_step(next(steps), progress=0.99, annealed=1.0)
 
 
 def _torchreid_step(arena: Arena, build: Callable[[int], torch.nn.Module]) -> Turn:
@@ -105,40 +102,42 @@ def _torchreid_step(arena: Arena, build: Callable[[int], torch.nn.Module]) -> Tu
 
 def _dense_step(arena: Arena) -> Turn:
     config = arena.config("osnet_ain")
-    return Turn(_stepping(arena.engine(config, config.search, config.model.space)), repeats=2)
+    return Turn(_stepping(arena.trainer(config, supernet_recipe(config), config.model.space)), repeats=2)
 
 
 def _osnet_ain_step(arena: Arena) -> Turn:
-    config = arena.config("osnet_ain", train__arch="osnet_ain")
     # With the search's batch size and optimiser, which the baseline has too.
-    return Turn(_stepping(arena.engine(config, config.search, config.train.arch)), repeats=2)
+    config, arch = arena.config("osnet_ain"), load_architecture("osnet_ain", "architectures")
+    return Turn(_stepping(arena.trainer(config, supernet_recipe(config), arch)), repeats=2)
 
 
-def _plain_path(arena: Arena, searching: bool = False) -> tuple[StageEngine, Architecture, Config]:
+def _plain_path(arena: Arena, searching: bool = False) -> tuple[Trainer, Architecture, Config]:
     """The `cpu` preset's residual blocks throughout: alone, or as the path that its supernet always draws."""
     config = arena.config("cpu", search__mode="sampled", search__low_resolution=0)
     space = config.model.space
     assert isinstance(space, Architecture)
     arch = space.derive(reference_path(space))
-    engine = (
-        arena.engine(config, config.search, space) if searching else arena.engine(config, config.train, arch)
+    trainer = (
+        arena.trainer(config, supernet_recipe(config), space)
+        if searching
+        else arena.trainer(config, training_recipe(config), arch)
     )
-    if (choices := engine.network.choices) is not None:
+    if (choices := trainer.network.choices) is not None:
         choices.logits.data = 100 * choices.indicator(reference_path(space))
-    return engine, arch, config
+    return trainer, arch, config
 
 
 def _sampled_draw(arena: Arena) -> Turn:
-    engine, _, config = _plain_path(arena, searching=True)
-    return Turn(_stepping(engine), repeats=3, units=config.search.draws)
+    trainer, _, config = _plain_path(arena, searching=True)
+    return Turn(_stepping(trainer), repeats=3, units=config.search.draws)
 
 
 def _cpu_step(arena: Arena, threads: int | None = None) -> Turn:
     torch.set_num_threads(threads or torch.get_num_threads())
-    engine, arch, config = _plain_path(arena)
+    trainer, arch, config = _plain_path(arena)
     # Two operations a multiply-add, and two more products of the same size in the backward pass.
-    operations = 6.0 * count_macs(CostTarget(arch, config.data.size)) * len(engine.batches.at(0)["pid"])
-    return Turn(_stepping(engine), repeats=6, facts={"operations": operations})
+    operations = 6.0 * count_macs(CostTarget(arch, config.data.size)) * len(trainer.batches.at(0)["pid"])
+    return Turn(_stepping(trainer), repeats=6, facts={"operations": operations})
 
 
 def _cpu_batch(arena: Arena) -> Turn:
@@ -147,13 +146,13 @@ def _cpu_batch(arena: Arena) -> Turn:
 
 
 def _peak(arena: Arena, convolve: bool) -> Turn:
-    runtime = Runtime(arena.device, arena.config("cpu").precision)
+    autocast = Runtime(arena.device).autocast(arena.config("cpu").precision)
     maps, kernel = (
         torch.randn(shape, device=arena.device).contiguous(memory_format=torch.channels_last)
         for shape in ((64, 128, 16, 8), (128, 128, 3, 3))
     )
     matrix = torch.randn(1024, 1024, device=arena.device)
-    work = runtime.autocast()(lambda: torch.conv2d(maps, kernel, padding=1) if convolve else matrix @ matrix)  # type: ignore[operator]
+    work = autocast(lambda: torch.conv2d(maps, kernel, padding=1) if convolve else matrix @ matrix)  # type: ignore[operator]
     return Turn(
         work, repeats=10, facts={"operations": 2.0 * (maps.numel() * 128 * 9 if convolve else 1024**3)}
     )

@@ -25,7 +25,7 @@ def evaluate(
     features: Annotated[
         Path | None, Option(help="Score the features in this .npz instead of a model.")
     ] = None,
-    metric: Metric = "cosine",
+    metric: Annotated[str | None, Option(help="cosine or euclidean. Default: the run's, or cosine.")] = None,
     rerank: Annotated[
         str | None, Option(help="graph or k-reciprocal; shown beside the plain scores.")
     ] = None,

@@ -38,14 +38,17 @@ def report(
 
 
 def print_comparison(result: Result) -> None:
-    rows = [["", "parameters", "multiply-adds", "mAP", "spread"]]
+    def points(scores: list[float]) -> str:
+        spread = f" ± {100 * stdev(scores):.1f}" if len(scores) > 1 else ""
+        return f"{100 * mean(scores):.1f}{spread}" if scores else "-"
+
+    rows = [["", "parameters", "multiply-adds", "validation mAP", "test mAP", "test rank-1"]]
     for entry in (entry for group in ("searched", "random", "plain", "baselines") for entry in result[group]):
-        spread = f"{100 * stdev(entry['mAP']):.1f}" if len(entry["mAP"]) > 1 else "-"
         costs = f"{entry['params'] / 1e6:.2f}M", f"{entry['macs'] / 1e6:.1f}M"
-        rows.append([entry["name"], *costs, f"{100 * mean(entry['mAP']):.1f}", spread])
+        rows.append([entry["name"], *costs, *(points(entry[key]) for key in ("val_mAP", "mAP", "rank1"))])
     table(rows)
-    if result["rank_correlation"] is not None:
-        say(
-            f"Rank correlation of the supernet's estimates with the results: {result['rank_correlation']:.2f}"
-        )
+    for name, reason in result["left_out"].items():
+        say(f"{name} is left out: {reason}.")
+    if (correlation := result["rank_correlation"]) is not None:
+        say(f"Rank correlation of the search's estimates with the results: {correlation:.2f}")
     say(result["verdict"])

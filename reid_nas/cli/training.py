@@ -66,6 +66,8 @@ def train(
 
 def print_metrics(result: Result) -> None:
     print_scores(result["datasets"])
+    if scores := result.get("validation"):
+        say(f"Validation identities: rank-1 {100 * scores['rank1']:.1f}, mAP {100 * scores['mAP']:.1f}")
     say(f"{cost_of(result)}, {result['latency_ms']:.2f} ms an image in ONNX Runtime on one thread")
     say(f"{result['folder']}: arch.json, model.safetensors, model.onnx, metrics.json, report.html")
 

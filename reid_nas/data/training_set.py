@@ -1,13 +1,44 @@
-"""Decoded training images with their labels."""
+"""Decoded training images with their labels, and the people who are set aside from them."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from reid_nas.data.dataset import Dataset, Labels, encode
 from reid_nas.data.store import decoded
+from reid_nas.spec.plan import Identities
 from reid_nas.spec.preprocessing import Size
+
+
+def _named(sources: Sequence[Dataset]) -> list[str]:
+    """Each training image's person, under a name that outlives a move of the data."""
+    return [f"{number}/{crop.pid}" for number, source in enumerate(sources, 1) for crop in source.train]
+
+
+def draw_identities(sources: Sequence[Dataset], validation: float, logits: float, seed: int) -> Identities:
+    """Set shares of the people aside, unless fewer than two would be left on either side."""
+    images = Counter(_named(sources))
+
+    def drawn(share: float, among: Sequence[str]) -> tuple[str, ...]:
+        eligible = [number for number, name in enumerate(among) if images[name] > 1]
+        count = min(max(2, round(share * len(images))), len(eligible), len(among) - 2)
+        if share == 0 or count < 2:
+            return ()
+        chosen = np.random.default_rng(seed).permutation(eligible)[:count]
+        return tuple(among[number] for number in sorted(chosen))
+
+    own = {f"{number}/{pid}" for number, source in enumerate(sources, 1) for pid in source.validation}
+    validated = (
+        tuple(name for name in images if name in own)
+        if own and validation
+        else drawn(validation, list(images))
+    )
+    taken = set(validated)
+    return Identities(
+        logits=drawn(logits, [name for name in images if name not in taken]), validation=validated
+    )
 
 
 @dataclass(frozen=True)
@@ -19,6 +50,8 @@ class TrainingSet:
     pids: np.ndarray
     camids: np.ndarray
     camera_names: tuple[str, ...]
+    people: tuple[str, ...] = ()
+    """The name of each identity."""
 
     @classmethod
     def join(cls, sources: Sequence[Dataset], size: Size) -> "TrainingSet":
@@ -26,12 +59,14 @@ class TrainingSet:
         cameras = [
             (f"{name} " if len(sources) > 1 else "") + (crop.camid or "unknown") for name, crop in crops
         ]
+        people = _named(sources)
         return cls(
             decoded([crop.path for _, crop in crops], size),
             np.arange(len(crops)),
-            encode((name, crop.pid) for name, crop in crops),
+            encode(people),
             encode(cameras),
             tuple(dict.fromkeys(cameras)),
+            tuple(dict.fromkeys(people)),
         )
 
     @property
@@ -42,24 +77,25 @@ class TrainingSet:
     def size(self) -> Size:
         return self.images.shape[1], self.images.shape[2]
 
-    def hold_out(self, share: float, seed: int) -> "tuple[TrainingSet, TrainingSet | None]":
-        """Set aside a share of the identities, unless fewer than two would be left on either side."""
-        eligible = np.flatnonzero(np.bincount(self.pids) > 1)
-        count = min(max(2, round(share * self.num_identities)), len(eligible), self.num_identities - 2)
-        if share == 0 or count < 2:
+    def set_aside(self, people: Iterable[str]) -> "tuple[TrainingSet, TrainingSet | None]":
+        """The others, and these people."""
+        names = set(people)
+        if not names:
             return self, None
-        held = np.isin(self.pids, np.random.default_rng(seed).permutation(eligible)[:count])
-        return self._subset(~held), self._subset(held)
+        aside = np.array([name in names for name in self.people])[self.pids]
+        return self._subset(~aside), self._subset(aside)
 
     def first_people(self, images: int) -> "TrainingSet":
         """Whole identities, at least two, until there are about this many images."""
         return self._subset(self.pids < max(2, np.searchsorted(np.cumsum(np.bincount(self.pids)), images)))
 
     def _subset(self, keep: np.ndarray) -> "TrainingSet":
-        pids = encode(self.pids[keep].tolist())
-        return replace(self, rows=self.rows[keep], pids=pids, camids=self.camids[keep])
+        pids = self.pids[keep].tolist()
+        people = tuple(self.people[pid] for pid in dict.fromkeys(pids))
+        return replace(self, rows=self.rows[keep], pids=encode(pids), camids=self.camids[keep], people=people)
 
     def labels_against_itself(self) -> Labels:
-        """Each image queries all the others: those of other cameras, if that leaves any match."""
-        labels = Labels(self.pids, self.camids, self.pids, self.camids)
-        return labels if labels.matched().any() else Labels(self.pids, self.rows, self.pids, self.rows)
+        """Each image queries those of other cameras; or all others, where one camera alone saw its person."""
+        alone = ~Labels(self.pids, self.camids, self.pids, self.camids).matched()
+        cameras = np.where(alone, -1 - self.rows, self.camids)
+        return Labels(self.pids, cameras, self.pids, cameras)

@@ -1,105 +1,129 @@
-"""Train every entrant from scratch with one recipe and budget. Each trial is kept as soon as it ends."""
+"""Train the searched network and its rivals from scratch, with one recipe. Each trial is kept as it ends."""
 
 import hashlib
 import shutil
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.planning import precision_for
-from reid_nas.models.cost import count_macs, count_params
+from reid_nas.jobs.opening import working_in
+from reid_nas.jobs.planning import plan_of, precision_for, stored_config
 from reid_nas.models.file import load_model
-from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.candidates import Candidate, list_candidates
-from reid_nas.nas.supernet import limits_of, path_of
 from reid_nas.nas.verdict import rank_correlation, verdict
 from reid_nas.report.page import write_page
 from reid_nas.retrieval.embedder import embedder_of
-from reid_nas.retrieval.scoring import features_of, held_out_map
-from reid_nas.runs.folder import NO_EFFECT_ON_WEIGHTS, SUPERNET_FILE, differences, locked, require_same
-from reid_nas.runs.results import COMPARISON, SEARCH, Result, read_record, read_result, write_result
-from reid_nas.spec.architecture import ARCH_FILE
+from reid_nas.retrieval.scoring import features_of
+from reid_nas.runs.claim import NO_EFFECT_ON_WEIGHTS, differences, require_same
+from reid_nas.runs.folder import RunFolder
+from reid_nas.runs.results import Comparison, Result, TrialResult
 from reid_nas.spec.config import Config
-from reid_nas.spec.loading import CONFIG_FILE, Overrides, flattened, load_config, override, save_config
-from reid_nas.system.distributed import joined_processes
+from reid_nas.spec.effects import Idle, idle_in_training, name_idle_keys
+from reid_nas.spec.loading import Overrides, flattened, keys_given, load_config, override, save_config
+from reid_nas.spec.plan import Plan, training_recipe
 from reid_nas.system.errors import InputError
-from reid_nas.system.hardware import choose_device, using_threads
 from reid_nas.system.progress import log
 from reid_nas.training.runtime import Runtime
-from reid_nas.training.trial import fit
+from reid_nas.training.trial import Trial, cost_of, run_trial
+from reid_nas.training.validation import path_of, validation_scores
 
-_GROUPS = ("searched", "random", "plain", "baselines")
-_FIXED_BY_THE_RUN = (
-    *("model.", "search."),
-    *("train.arch", "train.widen", "train.towers", "train.inherit", "train.start_from"),
+_FIXED_BY_THE_RUN = Idle(
+    ("model.", "search.", "train.arch", "train.widen", "train.towers", "train.inherit", "train.start_from"),
+    "that was settled by the search. Override the recipe instead, as in train.minutes=2.",
+    refused=True,
+)
+_IDLE = (
+    Idle(("data.holdout", "data.validation"), "the search has drawn its identities."),
+    Idle(("train.keep_weights",), "every network starts afresh."),
+    Idle(("data.test_share", "data.split_seed"), "the run has drawn its splits."),
+    Idle(("evaluation.rerank", "data.targets"), "`compare` gives the plain scores of the first dataset."),
 )
 _NOT_THE_RECIPE = (*NO_EFFECT_ON_WEIGHTS, "search.")
 
 
-def compare(run: Path, random: int, seeds: int, overrides: Overrides) -> Result:
-    record, searched = read_record(run), read_result(run / SEARCH)
-    if not searched:
-        raise InputError(f"{run} has no finished search to compare. Give the --out of `run` or `search`.")
-    if fixed := [key for key in overrides if key.startswith(_FIXED_BY_THE_RUN)]:
-        raise InputError(
-            f"{fixed[0]} was settled by the search. Override the recipe instead, as in train.minutes=2."
+def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) -> Result:
+    record, searched, original = folder.read_record(), folder.search.read(), stored_config(folder)
+    if not (searched and original):
+        raise InputError(f"{folder} has no finished search to compare. Give the --out of `run` or `search`.")
+    original = original.changed(train={"arch": None})  # `train --inherit` may have gone on in this folder
+    config, given = override(original, overrides), keys_given(None, overrides, "cpu")
+    if config.train.validate_every == "auto":
+        config = config.changed(train={"validate_every": original.train.validate_every})
+    with working_in(folder, config) as runtime:
+        once, device = runtime.dist_env.on_rank0, runtime.device
+        name_idle_keys(
+            given, [_FIXED_BY_THE_RUN, *_IDLE, *idle_in_training(config, folder.read_arch(), device.type)]
         )
-    original = load_config(run / CONFIG_FILE)
-    config = override(original, overrides)
-    device = choose_device(config.device)
-    with using_threads(config.threads), joined_processes(device) as dist_env, locked(run, dist_env):
-        inputs = dist_env.on_rank0(lambda: open_inputs(config.data))
-        require_same(run, differences(record["fingerprints"], fingerprints(inputs)))
-        field = dist_env.on_rank0(
-            lambda: list_candidates(original, searched["picks"], limits_of(original), random)
+        inputs = once(lambda: open_inputs(config.data))
+        require_same(folder, differences(record["fingerprints"], once(lambda: fingerprints(inputs))))
+        plan = once(lambda: folder.read_plan() or plan_of(original, device, inputs.sources))
+        assert plan.search is not None
+        search = plan.search
+        candidates, left_out = once(
+            lambda: list_candidates(search, plan.size, plan.seed, searched["picks"], random)
         )
-        data = TrainingSet.join(inputs.sources, config.data.size)
-        estimates = dist_env.on_rank0(lambda: _estimates(field, run, original, inputs, device))
-        begun = dist_env.on_rank0(lambda: _begun_trials(run))
-        result: Result = {group: [] for group in _GROUPS}
-        for candidate in field:
+        estimates = once(lambda: _estimates(candidates, plan, inputs, folder, device))
+        begun = once(lambda: _begun_trials(folder))
+        groups: dict[str, list[Result]] = {"searched": [], "random": [], "plain": [], "baselines": []}
+        for candidate in (_as_stored(one, candidates[0], config, begun) for one in candidates):
             # No rival is made to train in a format that is slow for it, or emulated here.
-            auto = config.precision == "auto" or (config.precision == "bf16" and "precision" not in overrides)
-            runtime = Runtime(
-                device, precision_for(device, candidate.arch) if auto else config.precision, dist_env
-            )
+            auto = config.precision == "auto" or (config.precision == "bf16" and "precision" not in given)
+            precision = precision_for(device, candidate.arch) if auto else config.precision
             trials = []
             for seed in range(config.seed, config.seed + seeds):
                 own = config.changed(seed=seed, train={"arch": candidate.arch})
-                folder = begun.get(_key(own), run / "trials" / _key(own))
-                trials.append(_trial(candidate, own, inputs, data, runtime, folder))
-            target = CostTarget(candidate.arch, config.data.size)
-            result[candidate.group].append(
-                {"name": candidate.name, "params": count_params(target), "macs": count_macs(target)}
-                | {key: [trial[key] for trial in trials] for key in ("mAP", "rank1", "epochs")}
-                | {"estimate": estimates.get(candidate.name), "picks": candidate.picks}
-            )
-        result |= {
+                place = begun.get(_key(own), folder.trial_folder(_key(own)))
+                trials.append(_trial(candidate, own, precision, plan, inputs, runtime, place))
+            groups[candidate.group].append(_entry(candidate, trials, config, estimates.get(candidate.name)))
+        result: Comparison = {
+            "searched": groups["searched"],
+            "random": groups["random"],
+            "plain": groups["plain"],
+            "baselines": groups["baselines"],
+            "left_out": left_out,
             "dataset": inputs.scored[0].name,
             "budget": config.train.model_dump(include={"epochs", "steps", "minutes"}, exclude_none=True),
-            "rank_correlation": rank_correlation([entry for group in _GROUPS for entry in result[group]]),
+            "rank_correlation": rank_correlation([entry for entries in groups.values() for entry in entries]),
             "verdict": verdict(
-                result["searched"][0], result["random"], result["plain"] + result["baselines"]
+                groups["searched"][0], groups["random"], groups["plain"] + groups["baselines"]
             ),
         }
-        result = dist_env.on_rank0(lambda: write_result(run / COMPARISON, result))
-        dist_env.on_rank0(lambda: write_page(run))
-    return result
+        result = once(lambda: folder.comparison.write(result))
+        once(lambda: write_page(folder, config.report.images))
+    return dict(result)
+
+
+def _entry(
+    candidate: Candidate, trials: Sequence[TrialResult], config: Config, estimate: float | None
+) -> Result:
+    return {
+        "name": candidate.name,
+        **cost_of(candidate.arch, config.data.size),
+        "mAP": [trial["mAP"] for trial in trials],
+        "rank1": [trial["rank1"] for trial in trials],
+        "val_mAP": [trial["validation"]["mAP"] for trial in trials if "validation" in trial],
+        "epochs": [trial["epochs"] for trial in trials],
+        "estimate": estimate,
+        "picks": candidate.picks,
+    }
 
 
 def _estimates(
-    field: list[Candidate], run: Path, config: Config, inputs: Inputs, device: torch.device
+    candidates: Sequence[Candidate], plan: Plan, inputs: Inputs, folder: RunFolder, device: torch.device
 ) -> dict[str, float]:
-    """Each path's mAP on the held-out training identities, with the supernet's weights."""
-    data = TrainingSet.join(inputs.sources, config.data.size)
-    seen, held_out = data.hold_out(config.data.holdout, config.data.split_seed)
-    if held_out is None:
+    """Each path's mAP with the supernet's weights, on training identities that those have not seen."""
+    others, validation = TrainingSet.join(inputs.sources, plan.size).set_aside(plan.identities.validation)
+    seen, held_out = others.set_aside(plan.identities.logits)
+    if (unseen := validation or held_out) is None:
         return {}
-    supernet = load_model(run / SUPERNET_FILE)[0].to(device)
+    supernet = load_model(folder.supernet_file)[0].to(device)
     return {
-        e.name: held_out_map(path_of(supernet, e.picks, seen, config), held_out) for e in field if e.picks
+        one.name: validation_scores(path_of(supernet, one.picks, seen, plan.seed), unseen)["mAP"]
+        for one in candidates
+        if one.picks
     }
 
 
@@ -109,28 +133,57 @@ def _key(config: Config) -> str:
     return hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
 
 
-def _begun_trials(run: Path) -> dict[str, Path]:
+def _begun_trials(folder: RunFolder) -> dict[str, RunFolder]:
     """Found by their configs and not by their folders' names, which a new config key would change."""
-    return {_key(load_config(path)): path.parent for path in sorted(run.glob(f"trials/*/{CONFIG_FILE}"))}
+    return {
+        _key(load_config(one.config_file)): one for one in folder.trial_folders() if one.config_file.exists()
+    }
+
+
+def _as_stored(
+    rival: Candidate, searched: Candidate, config: Config, begun: dict[str, RunFolder]
+) -> Candidate:
+    """Version 1 gave the hand-designed rivals one tower's features. Its trials are not thrown away unasked."""
+    earlier = rival.arch.model_copy(update={"head": searched.arch.head})
+    if earlier == rival.arch or (stored := begun.get(_key(config.changed(train={"arch": earlier})))) is None:
+        return rival
+    log.warning(f"{rival.name} has fewer features than the searched network. Delete {stored} to mend that.")
+    return replace(rival, arch=earlier)
 
 
 def _trial(
-    candidate: Candidate, config: Config, inputs: Inputs, data: TrainingSet, runtime: Runtime, folder: Path
-) -> Result:
-    path, dist_env = folder / "trial.json", runtime.dist_env
-    if done := dist_env.on_rank0(lambda: read_result(path)):
+    candidate: Candidate,
+    config: Config,
+    precision: str,
+    plan: Plan,
+    inputs: Inputs,
+    runtime: Runtime,
+    folder: RunFolder,
+) -> TrialResult:
+    once = runtime.dist_env.on_rank0
+    if done := once(folder.trial.read):
         return done
     log.info(f"Training {candidate.name} with seed {config.seed}.")
-    folder.mkdir(parents=True, exist_ok=True)
-    dist_env.on_rank0(lambda: save_config(config, folder / CONFIG_FILE))
-    network, length = fit(candidate.arch, config, data, runtime, folder)
-    features = features_of(embedder_of(network, config.data.size, runtime.device), inputs.scored[0], dist_env)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    once(lambda: save_config(config, folder.config_file))
+    data, validation = TrainingSet.join(inputs.sources, config.data.size).set_aside(
+        plan.identities.validation
+    )
+    trial = Trial(candidate.arch, training_recipe(config.changed(precision=precision)), config.seed)
+    outcome = run_trial(trial, data, validation, runtime, folder)
+    features = features_of(
+        embedder_of(outcome.network, data.size, runtime.device), inputs.scored[0], runtime.dist_env
+    )
 
-    def conclude() -> Result:
+    def conclude() -> TrialResult:
         scores = features.ranking(config.evaluation.metric, runtime.device).scores()
-        candidate.arch.save(folder / ARCH_FILE)
-        trial = write_result(path, {"name": candidate.name, "seed": config.seed} | scores | length)
-        shutil.rmtree(folder / "checkpoints")
-        return trial
+        result: TrialResult = {"name": candidate.name, "seed": config.seed, **outcome.length}
+        result["mAP"], result["rank1"] = scores["mAP"], scores["rank1"]
+        if outcome.validation:
+            result["validation"] = outcome.validation
+        candidate.arch.save(folder.arch_file)
+        result = folder.trial.write(result)
+        shutil.rmtree(folder.checkpoints)
+        return result
 
-    return dist_env.on_rank0(conclude)
+    return once(conclude)

@@ -11,9 +11,9 @@ from reid_nas.export.writer import verified_onnx, write_int8, write_onnx, write_
 from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.metadata import parse_metadata
 from reid_nas.retrieval.embedder import onnx_session
-from reid_nas.runs.folder import ONNX_FILE, is_part_of_a_run
+from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Result
-from reid_nas.spec.architecture import ARCH_FILE, SWITCH
+from reid_nas.spec.architecture import SWITCH
 from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import require_writable_file
@@ -30,12 +30,13 @@ def export(model: Path, out: Path, calibration: Path | None, options: DataConfig
         )
     if out.exists() and out.samefile(source):
         raise InputError(f"--out {out} is the model itself. Choose another name.")
+    run = RunFolder(out.parent)
     repairs = (
         not calibration
-        and out.name in (ONNX_FILE, ARCH_FILE)
+        and out in (run.onnx_file, run.arch_file)
         and out.parent.resolve() == source.parent.resolve()
     )
-    if is_part_of_a_run(out) and not repairs:
+    if out in run.own_files() and run.has_record() and not repairs:
         raise InputError(f"--out {out} is one of its run's own files. Choose another name.")
     require_writable_file(out)
     if source.suffix.lower() == ".onnx" and (calibration or kind == ".json"):

@@ -1,7 +1,7 @@
 """Jobs for a trained model: score it, embed with it, find someone."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from reid_nas.data.checks import (
     require_scorable,
     without_unreadable,
 )
-from reid_nas.data.dataset import Crop, Dataset
+from reid_nas.data.dataset import Crop, Dataset, identities, in_order
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.retrieval.distances import nearest
@@ -22,9 +22,10 @@ from reid_nas.retrieval.gallery import probe_image, read_embeddings, write_embed
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.retrieval.scoring import features_of, scores_of
 from reid_nas.retrieval.sheet import draw_sheet, require_sheet_path
-from reid_nas.runs.folder import drawn_splits, stored_config
+from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Result
 from reid_nas.spec.config import Config
+from reid_nas.spec.effects import idle_in_data, name_idle_keys
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import require_writable_file
@@ -32,32 +33,65 @@ from reid_nas.system.hardware import choose_device
 from reid_nas.system.progress import log
 
 
-def split_of(run: Path) -> dict[str, Any]:
-    """The keys with which a run drew its split. Under others, it would be tested on people that it knows."""
-    stored = stored_config(run)
-    return {f"data.{key}": getattr(stored.data, key) for key in ("test_share", "split_seed") if stored}
+def settings_of(run: RunFolder, location: Path) -> dict[str, Any]:
+    """The keys by which a run was scored. Those of the data hold only for the run's own datasets."""
+    stored = run.read_config()
+    if stored is None:
+        return {}
+    keys = ["test_share", "split_seed"]
+    own = (*stored.data.sources, *stored.data.targets, *map(str, run.split_files()))
+    if os.path.realpath(location) in map(os.path.realpath, own):
+        keys += ["same_camera", "distractors", "skip_unreadable"]
+    return {f"data.{key}": getattr(stored.data, key) for key in keys} | {
+        "evaluation.metric": stored.evaluation.metric
+    }
 
 
-def _leaks(dataset: Dataset, run: Path) -> list[str]:
-    def named(crops: Sequence[Crop]) -> set[tuple[str, str]]:
-        return {(crop.pid, os.path.basename(crop.path)) for crop in crops}
+def _named(crops: Iterable[Crop]) -> set[tuple[str, str, str]]:
+    """What identifies images wherever they lie."""
+    return {(crop.pid, crop.camid, os.path.basename(crop.path)) for crop in crops}
 
-    found = []
-    for split in filter(is_manifest, drawn_splits(run)):
-        if known := {pid for pid, _ in named(read_manifest(split).train) & named(dataset.query)}:
-            found.append(
-                f"The model was trained on {len(known)} of the tested people, which inflates the scores. "
-                f"Give --data {split}."
+
+def _as_split_before(dataset: Dataset, splits: Iterable[Dataset]) -> Dataset:
+    """The run's own split, if it is of this data. A new draw could test people whom the model knows."""
+    crops = in_order({crop for split in dataset.splits().values() for crop in split})
+    for split in splits:
+        queries, tested = _named(split.query), identities(split.gallery)
+        if queries <= _named(crops):
+            asked = {crop for crop in crops if _named([crop]) <= queries}
+            return replace(
+                dataset,
+                train=[crop for crop in crops if crop.pid not in tested],
+                query=[crop for crop in crops if crop in asked],
+                gallery=[crop for crop in crops if crop.pid in tested and crop not in asked],
             )
-    return found
+    return dataset
 
 
-def evaluate_model(embedder: Embedder, location: Path, config: Config, run: Path) -> Result:
-    """`run` is the folder that the model lies in."""
+def _leaks(dataset: Dataset, splits: Iterable[Dataset]) -> Iterator[str]:
+    for split in splits:
+        if known := {pid for pid, *_ in _named(split.train) & _named(dataset.query)}:
+            yield (
+                f"The model was trained on {len(known)} of the tested people, which inflates the scores. "
+                f"Give --data {split.root}."
+            )
+
+
+def evaluate_model(
+    embedder: Embedder, location: Path, config: Config, run: RunFolder, given: Collection[str]
+) -> Result:
+    """`run` is the folder that the model lies in. Its split is used, unless the `given` keys ask for another."""
     device, rerank = choose_device(config.device), config.evaluation.rerank
     dataset = open_dataset(location, config.data)
-    for concern in (*dataset.notes, *concerns(dataset), *_leaks(dataset, run)):
-        log.warning(f"{dataset.name}: {concern}")
+    splits = [read_manifest(path) for path in run.split_files() if is_manifest(path)]
+    name_idle_keys(given, idle_in_data(dataset.needs_split))
+    if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
+        dataset = _as_split_before(dataset, splits)
+    warnings = [
+        f"{dataset.name}: {text}" for text in (*dataset.notes, *concerns(dataset), *_leaks(dataset, splits))
+    ]
+    for warning in warnings:
+        log.warning(warning)
     require_scorable(dataset)
     if rerank:
         require_feasible(rerank, len(dataset.query) + len(dataset.gallery))
@@ -65,7 +99,7 @@ def evaluate_model(embedder: Embedder, location: Path, config: Config, run: Path
     with joined_processes(device) as dist_env:
         features = features_of(embedder, dataset, dist_env)
         scores = dist_env.on_rank0(lambda: scores_of(features, config.evaluation.metric, rerank, device)[0])
-    return scores | {"dataset": dataset.name, "generated": dataset.generated}
+    return scores | {"dataset": dataset.name, "generated": dataset.generated, "warnings": warnings}
 
 
 def evaluate_features(path: Path, config: Config) -> Result:

@@ -38,3 +38,14 @@ def reestimate_batch_norm(network: Network, batches: Iterable[Tensor]) -> None:
     for norm, momentum in norms.items():
         norm.momentum = momentum
     network.eval()
+
+
+def inherit_in_towers(network: Network, supernet: Network, source: object) -> None:
+    """Each tower starts from the supernet's last stage. The head is new: its features are shared out."""
+    last = supernet.trunk.stages[-1].state_dict()
+    towers = {
+        f"trunk.side_stages.{n}.{key}": value
+        for n in range(network.arch.towers)
+        for key, value in last.items()
+    }
+    inherit(network, towers | supernet.state_dict() | network.head.state_dict(prefix="head."), source)

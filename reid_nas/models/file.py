@@ -1,7 +1,10 @@
 """The model file: safetensors weights, with the architecture and preprocessing as metadata."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,12 +13,13 @@ from safetensors.torch import save
 from reid_nas.models.metadata import metadata_of, parse_metadata
 from reid_nas.models.network import Network
 from reid_nas.models.shapes import prune_attention, skeleton
+from reid_nas.models.stored_names import current_key
 from reid_nas.models.weights_io import load_exactly, require_same_shapes, shapes_of
+from reid_nas.runs.folder import RunFolder
+from reid_nas.spec.architecture import Architecture
 from reid_nas.spec.preprocessing import Size
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import write_bytes
-
-MODEL_FILE = "model.safetensors"
 
 
 def _with_sorted_metadata(content: bytes) -> bytes:
@@ -37,30 +41,43 @@ def save_model(network: Network, size: Size, path: Path) -> None:
 
 
 def locate_model(location: Path) -> Path:
-    path = location / MODEL_FILE if location.is_dir() else location
+    path = RunFolder(location).model_file if location.is_dir() else location
     if not path.is_file():
         remedy = "Finish the run first." if location.is_dir() else "Check the path."
         raise InputError(f"There is no model at {path}. {remedy}")
     return path
 
 
-def load_model(location: Path) -> tuple[Network, Size]:
-    path = locate_model(location)
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     if path.suffix.lower() != ".safetensors":
         raise InputError(
             f"{path} cannot be used here. Give a run folder or a .safetensors model; "
-            "a torchreid checkpoint can be scored with --torchreid NAME."
+            "a torchreid checkpoint needs --torchreid NAME."
         )
     try:
         with safe_open(path, "pt") as file:
-            arch, size = parse_metadata(file.metadata() or {}, path)
-            shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-            require_same_shapes(shapes_of(skeleton(arch).state_dict()), shapes, path)
-            state = {key: file.get_tensor(key) for key in shapes}
+            yield file
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is truncated or not a model ({first_line(error)}). Copy it again."
         ) from None
+
+
+def describe_model(location: Path) -> tuple[Architecture, Size]:
+    """Without reading the weights."""
+    path = locate_model(location)
+    with _opened(path) as file:
+        return parse_metadata(file.metadata() or {}, path)
+
+
+def load_model(location: Path) -> tuple[Network, Size]:
+    path, (arch, size) = locate_model(location), describe_model(location)
+    with _opened(path) as file:
+        stored = {current_key(key): key for key in file.keys()}  # noqa: SIM118
+        shapes = {key: file.get_slice(name).get_shape() for key, name in stored.items()}
+        require_same_shapes(shapes_of(skeleton(arch).state_dict()), shapes, path)
+        state = {key: file.get_tensor(name) for key, name in stored.items()}
     prune_attention(arch, size)
     with torch.random.fork_rng(devices=[]):
         network = Network(arch)

@@ -8,8 +8,8 @@ from torch import nn
 
 from reid_nas.layers import SwitchGate, get_init
 from reid_nas.models.network import Network
-from reid_nas.models.shapes import skeleton
-from reid_nas.spec.architecture import Architecture
+from reid_nas.models.stored_names import in_stored_order
+from reid_nas.spec.architecture import MAX_CHANNELS, Architecture
 from reid_nas.spec.config import InitConfig
 
 _FIXED_DEVIATION = ("normal", "scaled_normal", "single_residual_scaled_normal")
@@ -34,7 +34,17 @@ def mup_scalings(network: Network, config: InitConfig) -> dict[str, Scaling]:
     if not config.mup:
         return {}
     ratio = network.arch.stem.channels / config.mup_base_width
-    wider = dict(skeleton(network.arch.widened(4), network.num_classes).named_parameters())
+    arch = network.arch
+    widest = max(
+        arch.stem.channels,
+        arch.head.channels or 0,
+        arch.head.features or 0,
+        *(s.channels for s in arch.stages),
+    )
+    with torch.device("meta"):  # never allocated, so no limit on parameters applies
+        wider = dict(
+            Network(arch.widened(min(4, MAX_CHANNELS / widest)), network.num_classes).named_parameters()
+        )
     scalings = {}
     for name, weight in network.named_parameters():
         if weight.ndim > 1 and name in wider:
@@ -56,7 +66,7 @@ def readouts(network: Network) -> set[nn.Module]:
 def pretrained_modules(network: Network) -> set[nn.Module]:
     if not network.arch.stem.backbone:
         return set()
-    pieces = [network.stem, *(stage.get_submodule("entry") for stage in network.stages)]
+    pieces = [network.trunk.stem, *(stage.get_submodule("entry") for stage in network.trunk.stages)]
     return {module for piece in pieces for module in piece.modules()}
 
 
@@ -64,7 +74,7 @@ def pretrained_modules(network: Network) -> set[nn.Module]:
 def initialise(network: Network, config: InitConfig) -> None:
     scalings, heads, kept = mup_scalings(network, config), readouts(network), pretrained_modules(network)
     depth = len(list(network.arch.cells()))  # of one path, whatever stands beside it
-    for name, module in network.named_modules():
+    for name, module in in_stored_order(network.named_modules()):
         if not isinstance(module, nn.Conv2d | nn.Linear) or module in kept:
             continue
         weight, scaling = module.weight, scalings.get(f"{name}.weight", Scaling())
@@ -78,7 +88,7 @@ def initialise(network: Network, config: InitConfig) -> None:
         if config.mup:
             weight.mul_(config.mup_scale * scaling.ratio ** _width_exponent(method, scaling))
 
-    for cell in network.cells().values():
+    for cell in network.trunk.cells().values():
         for norm in cell.inner.values():
             # An adapter starts from the backbone's own function.
             norm.get_parameter("weight").fill_(0 if cell.adapter else config.branch_scale)

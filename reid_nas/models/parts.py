@@ -1,6 +1,8 @@
 """Small pieces that operations, cells and networks share."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from torch import nn
@@ -30,3 +32,17 @@ def residual_output(layer: Layer) -> Layer:
 def per_image_norm(channels: int) -> nn.Module:
     """For experts, whose batches are too small for BatchNorm."""
     return nn.GroupNorm(1, channels)
+
+
+@contextmanager
+def frozen_statistics(module: nn.Module) -> Iterator[None]:
+    """For a repeated pass: BatchNorm uses the batch's statistics, but does not count them again."""
+    norms = [part for part in module.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d)]
+    before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
+    for norm in norms:
+        norm.momentum, norm.num_batches_tracked = 0.0, copy.deepcopy(norm.num_batches_tracked)
+    try:
+        yield
+    finally:
+        for norm, (momentum, count) in zip(norms, before, strict=True):
+            norm.momentum, norm.num_batches_tracked = momentum, count

@@ -80,13 +80,13 @@ def cell_targets(space: Architecture, size: Size) -> dict[str, CostTarget]:
         height, width = arguments[0].shape[2:]
         targets.append(CostTarget(cell.spec, (height, width), cell.inputs, cell.outputs, cell.adapter))
 
-    for cell in network.cells().values():
+    for cell in network.trunk.cells().values():
         cell.register_forward_pre_hook(record)
     try:
         with_fixed_shapes(network)(torch.zeros(1, 3, *size, device="meta"))
         height, width = targets[-1].size
     except RuntimeError:
-        if len(targets) == len(network.cells()) and min(targets[-1].size) > 1:
+        if len(targets) == len(network.trunk.cells()) and min(targets[-1].size) > 1:
             raise  # the size is not at fault
         height = width = 0
     if height * width < 2:
@@ -94,7 +94,7 @@ def cell_targets(space: Architecture, size: Size) -> dict[str, CostTarget]:
             f"An input of {size[0]}x{size[1]} is too small for this network: too little is left of it by "
             "the last stage. Raise data.height and data.width."
         )
-    return dict(zip(network.cells(), targets, strict=True))
+    return dict(zip(network.trunk.cells(), targets, strict=True))
 
 
 def prune_attention(space: Architecture, size: Size) -> Architecture:

@@ -10,7 +10,8 @@ from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.network import Network, Output
 from reid_nas.nas.limits import CostTable, Limit
-from reid_nas.spec.config import AugmentConfig, SearchConfig
+from reid_nas.spec.config import AugmentConfig
+from reid_nas.spec.plan import SupernetRecipe
 from reid_nas.training.losses import retrieval_loss
 from reid_nas.training.runtime import Runtime
 
@@ -25,7 +26,7 @@ class TimeCost(NamedTuple):
     table: CostTable
 
 
-def restyled(strength: float) -> AugmentConfig:
+def _restyled(strength: float) -> AugmentConfig:
     """Held-out images as they are, or in the colours of cameras that training has not seen."""
     return AugmentConfig(
         shift=0, erase=0, brightness=strength, contrast=strength, saturation=strength, tint=strength / 2
@@ -38,7 +39,7 @@ class Architect:
     def __init__(
         self,
         network: Network,
-        search: SearchConfig,
+        search: SupernetRecipe,
         runtime: Runtime,
         seed: int,
         held_out: TrainingSet | None = None,
@@ -50,12 +51,13 @@ class Architect:
         self._time, self._limits = time, limits
         self._held_out = None
         if held_out is not None and search.objective == "heldout":
-            sizes = {
+            changes = {
+                "augment": _restyled(search.restyle),
                 "instances": max(2, search.instances),
                 "batch_size": search.batch_size // search.accumulate,
             }
             self._held_out = runtime.batches(
-                held_out, restyled(search.restyle), search.model_copy(update=sizes), (seed, _HELD_OUT_STREAM)
+                held_out, search.model_copy(update=changes), (seed, _HELD_OUT_STREAM)
             )
         # Otherwise the weights' backward pass need not reach the logits.
         self._learns_with_weights = self._held_out is None and not self._choices.sampled
@@ -77,7 +79,6 @@ class Architect:
         return gumbel_noise(len(self._choices.logits), self._generator)
 
     def prepare_step(self, losses: Tensor, lmda: float) -> None:
-        """Set the logits' gradient, given the training loss of each draw since the last step."""
         logits, drawn, self._drawn = self._choices.logits, self._drawn, []
         if self._warming_up:
             logits.grad = None
@@ -100,13 +101,13 @@ class Architect:
             drawn += [self._noise() for _ in range(len(drawn), _JUDGED_PATHS)]
             with torch.no_grad():
                 losses = torch.stack([self._judge(batch, lmda, noise) for noise in drawn])
-        # The score function, with the mean of the other draws as each one's baseline.
+        # REINFORCE, with the mean of the other draws as each one's baseline.
         advantages = (losses - losses.mean()) / (len(losses) - 1)
         taken = torch.stack([choices.indicator(choices.path(lmda, noise)) for noise in drawn])
         return advantages @ taken / lmda  # the advantages sum to 0, so the -probabilities term drops out
 
     def _judge(self, batch: dict[str, Any], lmda: float, noise: Tensor) -> Tensor:
-        with self._runtime.autocast():
+        with self._runtime.autocast(self._search.precision):
             output = self._network(batch["img"], lmda, noise)
         assert isinstance(output, Output)
         return retrieval_loss(output.features, batch["pid"], batch["camid"])

@@ -1,16 +1,15 @@
 """The networks that a searched one is measured against."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from reid_nas.models.cost import count_macs
 from reid_nas.models.shapes import CostTarget, prune_attention, reference_path
-from reid_nas.nas.limits import Limit, meets, random_path
-from reid_nas.nas.supernet import final_space
+from reid_nas.nas.limits import meets, random_path
+from reid_nas.nas.supernet import limits_of
 from reid_nas.spec.architecture import Architecture, Picks, load_architecture
-from reid_nas.spec.config import Config
+from reid_nas.spec.plan import SearchPlan
 from reid_nas.spec.preprocessing import Size
 from reid_nas.system.errors import InputError
 
@@ -28,14 +27,18 @@ class Candidate:
 
 
 def at_like_cost(name: str, searched: Architecture, size: Size) -> Architecture:
-    """At the width nearest in multiply-adds, and with the searched network's head, which suits the recipe."""
+    """At the width nearest in multiply-adds, and with the searched head, at all its towers' features."""
     arch = load_architecture(name, "architectures")
     prune_attention(arch, size)
-    wanted = count_macs(CostTarget(searched, size))
+    wanted, head = count_macs(CostTarget(searched, size)), searched.head
+    joined = {
+        "features": head.features and head.features * searched.towers,
+        "groups": min(64, head.groups * searched.towers),
+    }
     low, high = 0, len(_WIDTHS) - 1
 
     def at(position: int) -> Architecture:
-        return arch.widened(_WIDTHS[position]).model_copy(update={"head": searched.head})
+        return arch.widened(_WIDTHS[position]).model_copy(update={"head": head.model_copy(update=joined)})
 
     while high - low > 1:
         middle = (low + high) // 2
@@ -43,20 +46,27 @@ def at_like_cost(name: str, searched: Architecture, size: Size) -> Architecture:
     return min(at(low), at(high), key=lambda option: abs(count_macs(CostTarget(option, size)) - wanted))
 
 
-def list_candidates(config: Config, picks: Picks, limits: Sequence[Limit], random: int) -> list[Candidate]:
-    """The first random networks are the same however many are asked for."""
-    space = final_space(config)
+def list_candidates(
+    plan: SearchPlan, size: Size, seed: int, picks: Picks, random: int
+) -> tuple[list[Candidate], dict[str, str]]:
+    """And why any rival is left out. The first random ones are the same however many are asked for."""
+    space, limits = plan.final_space, limits_of(plan, size)
     if picks.keys() != space.choices().keys():
         raise InputError("search.json does not belong to this run's config.yaml. Give an unedited run.")
-    searched = space.derive(picks)
-    field = [Candidate("searched", "searched", searched, picks)]
+    searched, left_out = space.derive(picks), {}
+    candidates = [Candidate("searched", "searched", searched, picks)]
     for number in range(1, random + 1):
-        drawn = random_path(space, limits, np.random.default_rng([config.seed, number]))
-        field.append(Candidate("random", f"random_{number}", space.derive(drawn), drawn))
+        drawn = random_path(space, limits, np.random.default_rng([seed, number]))
+        candidates.append(Candidate("random", f"random_{number}", space.derive(drawn), drawn))
     plain = space.first_path() if space.stem.backbone else reference_path(space)
     if meets(plain, limits):
-        field.append(Candidate("plain", "plain", space.derive(plain), plain))
-    return field + [
-        Candidate("baselines", name, at_like_cost(name, searched, config.data.size))
-        for name in _HAND_DESIGNED
-    ]
+        candidates.append(Candidate("plain", "plain", space.derive(plain), plain))
+    else:
+        left_out["plain"] = "it breaks the search's limits"
+    if space.stem.backbone and plan.recipe.weights != "none":
+        left_out |= dict.fromkeys(_HAND_DESIGNED, "it has no pretrained weights, and the others have")
+    else:
+        candidates += [
+            Candidate("baselines", name, at_like_cost(name, searched, size)) for name in _HAND_DESIGNED
+        ]
+    return candidates, left_out

@@ -1,52 +1,52 @@
-"""What the trials show, in plain words."""
+"""What a comparison's trials show, in plain words."""
 
-import math
 from collections.abc import Sequence
-from statistics import mean, variance
+from statistics import mean, stdev
 
 from scipy import stats
 
 from reid_nas.runs.results import Result
 
-_CONFIDENCE = 0.95
+_SIGNIFICANCE = 0.05
+
+
+def _scores(entry: Result) -> list[float]:
+    """On the validation identities. Only a run without any is judged by its test split."""
+    return list(entry.get("val_mAP") or entry["mAP"])
 
 
 def rank_correlation(entries: Sequence[Result]) -> float | None:
-    pairs = [(entry["estimate"], mean(entry["mAP"])) for entry in entries if entry["estimate"] is not None]
+    pairs = [(entry["estimate"], mean(_scores(entry))) for entry in entries if entry["estimate"] is not None]
     if len(pairs) < 3 or any(len(set(side)) == 1 for side in zip(*pairs, strict=True)):
         return None
     return float(stats.spearmanr(*zip(*pairs, strict=True)).statistic)
 
 
-def _margin_of_error(searched: Sequence[float], random: Sequence[float]) -> float:
-    """Of the difference of the means, one-sided (Welch).
+def _chance(searched: Sequence[float], random: Sequence[float]) -> float:
+    """Of such a lead, were there none: Welch's one-sided test.
 
-    With one seed, the spread among the random networks stands in for that of the searched one.
+    With one seed, the searched network is taken to vary as much as the random ones do.
     """
-    if len(random) < 2:
-        return math.inf
-    parts = [
-        (variance(s if len(s) > 1 else random) / len(s), len(s if len(s) > 1 else random) - 1)
-        for s in (searched, random)
-    ]
-    total = sum(part for part, _ in parts)
-    if total == 0:
-        return 0.0
-    freedom = total**2 / sum(part**2 / degrees for part, degrees in parts)
-    return float(stats.t.ppf(_CONFIDENCE, freedom)) * math.sqrt(total)
+    spread = stdev(searched) if len(searched) > 1 else 0.0
+    sides = mean(searched), spread, len(searched), mean(random), stdev(random), len(random)
+    return float(
+        stats.ttest_ind_from_stats(*sides, equal_var=len(searched) == 1, alternative="greater").pvalue
+    )
 
 
 def verdict(searched: Result, random: Sequence[Result], others: Sequence[Result]) -> str:
-    own, drawn = mean(searched["mAP"]), [mean(entry["mAP"]) for entry in random]
-    lead, margin = own - mean(drawn), _margin_of_error(searched["mAP"], drawn)
-    against = f"{100 * lead:+.1f} mAP against the mean of {len(drawn)} random networks"
-    if lead > margin:
-        text = f"The search is better than random: {against}, beyond the error of {100 * margin:.1f}."
-    elif lead > 0 and math.isinf(margin):
-        text = f"The search is no better than random on this evidence: {against}, too few to judge by."
-    elif lead > 0:
-        text = f"The search is no better than random: {against}, within the error of {100 * margin:.1f}."
-    else:
+    own, drawn = mean(_scores(searched)), [mean(_scores(entry)) for entry in random]
+    lead, kind = own - mean(drawn), "validation mAP" if searched.get("val_mAP") else "mAP"
+    against = f"{100 * lead:+.1f} {kind} against the mean of {len(drawn)} random networks"
+    if lead <= 0:
         text = f"The search is no better than random: {against}."
-    rivals = ", ".join(f"{100 * (own - mean(entry['mAP'])):+.1f} against {entry['name']}" for entry in others)
-    return f"{text} It scores {rivals}."
+    elif len(drawn) < 2:
+        text = f"The search is not shown to be better than random: {against}, too few to judge by."
+    elif (chance := _chance(_scores(searched), drawn)) < _SIGNIFICANCE:
+        text = f"The search is better than random: {against} (p = {chance:.2g})."
+    else:
+        text = f"The search is not shown to be better than random: {against} (p = {chance:.2g})."
+    rivals = ", ".join(
+        f"{100 * (own - mean(_scores(entry))):+.1f} against {entry['name']}" for entry in others
+    )
+    return f"{text} It scores {rivals}." if others else text

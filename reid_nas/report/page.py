@@ -9,13 +9,13 @@ import jinja2
 
 from reid_nas.models.file import load_model
 from reid_nas.report import charts, pictures
-from reid_nas.runs.metrics_log import Curves, MetricsLog
-from reid_nas.runs.results import COMPARISON, METRICS, QUERIES, SEARCH, Result, read_record, read_result
-from reid_nas.spec.architecture import ARCH_FILE, is_moot, load_architecture
-from reid_nas.spec.loading import CONFIG_FILE, load_config, save_config
+from reid_nas.runs.folder import RunFolder
+from reid_nas.runs.metrics_log import Curves
+from reid_nas.runs.results import Result
+from reid_nas.spec.architecture import is_moot
+from reid_nas.spec.loading import load_config, save_config
 from reid_nas.system.files import read_text, write_text
 
-REPORT_FILE = "report.html"
 _GROUPS = {
     "searched": "searched",
     "random": "random",
@@ -24,37 +24,48 @@ _GROUPS = {
 }
 
 
-def write_page(run: Path, images: bool | None = None) -> Path:
+def refresh_page(run: RunFolder) -> None:
+    """Write the report, unless it is newer than all that it shows."""
+    shown = filter(Path.exists, (run.metrics.path, run.search.path, run.config_file))
+    if not run.report_file.exists() or run.report_file.stat().st_mtime < max(
+        path.stat().st_mtime for path in shown
+    ):
+        write_page(run)
+
+
+def write_page(run: RunFolder, images: bool | None = None) -> Path:
     """A choice of `images` is kept in the run's config, so that no later rewrite undoes it."""
-    record, config = read_record(run), load_config(run / CONFIG_FILE)
+    record, config = run.read_record(), load_config(run.config_file)
     if images not in (None, config.report.images):
         config = config.changed(report={"images": images})
-        save_config(config, run / CONFIG_FILE)
-    search, metrics, queries, comparison = (
-        read_result(run / n) for n in (SEARCH, METRICS, QUERIES, COMPARISON)
-    )
-    curves = {stage: MetricsLog(run, stage).read() for stage in ("search", "train")}
+        save_config(config, run.config_file)
+    search, metrics, queries = run.search.read(), run.metrics.read(), run.queries.read()
+    comparison: Result = dict(run.comparison.read() or {})
+    curves = {stage: run.curves(stage).read() for stage in ("search", "train")}
+    arch = run.read_arch() if run.arch_file.exists() else None
     page = _template().render(
-        name=run.resolve().name,
+        name=run.path.resolve().name,
         record=record,
         config=config,
-        config_text=read_text(run / CONFIG_FILE, 10_000_000),
+        config_text=read_text(run.config_file, 10_000_000),
         search=search,
         metrics=metrics,
-        arch=load_architecture(str(run), "architectures") if (run / ARCH_FILE).exists() else None,
-        choices=_choices(curves["search"], search),
+        arch=arch,
+        choices=_choices(curves["search"], dict(search or {})),
         training=_training(curves),
-        experts=_experts(curves["train"], "train") or _experts(curves["search"], "search"),
+        experts=_experts(curves["train"], "train") if arch else _experts(curves["search"], "search"),
         queries=queries,
         cmc=queries
         and charts.lines([{n: 100 * v for n, v in enumerate(queries["cmc"], 1)}], "matched (%)", "rank"),
-        examples=_examples(run, queries) if config.report.images and queries else None,
+        examples=_examples(run, dict(queries))
+        if config.report.images and queries and run.model_file.exists()
+        else None,
         comparison=comparison,
         groups=_GROUPS,
         scatter=comparison and charts.cost_against_accuracy([comparison[group] for group in _GROUPS]),
     )
-    write_text(run / REPORT_FILE, page)
-    return run / REPORT_FILE
+    write_text(run.report_file, page)
+    return run.report_file
 
 
 def _template() -> jinja2.Template:
@@ -107,12 +118,19 @@ def _choices(curves: Curves, search: Result) -> list[dict[str, Any]]:
 
 def _training(curves: dict[str, Curves]) -> dict[str, str]:
     titles = {"loss": "loss", "acc": "accuracy (%)", "lr": "learning rate"}
-    return {
-        f"{stage.capitalize()}: {title}": charts.lines([of[f"{stage}/{tag}"]], title)
-        for stage, of in curves.items()
-        for tag, title in titles.items()
-        if of
-    }
+    drawn = {}
+    for stage, of in curves.items():
+        prefix, whose = ("val", "") if stage == "train" else (f"{stage}/val", ", with the supernet's weights")
+        for tag, title in {"mAP": "mAP", "rank1": "rank-1"}.items():
+            if curve := of.get(f"{prefix}/{tag}"):
+                points = {step: 100 * score for step, score in curve.items()}
+                drawn[f"{stage.capitalize()}: validation {title}{whose}"] = charts.lines(
+                    [points], f"{title} (%)"
+                )
+        for tag, title in titles.items():
+            if curve := of.get(f"{stage}/{tag}"):
+                drawn[f"{stage.capitalize()}: {title}"] = charts.lines([curve], title)
+    return drawn
 
 
 def _experts(curves: Curves, stage: str) -> list[dict[str, Any]]:
@@ -135,8 +153,8 @@ def _experts(curves: Curves, stage: str) -> list[dict[str, Any]]:
     return cells
 
 
-def _examples(run: Path, queries: Result) -> dict[str, list[Result]]:
-    network, size = load_model(run)
+def _examples(run: RunFolder, queries: Result) -> dict[str, list[Result]]:
+    network, size = load_model(run.model_file)
 
     def shown(item: Result) -> Result:
         return item | {"name": os.path.basename(item["path"]), "picture": pictures.thumbnail(item["path"])}

@@ -6,16 +6,13 @@ import numpy as np
 import torch
 
 from reid_nas.data.dataset import Crop, Dataset, Labels, labels_of
-from reid_nas.data.training_set import TrainingSet
-from reid_nas.models.network import Network
 from reid_nas.retrieval.distances import CPU, Metric, distance_rows
-from reid_nas.retrieval.embedder import Embedder, embedder_of
+from reid_nas.retrieval.embedder import Embedder
 from reid_nas.retrieval.features import Features
 from reid_nas.retrieval.metrics import Ranking
-from reid_nas.runs.results import Result
+from reid_nas.runs.results import Queries, Result
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 
-_HELD_OUT_IMAGES = 3000
 _EXAMPLES, _MATCHES, _CMC_RANKS = 4, 8, 20
 
 
@@ -41,15 +38,7 @@ def scores_of(
     return scores, ranking
 
 
-def held_out_map(network: Network, held_out: TrainingSet) -> float:
-    """mAP among training identities that the network has not seen."""
-    held_out = held_out.first_people(_HELD_OUT_IMAGES)
-    embedder = embedder_of(network, held_out.size, next(network.parameters()).device)
-    features = embedder(held_out.images[held_out.rows])
-    return Features(features, features, held_out.labels_against_itself()).ranking().scores()["mAP"]
-
-
-def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric: Metric) -> Result:
+def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric: Metric) -> Queries:
     """What the report shows beyond the scores."""
     cameras = np.array([dataset.query[query].camid or "unknown" for query in ranking.queries])
     by_camera = {

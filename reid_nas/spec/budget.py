@@ -1,5 +1,6 @@
 """What follows from the length of training. docs/results.md has the measurements behind these rules."""
 
+from reid_nas.spec.architecture import Architecture, load_architecture
 from reid_nas.spec.config import AugmentConfig, Config, StageConfig
 
 _DEFAULT_LENGTH = {"minutes": 8, "epochs": 15, "steps": 3000}
@@ -16,19 +17,24 @@ def augmentation_for(augment: AugmentConfig, stage: StageConfig) -> AugmentConfi
     return augment.model_copy(update={"erase": min(_MOST_ERASE, _LEAST_ERASE * max(1, ratio))})
 
 
-def towers_for(config: Config) -> int:
+def towers_for(config: Config, space: Architecture) -> int:
     """Once one tower gains little from more epochs, the time is better spent on another.
 
     Only for the space that this was measured on, and not under a limit, which more towers would use up.
     """
     search = config.search
-    if config.model.space != "cpu" or search.max_params or search.max_macs or search.max_latency_ms:
+    if (
+        space != load_architecture("cpu", "spaces")
+        or search.max_params
+        or search.max_macs
+        or search.max_latency_ms
+    ):
         return 1
     return max(1, min(_MOST_TOWERS, int((config.train.minutes or 0) / _MINUTES_PER_TOWER)))
 
 
-def time_weight_for(config: Config) -> float:
-    """Only under a budget of minutes does a slow block cost epochs."""
+def time_weight_for(config: Config, device: str = "cpu") -> float:
+    """Only under a budget of minutes does a slow block cost epochs, and the model of its time is a CPU's."""
     if config.search.time_weight != "auto":
         return config.search.time_weight
-    return _TIME_WEIGHT if config.train.minutes else 0.0
+    return _TIME_WEIGHT if config.train.minutes and device == "cpu" else 0.0

@@ -7,12 +7,13 @@ from pydantic import BeforeValidator, Field, model_validator
 from reid_nas.spec.architecture import MAX_SIDE, MAX_TOWERS, Architecture
 from reid_nas.spec.parsing import Frozen
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 LENGTH_KEYS = ("epochs", "steps", "minutes")
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Locations = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 InitMethod = Literal[
@@ -40,9 +41,14 @@ class DataConfig(Frozen):
     targets: Locations = _key((), "Datasets that are only scored; `--target` sets this.")
     height: int = _key(128, "Height of the network's input.", ge=1, le=MAX_SIDE)
     width: int = _key(64, "Width of the network's input.", ge=1, le=MAX_SIDE)
-    holdout: float = _key(0.1, "Share of training identities that the search holds out.", ge=0, lt=1)
+    holdout: float = _key(0.1, "Share of training identities that teach a supernet's logits.", ge=0, lt=1)
+    validation: Share | Auto = _key(
+        "auto",
+        "Share of training identities that neither weights nor logits learn from; `auto` is 0.1, from 20 "
+        "people up. A dataset's own validation split takes its place.",
+    )
     test_share: float = _key(0.3, "Share of people tested, where the data has no split.", gt=0, lt=1)
-    split_seed: Seed = _key(0, "Seed of both splits; apart from `seed`, so that runs stay comparable.")
+    split_seed: Seed = _key(0, "Seed of the splits; apart from `seed`, so that runs stay comparable.")
     same_camera: bool = _key(False, "Count matches from the query's own camera.")
     skip_unreadable: bool = _key(False, "Leave out unreadable images instead of stopping.")
     distractors: bool = _key(False, "Add Market-1501's `images` folder to the gallery.")
@@ -111,10 +117,18 @@ class StageConfig(Frozen):
     nesterov: bool = _key(False, "Nesterov momentum for `sgd`.")
     schedule: Literal["linear", "cosine", "step"] = _key("linear", "How the learning rate falls.")
     warmup: float = _key(0.05, "Share of the stage over which the learning rate rises.", ge=0, lt=1)
-    milestones: tuple[Count, ...] = _key((), "With `step`, the epochs at which the rate falls.")
+    milestones: tuple[Count, ...] = _key(
+        (), "With `step`, the epochs at which the rate falls.", max_length=10_000
+    )
     gamma: Positive = _key(0.1, "With `step`, the factor by which it falls.")
     low_resolution: float = _key(0.65, "Share of the stage at 1/2, then 3/4, of the resolution.", ge=0, le=1)
-    accumulate: Count = _key(1, "Pieces that a batch is passed in, to save memory.")
+    validate_every: Annotated[float, Field(ge=0, le=1)] | Auto = _key(
+        "auto",
+        "Share of the stage between validation scores; 0 for none. `auto` is 0.25 in a search. In training "
+        "it is 0.1 if `data.validation` is given or the dataset has such a split, and otherwise 0, so that "
+        "everyone is trained on.",
+    )
+    accumulate: Count = _key(1, "Gradient accumulation: pieces that a batch is passed in, to save memory.")
     recompute: bool = _key(False, "Activation checkpointing: less memory for more time.")
 
     @model_validator(mode="after")
@@ -142,7 +156,8 @@ class SearchConfig(StageConfig):
     logits_lr: Positive = _key(0.02, "Learning rate of the logits (Adam, no decay).")
     logits_warmup: float = _key(0.4, "Share of the search under uniform choice.", ge=0, lt=1)
     time_weight: Annotated[float, Field(ge=0)] | Auto = _key(
-        "auto", "Weight of the log of a path's training time; `auto` is 0.15 under `train.minutes`, else 0."
+        "auto",
+        "Weight of the log of a path's training time; `auto` is 0.15 on a CPU under `train.minutes`, else 0.",
     )
     max_params: Count | None = _key(None, "Limit on the derived network's parameters.")
     max_macs: int | None = _key(None, "Limit on its multiply-adds for one image.", ge=1, le=10**15)

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel
 
 from reid_nas.spec.config import CONFIG_VERSION, LENGTH_KEYS, Config
 from reid_nas.spec.parsing import MAX_DEPTH, parse_yaml, read_mapping, require_version, validate
 from reid_nas.system.errors import InputError, did_you_mean
 from reid_nas.system.files import PathLike, shipped_configs, write_text
 
-CONFIG_FILE = "config.yaml"
 _PATH_KEYS = (
     *("data.sources", "data.targets", "model.space", "model.weights", "loss.teacher"),
     *("train.arch", "train.inherit", "train.start_from"),
 )
+_SINCE_VERSION_1 = {"data.validation": 0, "search.validate_every": 0, "train.validate_every": 0}
+"""The later keys, at the values under which a file of version 1 means what it did."""
 Overrides = Mapping[str, Any]
 """Values by dotted key, in the order in which they were given."""
 
@@ -44,6 +46,21 @@ def load_config(source: PathLike, overrides: Overrides | None = None, default_pr
     return _overridden(content, overrides or {}, f"Config '{source}'")
 
 
+def keys_given(source: PathLike | None, overrides: Overrides, default_preset: str) -> list[str]:
+    """The keys of `overrides`, and those by which a config file departs from the preset that it builds on."""
+    named: dict[str, Any] = {name: {} for name, section in Config() if isinstance(section, BaseModel)}
+    _merge(named, overrides)
+    keys = [
+        f"{name}.{key}" for name, section in named.items() if isinstance(section, dict) for key in section
+    ]
+    keys += [name for name, value in named.items() if not isinstance(value, dict)]
+    if source is not None and os.fspath(source) not in presets():
+        base = flattened(load_config(read_mapping(Path(source)).get("base") or default_preset))
+        own = flattened(load_config(source, {}, default_preset))
+        keys += [key for key, value in own.items() if value not in (base[key], None)]
+    return list(dict.fromkeys(keys))
+
+
 def sets_input_size(source: PathLike) -> bool:
     content: dict[str, Any] = {"data": {}}
     for layer in _layers(os.fspath(source), "cpu"):
@@ -58,7 +75,7 @@ def override(config: Config, overrides: Overrides) -> Config:
 def _overridden(content: dict[str, Any], overrides: Overrides, source: str) -> Config:
     _merge(content, overrides)
     require_version(content["version"], CONFIG_VERSION, source)
-    return validate(Config, content, source)
+    return validate(Config, content | {"version": CONFIG_VERSION}, source)
 
 
 def _layers(source: str, default_preset: str) -> Iterator[dict[str, Any]]:
@@ -72,6 +89,8 @@ def _layers(source: str, default_preset: str) -> Iterator[dict[str, Any]]:
         if str(base) not in shipped:
             raise InputError(f"{path}: base names no preset; {did_you_mean(str(base), shipped)}")
         yield from _layers(base, default_preset)
+    if content.get("version") == 1:
+        yield _SINCE_VERSION_1
     yield content if source in shipped else _anchored(content, path.parent)
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from reid_nas.system.errors import InputError, RunError
 
@@ -41,6 +42,15 @@ class DistEnv:
         dist.all_reduce(total)
         return total / self.size
 
+    def concatenated(self, tensor: Tensor) -> Tensor:
+        """Every rank's rows, in order. This rank's keep their gradient."""
+        if self.size == 1:
+            return tensor
+        parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(self.size)]
+        dist.all_gather(parts, tensor.detach().contiguous())
+        parts[self.rank] = tensor
+        return torch.cat(parts)
+
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
@@ -64,6 +74,13 @@ class DistEnv:
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    def replicated(self, model: nn.Module, has_unused_weights: bool) -> DistributedDataParallel | None:
+        if self.size == 1:
+            return None
+        return DistributedDataParallel(
+            model, broadcast_buffers=False, find_unused_parameters=has_unused_weights
+        )
 
     def broadcast_buffers(self, model: nn.Module) -> None:
         """Each rank's BatchNorm has seen other images; the leader's are the ones that are saved."""

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 
 from reid_nas.models.weights_io import read_torch_file
+from reid_nas.runs.folder import RunFolder
 from reid_nas.spec.parsing import require_version
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import replacing
 from reid_nas.system.progress import log
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 _KEYS = {"version", "step", "seconds", "finished", "engine"}
 
 
 class Checkpoints:
-    def __init__(self, run: Path, stage: str):
-        self.newest = run / "checkpoints" / f"{stage}.pt"
-        self._previous = self.newest.with_suffix(".previous.pt")
+    def __init__(self, folder: RunFolder, stage: str):
+        self.newest, self._previous = folder.checkpoint_files(stage)
 
     def exist(self) -> bool:
         return self.newest.exists() or self._previous.exists()

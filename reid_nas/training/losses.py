@@ -29,11 +29,11 @@ def triplet_loss(features: Tensor, pids: Tensor) -> Tensor:
 def retrieval_loss(features: Tensor, pids: Tensor, camids: Tensor) -> Tensor:
     """How badly each match stands out from the strangers. It needs no classifier, so it suits unseen people.
 
-    As in scoring, only matches from other cameras count, if the batch has any.
+    As in scoring, only matches from other cameras count, for an image that has any in the batch.
     """
     logits, same = _SHARPNESS * _cosines(features), pids[:, None] == pids
     across = same & (camids[:, None] != camids)
-    matches = torch.where(across.any(), across, same & ~_diagonal(same))
+    matches = torch.where(across.any(1, keepdim=True), across, same & ~_diagonal(same))
     strangers = logits.masked_fill(same, _EXCLUDED).logsumexp(1, keepdim=True)
     return (F.softplus(strangers - logits) * matches).sum() / matches.sum().clamp_min(1)
 

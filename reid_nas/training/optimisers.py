@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 from reid_nas.kernels.muon import Muon
 from reid_nas.models.initialise import Scaling, mup_scalings, readouts
 from reid_nas.models.network import Network
-from reid_nas.spec.config import InitConfig, StageConfig
+from reid_nas.models.stored_names import in_stored_order
+from reid_nas.spec.config import StageConfig
+from reid_nas.spec.plan import Recipe
 
 
 class Optimisers:
@@ -56,15 +58,15 @@ class Optimisers:
             member.load_state_dict(state)
 
 
-def build_optimisers(network: Network, stage: StageConfig, init: InitConfig) -> Optimisers:
+def build_optimisers(network: Network, stage: Recipe) -> Optimisers:
     """For every parameter but the architecture's logits."""
-    scalings = mup_scalings(network, init)
+    scalings = mup_scalings(network, stage.init)
     heads = {id(weight) for module in readouts(network) for weight in module.parameters()}
     decoupled = stage.optimizer in ("muon", "adamw")
     lr = stage.lr * (stage.adamw_lr_ratio if stage.optimizer == "muon" else 1)
     matrices: list[nn.Parameter] = []
     others: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, weight in network.named_parameters():
+    for name, weight in in_stored_order(network.named_parameters()):
         if name == "choices.logits":
             continue
         is_matrix = weight.ndim > 1 and weight.shape[1] > 1  # a depthwise kernel is not

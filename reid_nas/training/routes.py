@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from reid_nas.models.network import Network, Routes
+from reid_nas.models.network import Network
+from reid_nas.models.trunk import Routes
 from reid_nas.spec.architecture import SWITCH
 
 _MAX_CAMERAS = 32
@@ -16,7 +17,7 @@ class RouteCounts:
         self._cameras = cameras
         self._experts = {
             name: [f"{number}_{kind}" for number, kind in enumerate(cell.spec.experts, 1)]
-            for name, cell in network.cells().items()
+            for name, cell in network.trunk.cells().items()
             if SWITCH in cell.spec.operation
         }
         self._counts: dict[str, Tensor] = {}

@@ -1,152 +1,156 @@
-"""The loop of a stage: its length, curves, checkpoints and signals."""
+"""A recipe put to work: the engine with its parts, and what each numbered step gives it."""
 
-import math
-import time
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from reid_nas.runs.metrics_log import MetricsLog
-from reid_nas.system.errors import InputError, RunError, first_line
-from reid_nas.system.progress import Progress, log
-from reid_nas.system.signals import deferring_signals
-from reid_nas.training.checkpoints import Checkpoints
-from reid_nas.training.stage_engine import StageEngine
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.network import Network
+from reid_nas.retrieval.embedder import Embedder
+from reid_nas.spec.config import LossConfig
+from reid_nas.spec.plan import Recipe, SupernetRecipe
+from reid_nas.system.progress import log
+from reid_nas.training.cuda_graph import CudaGraphStep
+from reid_nas.training.engine import EngineParts, Gates, ImageSoftmaxNASEngine
+from reid_nas.training.guard import skips_on_the_device
+from reid_nas.training.objectives import ReidObjective
+from reid_nas.training.optimisers import build_optimisers, lr_factor
+from reid_nas.training.routes import RouteCounts
+from reid_nas.training.runtime import Runtime
 
-_RECORDS = 100
+_AT_HALF_SIZE = 0.4
+_FEWEST_PEOPLE, _FEWEST_IMAGES = 4, 8
 
 
-@dataclass
-class Position:
-    step: int = 0
-    seconds: float = 0.0
-    finished: bool = False
+def load_teacher(loss: LossConfig, device: torch.device) -> Embedder | None:
+    if loss.teacher is None:
+        return None
+    return Embedder.load(loss.teacher, device=device.type, torchreid=loss.teacher_torchreid)
 
 
 class Trainer:
-    def __init__(self, engine: StageEngine, folder: Path, checkpoint_seconds: float):
-        self._engine, self._dist_env, self._interval = engine, engine.runtime.dist_env, checkpoint_seconds
-        self._checkpoints, self._log = Checkpoints(folder, engine.name), MetricsLog(folder, engine.name)
-        self._steps = engine.stage.steps or (engine.stage.epochs or 0) * len(engine.batches)
-        self._budget = 60 * (engine.stage.minutes or 0)
-        self._at = Position()
-        self._unrecorded: list[Tensor] = []
+    """Every random stream is seeded anew from the step's number, so none has to be saved to resume."""
 
-    def run(self) -> dict[str, float]:
-        """Go on from the last checkpoint to the end. Returns how long the stage was."""
-        engine, device = self._engine, self._engine.runtime.device
-        self._resume()
-        if not self._at.finished:
-            self._dist_env.on_rank0(lambda: self._log.continue_from(self._at.step))
-            engine.set_model_mode("train")
-            try:
-                with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-                    self._loop()
-            except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-                    raise
-                raise RunError(
-                    f"Out of memory. Raise {engine.name}.accumulate or set {engine.name}.recompute=true, "
-                    f"or lower {engine.name}.batch_size with a new --out."
-                ) from None
-        self._dist_env.broadcast_buffers(engine.network)
-        steps = self._at.step
-        engine.move_to(steps - 1, annealed=1.0)  # where a finished stage was only loaded
-        return {"steps": steps, "epochs": steps / len(engine.batches), "seconds": self._at.seconds}
+    def __init__(
+        self,
+        network: Network,
+        data: TrainingSet,
+        recipe: Recipe,
+        runtime: Runtime,
+        seed: int,
+        gates: Gates | None = None,
+    ):
+        self.network, self.recipe, self.runtime, self._gates = network, recipe, runtime, gates
+        self._seed = (seed, int(recipe.stage == "train"))
+        self.batches = runtime.batches(data, recipe, self._seed)
+        self.routes = RouteCounts(network, data.camera_names)
+        self.lr = 0.0
+        self._optimisers = build_optimisers(network, recipe)
+        self._teacher = load_teacher(recipe.loss, runtime.device)
+        network.trunk.recompute = recipe.recompute
+        self.engine = self._assemble()
+        self._cuda_graph = None
+        if recipe.cuda_graph and self._is_recordable():
+            self._cuda_graph = CudaGraphStep(self.engine.forward_backward, self._optimisers, runtime.device)
 
-    def _resume(self) -> None:
-        saved = self._dist_env.on_rank0(self._checkpoints.load)
-        if saved is None:
-            return
-        try:
-            self._engine.load_state_dict(saved["engine"])
-            self._at = Position(int(saved["step"]), float(saved["seconds"]), bool(saved["finished"]))
-        except (RuntimeError, KeyError, ValueError, TypeError) as error:
-            raise InputError(
-                f"{self._checkpoints.newest} is not from this run ({first_line(error)}). "
-                "Delete it to redo that stage."
-            ) from None
-        if not self._at.finished:
-            log.info(f"Resuming the {self._engine.name} stage at step {self._at.step}.")
+    def _assemble(self) -> ImageSoftmaxNASEngine:
+        recipe, runtime, network = self.recipe, self.runtime, self.network
+        replicas = runtime.dist_env.replicated(
+            network, network.choices is not None or self.routes.has_switches
+        )
+        forward = replicas or network
+        options: dict[str, Any] = {}
+        if isinstance(recipe, SupernetRecipe):
+            keys = ("mc_iter", "average_draws", "init_lmda", "min_lmda", "lmda_decay_rate", "fixed_lmda")
+            options = {key: getattr(recipe, key) for key in keys} | {
+                "lmda_decay_step": recipe.lmda_decay_step or 1
+            }
+        parts = EngineParts(
+            ReidObjective(recipe.loss, self.routes),
+            torch.compile(forward) if recipe.compile else forward,
+            self._gates,
+            partial(runtime.autocast, recipe.precision),
+            torch.GradScaler(runtime.device.type, 2.0**10, enabled=recipe.precision == "fp16"),
+            recipe.accumulate,
+            runtime.dist_env,
+            replicas.no_sync if replicas else nullcontext,
+            spread_decays=isinstance(recipe, SupernetRecipe) and recipe.lmda_decay_step is None,
+            reads_summary=False,
+        )
+        manager = SimpleNamespace(train_loader=self.batches, test_loader={})
+        return ImageSoftmaxNASEngine(manager, network, self._optimisers, **options, parts=parts)
 
-    def _progress(self) -> float:
-        return self._at.step / self._steps if self._steps else min(1.0, self._at.seconds / self._budget)
+    def _is_recordable(self) -> bool:
+        """Whether every step launches the same kernels, with no work for the host between them."""
+        alone = self.runtime.dist_env.size == self.recipe.accumulate == 1
+        fused = all(map(skips_on_the_device, self._optimisers.members))
+        return (
+            self.runtime.device.type == "cuda"
+            and fused
+            and alone
+            and not (self._gates or self.recipe.recompute)
+        )
 
-    def _loop(self) -> None:
-        engine, at = self._engine, self._at
-        origin, saved_at, detail = time.monotonic() - at.seconds, at.seconds, ""
-        with deferring_signals() as signals, Progress(engine.name, self._progress()) as bar:
-            while not at.finished:
-                progress = self._progress()
-                # Known beforehand, so that even the shortest search ends at the lowest temperature.
-                if self._steps:
-                    is_last = at.step + 1 >= self._steps
-                else:
-                    is_last = at.seconds * (1 + 1 / max(at.step, 1)) >= self._budget
-                summary = engine.take_step(at.step, progress, annealed=1.0 if is_last else progress)
-                self._unrecorded.append(torch.stack([summary["loss"], summary["acc"]]))
-                at.step, at.finished = at.step + 1, is_last
-                at.seconds, signal = self._dist_env.maximum(
-                    [time.monotonic() - origin, max(signals, default=0)]
+    def warn_of_thin_batches(self) -> None:
+        recipe, name = self.recipe, self.recipe.stage
+        pids = self.runtime.dist_env.concatenated(self.batches.at(0)["pid"])
+        people, at_once = len(pids.unique()), len(pids) // self.runtime.dist_env.size // recipe.accumulate
+        if recipe.loss.retrieval or recipe.loss.triplet:
+            if recipe.instances == 1:
+                log.warning(
+                    f"With {name}.instances=1 a batch has few matches, which the losses on features need."
                 )
+            elif people < min(_FEWEST_PEOPLE, self.batches.data.num_identities):
+                log.warning(
+                    f"The losses on features see only {people} people at once. Raise {name}.batch_size."
+                )
+        if at_once < min(_FEWEST_IMAGES, len(pids)):
+            log.warning(
+                f"BatchNorm sees only {max(2, at_once)} images at once, which harms accuracy. "
+                f"Lower {name}.accumulate or the number of processes, or raise {name}.batch_size."
+            )
 
-                ends_epoch = at.step % len(engine.batches) == 0
-                ticked = math.floor(_RECORDS * self._progress()) > math.floor(_RECORDS * progress)
-                if ticked or ends_epoch or is_last or at.step == 1:
-                    detail = self._record()
-                elif engine.runtime.device.type == "cpu":  # where asking costs nothing
-                    self._require_healthy()
-                if signal or is_last or at.seconds - saved_at >= self._interval:
-                    self._save()
-                    saved_at = at.seconds
-                bar.update(self._progress(), detail)
-                if signal:
-                    signals.append(int(signal))  # it may have reached only another rank
-                    break
+    def move_to(self, step: int, annealed: float) -> None:
+        self.engine.epoch, self.engine.progress = step // len(self.batches), annealed
 
-    def _record(self) -> str:
-        engine, name = self._engine, self._engine.name
-        self._require_healthy()
-        loss, accuracy = self._dist_env.mean(torch.stack(self._unrecorded).mean(0)).tolist()
-        self._unrecorded.clear()
-        scalars = {"loss": loss, "acc": accuracy, "lr": engine.lr} | engine.routes.take()
-        values = {f"{name}/{tag}": value for tag, value in scalars.items()}
-        if (choices := engine.network.choices) is not None:
-            values[f"{name}/lmda"] = engine.lmda
-            for choice, of in choices.by_name(choices.probabilities(engine.lmda).tolist()).items():
-                values |= {f"choice/{choice}/{candidate}": value for candidate, value in of.items()}
-        self._dist_env.on_rank0(lambda: self._log.write(self._at.step, values))
-        return f"epoch {engine.epoch + 1}  loss {loss:.2f}  acc {accuracy:.0f}%"
+    def scale_at(self, progress: float) -> float:
+        """Of the images. The first steps learn coarse things, and small images buy more of them."""
+        if progress >= self.recipe.low_resolution:
+            return 1.0
+        return 0.5 if progress < _AT_HALF_SIZE * self.recipe.low_resolution else 0.75
 
-    def _save(self) -> None:
-        engine = self._engine
-        if engine.guard.skipped_in_a_row and not self._at.finished:
-            return  # these weights may be the cause; the last checkpoint is the better one to keep
-        healthy = all(tensor.isfinite().all() for tensor in engine.network.state_dict().values())
-        if self._dist_env.maximum([not healthy or (self._at.finished and not self._gives_finite_features())])[
-            0
-        ]:
-            raise self._divergence()
-        self._dist_env.on_rank0(
-            lambda: self._checkpoints.save(asdict(self._at) | {"engine": engine.state_dict()})
-        )
+    def take_step(self, step: int, progress: float, annealed: float) -> dict[str, Tensor]:
+        """`progress` sets the learning rate, and `annealed`, which is 1 on the last step, the temperature."""
+        dist_env, scale = self.runtime.dist_env, self.scale_at(progress)
+        self.move_to(step, annealed)
+        factor = lr_factor(self.recipe, progress, step, self.engine.epoch)
+        self._optimisers.scale_lr(factor)
+        self.lr = factor * self.recipe.lr
+        shared, *own = np.random.SeedSequence([*self._seed, 2, step]).generate_state(1 + dist_env.size)
+        on_cpu = self.runtime.device.type == "cpu"
+        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(int(own[dist_env.rank]))
+        if self._gates:
+            self._gates.begin_step(step, progress, int(shared), scale)
+        batch = self.batches.at(step, scale)
+        if self._teacher:  # it sees the images whole, however small the student's are
+            images = batch["img"] if scale == 1 else self.batches.at(step)["img"]
+            taught = self._teacher.embed_batch(F.interpolate(images, self._teacher.size, mode="bilinear"))
+            batch["teacher"] = taught.to(images.device)
+        return self._cuda_graph(batch, factor) if self._cuda_graph else self.engine.forward_backward(batch)
 
-    @torch.no_grad()
-    def _gives_finite_features(self) -> bool:
-        features = self._engine.network.eval()(self._engine.batches.at(0)["img"])
-        return bool(features.isfinite().all() and self._engine.guard.skipped_in_a_row < 3)
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._stateful().items()}
 
-    def _require_healthy(self) -> None:
-        if self._engine.guard.has_diverged():
-            raise self._divergence()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
 
-    def _divergence(self) -> RunError:
-        name, path = self._engine.name, self._checkpoints.newest
-        precision = ", or set precision=fp32" if self._engine.runtime.precision == "fp16" else ""
-        return RunError(
-            f"The {name} stage diverged at step {self._at.step}: the loss or gradients stay non-finite. "
-            f"Lower {name}.lr (now {self._engine.stage.lr:g}){precision}, with a new --out."
-            + (f" The last good checkpoint is {path}." if path.exists() else "")
-        )
+    def _stateful(self) -> dict[str, Any]:
+        parts = {"network": self.network, "optimisers": self._optimisers, "scaler": self.engine.parts.scaler}
+        return parts | ({"architect": self._gates.optimiser} if self._gates else {})

@@ -1,85 +1,99 @@
-"""The training stage of a single architecture."""
+"""The unit of all work: train one network, and score it on people that it has not seen.
 
+The final training is one trial and a comparison a list of them. A supernet's training is a trial whose
+network has open choices.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.planning import is_scaled_up
-from reid_nas.models.derive import inherit
+from reid_nas.models.cost import count_macs, count_params
+from reid_nas.models.derive import inherit, inherit_in_towers
 from reid_nas.models.file import load_model
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network
-from reid_nas.nas.supernet import refresh_statistics
-from reid_nas.retrieval.embedder import Embedder
-from reid_nas.runs.folder import SUPERNET_FILE, stored_config
-from reid_nas.runs.results import Result
+from reid_nas.models.shapes import CostTarget
+from reid_nas.runs.folder import RunFolder
+from reid_nas.runs.results import Cost, Length, Validation
 from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.config import Config
+from reid_nas.spec.plan import Recipe, SupernetRecipe
 from reid_nas.spec.preprocessing import Size
-from reid_nas.system.errors import InputError
 from reid_nas.training.checkpoints import Checkpoints
+from reid_nas.training.engine import Gates
+from reid_nas.training.loop import TrainingLoop
 from reid_nas.training.runtime import Runtime
-from reid_nas.training.stage_engine import StageEngine
 from reid_nas.training.trainer import Trainer
+from reid_nas.training.validation import path_of, refresh_statistics, validation_scores
 
 
-def size_of_start(model: Path, folder: Path) -> Size:
-    """The input size of the model to fine-tune. A run that has begun does without that file."""
-    stored = None if model.exists() else stored_config(folder)
-    return stored.data.size if stored else load_model(model)[1]
+@dataclass(frozen=True)
+class Trial:
+    arch: Architecture
+    recipe: Recipe
+    seed: int
+    start: Path | None = None
+    """A model or a supernet that gives the first weights."""
 
 
-def weights_source(config: Config, folder: Path) -> Path | None:
-    """The model that training starts from, if any."""
-    train = config.train
-    if (
-        (given := train.start_from or train.inherit)
-        and not Path(given).exists()
-        and Checkpoints(folder, "train").exist()
-    ):
-        return None  # the checkpoint holds all that came of it
-    if train.start_from:
-        return Path(train.start_from)
-    if train.inherit:
-        if not Path(train.inherit, SUPERNET_FILE).is_file():
-            raise InputError(
-                f"--inherit: {train.inherit} has no {SUPERNET_FILE}. Give a run whose search is done."
-            )
-        return Path(train.inherit, SUPERNET_FILE)
-    keeps = train.arch is None and train.keep_weights and not is_scaled_up(train)
-    return folder / SUPERNET_FILE if keeps else None
+@dataclass(frozen=True)
+class Outcome:
+    network: Network
+    length: Length
+    validation: Validation | None
+    """A supernet is scored by its most likely path."""
+    lmda: float
+    """The last temperature."""
 
 
-def first_network(arch: Architecture, identities: int, config: Config, source: Path | None) -> Network:
-    """The classifier is always new, so the source may have been trained on other people."""
-    weights = "none" if source else config.model.weights
-    network = new_network(arch, identities, config.init, config.seed, weights=weights)
-    if source:
-        inherit(network, load_model(source)[0].state_dict(), source)
-    return network
+def cost_of(arch: Architecture, size: Size) -> Cost:
+    target = CostTarget(arch, size)
+    return {"params": count_params(target), "macs": count_macs(target)}
 
 
-def load_teacher(config: Config, device: torch.device) -> Embedder | None:
-    if config.loss.teacher is None:
-        return None
-    return Embedder.load(config.loss.teacher, device=device.type, torchreid=config.loss.teacher_torchreid)
+def first_network(trial: Trial, identities: int) -> tuple[Network, bool]:
+    """With a new classifier, so the start may have learnt other people; and whether that was a supernet."""
+    recipe, start = trial.recipe, trial.start
+    sampled = isinstance(recipe, SupernetRecipe) and recipe.mode == "sampled"
+    weights = "none" if start else recipe.weights
+    network = new_network(trial.arch, identities, recipe.init, trial.seed, sampled=sampled, weights=weights)
+    if start is None:
+        return network, False
+    source = load_model(start)[0]
+    if source.arch.towers < trial.arch.towers:
+        inherit_in_towers(network, source, start)
+    else:
+        inherit(network, source.state_dict(), start)
+    return network, source.choices is not None
 
 
-def fit(
-    arch: Architecture,
-    config: Config,
+def run_trial(
+    trial: Trial,
     data: TrainingSet,
+    validation: TrainingSet | None,
     runtime: Runtime,
-    folder: Path,
-    source: Path | None = None,
-) -> tuple[Network, Result]:
-    """The trained network, on the CPU, and how long it trained."""
-    network = first_network(arch, data.num_identities, config, source).to(runtime.device)
-    if source and source.name == SUPERNET_FILE:
-        refresh_statistics(network, data, config.seed)
-    engine = StageEngine(
-        network, data, config, config.train, runtime, teacher=load_teacher(config, runtime.device)
+    folder: RunFolder,
+    gates_for: Callable[[Network], Gates] | None = None,
+) -> Outcome:
+    """Goes on from the checkpoints in `folder`, if there are any."""
+    if runtime.dist_env.on_rank0(Checkpoints(folder, trial.recipe.stage).exist) and trial.start:
+        trial = Trial(trial.arch, trial.recipe.model_copy(update={"weights": "none"}), trial.seed)
+    network, from_supernet = first_network(trial, data.num_identities)
+    network.to(runtime.device)
+    if from_supernet:
+        refresh_statistics(network, data, trial.seed)
+    trainer = Trainer(
+        network, data, trial.recipe, runtime, trial.seed, gates_for(network) if gates_for else None
     )
-    length = Trainer(engine, folder, config.checkpoint.seconds).run()
-    return network.cpu().eval(), dict(length)
+
+    def validate() -> Validation:
+        assert validation is not None
+        choices = network.choices
+        return validation_scores(
+            path_of(network, choices.path(), data, trial.seed) if choices else network, validation
+        )
+
+    length = TrainingLoop(trainer, folder, validate if validation else None).run()
+    scores = runtime.dist_env.on_rank0(validate) if validation else None
+    return Outcome(network.eval(), length, scores, trainer.engine.lmda)

@@ -1,0 +1,120 @@
+"""The start of a job that trains: check everything, then begin a run or take up the one that is there."""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from reid_nas.data.checks import describe
+from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
+from reid_nas.data.manifest import write_manifest
+from reid_nas.jobs.planning import pinned, plan_of, stored_config, trained_space, with_validation
+from reid_nas.models.backbone import backbone_pieces
+from reid_nas.models.shapes import CostTarget
+from reid_nas.nas.supernet import MEASURES, limits_of
+from reid_nas.retrieval.rerank import require_feasible
+from reid_nas.runs import claim
+from reid_nas.runs.folder import RunFolder
+from reid_nas.spec.config import Config
+from reid_nas.spec.effects import Idle, idle_in_data, idle_in_run, name_idle_keys
+from reid_nas.spec.loading import save_config
+from reid_nas.spec.plan import Identities, Plan, continued
+from reid_nas.system.distributed import joined_processes
+from reid_nas.system.errors import InputError
+from reid_nas.system.files import write_json
+from reid_nas.system.hardware import choose_device, describe_hardware, using_threads
+from reid_nas.system.progress import log
+from reid_nas.training.runtime import Runtime
+from reid_nas.training.trainer import load_teacher
+from reid_nas.training.trial import Trial, first_network
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    given: Collection[str]
+    """The keys that the user set."""
+    preset: str
+    """The one that stands in where the user named none."""
+    trains: bool = True
+
+
+@contextmanager
+def working_in(folder: RunFolder, config: Config) -> Iterator[Runtime]:
+    device = choose_device(config.device)
+    with using_threads(config.threads), joined_processes(device) as dist_env, ExitStack() as stack:
+        dist_env.on_rank0(lambda: stack.enter_context(folder.locked()))
+        yield Runtime(device, dist_env)
+
+
+def open_run(request: Request, folder: RunFolder, device: torch.device) -> tuple[Plan, Inputs]:
+    stored = stored_config(folder)
+    config = pinned(request.config, device, stored, request.given)
+    name_idle_keys(
+        request.given, idle_in_run(request.config, trained_space(config), device.type, request.trains)
+    )
+    inputs = open_inputs(config.data)
+    if request.config.data.validation not in ("auto", 0) and any(
+        source.validation for source in inputs.sources
+    ):
+        name_idle_keys(
+            request.given, [Idle(["data.validation"], "the dataset's own validation split is used.")]
+        )
+    config = with_validation(config, inputs.sources)
+    plan = plan_of(config, device, inputs.sources)
+    draws = any(dataset.needs_split for dataset in inputs.all)
+    name_idle_keys(request.given, idle_in_data(draws, plan.identities != Identities()))
+    if stored is None:
+        claim.require_vacant(folder)
+        _check_ahead(config, plan, inputs, folder, device)
+        _begin(folder, request, inputs, device)
+    else:
+        config = claim.continued_config(folder, stored, config, fingerprints(inputs))
+        if before := folder.read_plan():
+            plan = continued(before, plan, folder.has_begun_training())
+        if not folder.has_begun_training():
+            _check_ahead(config, plan, inputs, folder, device)
+    if not folder.metrics.exists():
+        write_json(folder.plan_file, plan.model_dump(mode="json"))
+    if config != stored:
+        save_config(config, folder.config_file)
+    return plan, inputs
+
+
+def _check_ahead(config: Config, plan: Plan, inputs: Inputs, folder: RunFolder, device: torch.device) -> None:
+    """Open now whatever a later stage will need."""
+    load_teacher(plan.train.loss, device)
+    if plan.evaluation.rerank:
+        require_feasible(plan.evaluation.rerank, max(len(d.query) + len(d.gallery) for d in inputs.scored))
+    if config.train.inherit and not Path(str(plan.start)).is_file():
+        raise InputError(f"--inherit: there is no {plan.start}. Give a run whose supernet search is done.")
+    if plan.arch:
+        first_network(Trial(plan.arch, plan.train, plan.seed, Path(plan.start) if plan.start else None), 2)
+        for key, measure in MEASURES.items():
+            if limit := getattr(config.search, key):
+                cost = measure(CostTarget(plan.arch, plan.size))
+                log.warning(f"search.{key}={limit} binds only a search; this architecture has {cost:,.10g}.")
+    elif plan.search and not folder.search.exists():
+        if plan.search.space.stem.backbone:
+            backbone_pieces(plan.search.space, plan.search.recipe.weights)
+        if plan.search.recipe.max_latency_ms:
+            log.info("Timing each candidate in ONNX Runtime; the table is kept for later runs.")
+        limits_of(plan.search, plan.size)
+
+
+def _begin(folder: RunFolder, request: Request, inputs: Inputs, device: torch.device) -> None:
+    folder.record.write(
+        {
+            "command": claim.command_line(),
+            "versions": claim.versions(),
+            "hardware": describe_hardware(device),
+            "preset": request.preset,
+            "datasets": [describe(dataset) for dataset in inputs.all],
+            "fingerprints": fingerprints(inputs),
+            "warnings": list(inputs.warnings),
+        }
+    )
+    for number, dataset in enumerate((dataset for dataset in inputs.all if dataset.needs_split), 1):
+        write_manifest(dataset, folder.split_file(number))

@@ -1,0 +1,70 @@
+"""From feature maps to an embedding, and from that to the training identities."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reid_nas.models.parts import activated, conv
+from reid_nas.spec.architecture import (
+    Architecture,
+    HeadSpec,
+)
+
+
+def _pool(maps: Tensor, stripes: int, dtype: torch.dtype) -> Tensor:
+    """Means over horizontal stripes. A row on a border is shared, so they are the same at any resolution."""
+    if stripes == 1:
+        return maps.mean((2, 3), dtype=dtype)
+    rows = maps.permute(0, 2, 3, 1).mean(2, dtype=dtype)
+    if (copies := stripes // math.gcd(rows.shape[1], stripes)) > 1:
+        rows = torch.cat([rows] * copies, dim=2)
+    return rows.reshape(maps.shape[0], stripes, -1, maps.shape[1]).mean(2).flatten(1)
+
+
+class Branch(nn.Module):
+    """Pooling, a projection and a BNNeck (Luo et al., 2019), for one tower."""
+
+    def __init__(self, spec: HeadSpec, inputs: int):
+        super().__init__()
+        self.spec = spec
+        self.mix = activated(conv(inputs, spec.channels)) if spec.channels else nn.Identity()
+        pooled = (spec.channels or inputs) * spec.stripes
+        self.dim = spec.features or pooled
+        self.project = nn.Linear(pooled, self.dim, bias=False) if spec.features else nn.Identity()
+        self.neck = nn.BatchNorm1d(self.dim, affine=spec.relu)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps, dtype = self.mix(maps), self.neck.get_buffer("running_mean").dtype
+        if self.spec.pool == "max":
+            maps = F.max_pool2d(maps, (1, maps.shape[3]))
+        pooled = _pool(maps, self.spec.stripes, dtype)
+        features = self.neck(self.project(pooled).to(dtype))
+        return F.relu(features) if self.spec.relu else features
+
+
+class Head(nn.Module):
+    def __init__(self, arch: Architecture):
+        super().__init__()
+        branches = [Branch(arch.head, arch.stages[-1].channels) for _ in range(arch.towers)]
+        self.branches = nn.ModuleList(branches)
+        self.dim = sum(branch.dim for branch in branches)
+        """The length of the embedding."""
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        each = [branch(own) for branch, own in zip(self.branches, maps, strict=True)]
+        return torch.cat(each, dim=1) if len(each) > 1 else each[0]
+
+
+class Classifier(nn.Linear):
+    """One classifier for each group of features, so that no group can lean on the others."""
+
+    def __init__(self, features: int, identities: int, groups: int):
+        super().__init__(features, identities, bias=False)
+        self.groups = min(groups, features)
+
+    def forward(self, input: Tensor) -> Tensor:
+        features, weights = (tensor.tensor_split(self.groups, dim=1) for tensor in (input, self.weight))
+        return torch.stack([F.linear(*pair) for pair in zip(features, weights, strict=True)])

@@ -1,0 +1,177 @@
+"""A trainer run to its end: the length, curves, validation, checkpoints and signals."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from reid_nas.runs.folder import RunFolder
+from reid_nas.runs.results import Length, Validation
+from reid_nas.system.errors import InputError, RunError, first_line
+from reid_nas.system.progress import Progress, log
+from reid_nas.system.signals import deferring_signals
+from reid_nas.training.checkpoints import Checkpoints
+from reid_nas.training.trainer import Trainer
+
+_RECORDS = 100
+_OUT_OF_MEMORY = ("allocate memory", "could not create a primitive")  # the second is oneDNN's
+
+
+@dataclass
+class Position:
+    step: int = 0
+    seconds: float = 0.0
+    finished: bool = False
+
+
+class TrainingLoop:
+    def __init__(self, trainer: Trainer, folder: RunFolder, validate: Callable[[], Validation] | None = None):
+        self._trainer, self._engine, self._validate = trainer, trainer.engine, validate
+        self._recipe, self._name, self._dist_env = (
+            trainer.recipe,
+            trainer.recipe.stage,
+            trainer.runtime.dist_env,
+        )
+        self._checkpoints, self._log = Checkpoints(folder, self._name), folder.curves(self._name)
+        self._steps = self._recipe.steps or (self._recipe.epochs or 0) * len(trainer.batches)
+        self._budget = 60 * (self._recipe.minutes or 0)
+        self._at = Position()
+        self._unrecorded: list[Tensor] = []
+
+    def run(self) -> Length:
+        """Go on from the last checkpoint to the end."""
+        trainer, name, device = self._trainer, self._name, self._trainer.runtime.device
+        self._resume()
+        if not self._at.finished:
+            self._dist_env.on_rank0(lambda: self._log.continue_from(self._at.step))
+            trainer.warn_of_thin_batches()
+            self._engine.set_model_mode("train")
+            try:
+                with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+                    self._loop()
+            except RuntimeError as error:
+                if not (
+                    isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
+                ):
+                    raise
+                raise RunError(
+                    f"Out of memory. Set {name}.recompute=true or raise {name}.accumulate, "
+                    f"or lower {name}.batch_size with a new --out."
+                ) from None
+        self._dist_env.broadcast_buffers(trainer.network)
+        steps = self._at.step
+        trainer.move_to(steps - 1, annealed=1.0)  # where a finished stage was only loaded
+        return {"steps": steps, "epochs": steps / len(trainer.batches), "seconds": self._at.seconds}
+
+    def _resume(self) -> None:
+        saved = self._dist_env.on_rank0(self._checkpoints.load)
+        if saved is None:
+            return
+        try:
+            self._trainer.load_state_dict(saved["engine"])
+            self._at = Position(int(saved["step"]), float(saved["seconds"]), bool(saved["finished"]))
+        except (RuntimeError, KeyError, ValueError, TypeError) as error:
+            raise InputError(
+                f"{self._checkpoints.newest} is not from this run ({first_line(error)}). "
+                "Delete it to redo that stage."
+            ) from None
+        if not self._at.finished:
+            log.info(f"Resuming the {self._name} stage at step {self._at.step}.")
+
+    def _progress(self) -> float:
+        return self._at.step / self._steps if self._steps else min(1.0, self._at.seconds / self._budget)
+
+    def _loop(self) -> None:
+        trainer, recipe, at = self._trainer, self._recipe, self._at
+        origin, saved_at, detail = time.monotonic() - at.seconds, at.seconds, ""
+        compiled: set[float] = set()
+        with deferring_signals() as signals, Progress(self._name, self._progress()) as bar:
+            while not at.finished:
+                progress = self._progress()
+                # Known beforehand, so that even the shortest search ends at the lowest temperature.
+                if self._steps:
+                    is_last = at.step + 1 >= self._steps
+                else:
+                    is_last = at.seconds * (1 + 1 / max(at.step, 1)) >= self._budget
+                summary = trainer.take_step(at.step, progress, annealed=1.0 if is_last else progress)
+                if recipe.compile and (scale := trainer.scale_at(progress)) not in compiled:
+                    compiled.add(scale)
+                    origin = time.monotonic() - at.seconds  # compiling is not training time
+                self._unrecorded.append(torch.stack([summary["loss"], summary["acc"]]))
+                at.step, at.finished = at.step + 1, is_last
+                at.seconds, signal = self._dist_env.maximum(
+                    [time.monotonic() - origin, max(signals, default=0)]
+                )
+
+                ends_epoch = at.step % len(trainer.batches) == 0
+                if self._passed(1 / _RECORDS, progress) or ends_epoch or is_last or at.step == 1:
+                    detail = self._record()
+                elif trainer.runtime.device.type == "cpu":  # where asking costs nothing
+                    self._require_healthy()
+                if recipe.validate_every and (is_last or self._passed(recipe.validate_every, progress)):
+                    self._dist_env.on_rank0(self._record_validation)
+                    origin = time.monotonic() - at.seconds  # nor is validating
+                if signal or is_last or at.seconds - saved_at >= recipe.checkpoint_seconds:
+                    self._save()
+                    saved_at = at.seconds
+                bar.update(self._progress(), detail)
+                if signal:
+                    signals.append(int(signal))  # it may have reached only another rank
+                    break
+
+    def _passed(self, interval: float, before: float) -> bool:
+        """Whether the last step crossed a multiple of this share of the stage."""
+        return math.floor(self._progress() / interval + 1e-9) > math.floor(before / interval + 1e-9)
+
+    def _record(self) -> str:
+        trainer, name, lmda = self._trainer, self._name, self._engine.lmda
+        self._require_healthy()
+        loss, accuracy = self._dist_env.mean(torch.stack(self._unrecorded).mean(0)).tolist()
+        self._unrecorded.clear()
+        scalars = {"loss": loss, "acc": accuracy, "lr": trainer.lr} | trainer.routes.take()
+        values = {f"{name}/{tag}": value for tag, value in scalars.items()}
+        if (choices := trainer.network.choices) is not None:
+            values[f"{name}/lmda"] = lmda
+            for choice, of in choices.by_name(choices.probabilities(lmda).tolist()).items():
+                values |= {f"choice/{choice}/{candidate}": value for candidate, value in of.items()}
+        self._dist_env.on_rank0(lambda: self._log.write(self._at.step, values))
+        return f"epoch {self._engine.epoch + 1}  loss {loss:.2f}  acc {accuracy:.0f}%"
+
+    def _record_validation(self) -> None:
+        if self._validate is not None:
+            scores, prefix = self._validate(), "val" if self._name == "train" else f"{self._name}/val"
+            self._log.write(
+                self._at.step, {f"{prefix}/mAP": scores["mAP"], f"{prefix}/rank1": scores["rank1"]}
+            )
+
+    def _save(self) -> None:
+        trainer, finished = self._trainer, self._at.finished
+        if self._engine.guard.skipped_in_a_row and not finished:
+            return  # these weights may be the cause; the last checkpoint is the better one to keep
+        healthy = all(tensor.isfinite().all() for tensor in trainer.network.state_dict().values())
+        if self._dist_env.maximum([not healthy or (finished and not self._gives_finite_features())])[0]:
+            raise self._divergence()
+        self._dist_env.on_rank0(
+            lambda: self._checkpoints.save(asdict(self._at) | {"engine": trainer.state_dict()})
+        )
+
+    @torch.no_grad()
+    def _gives_finite_features(self) -> bool:
+        features = self._trainer.network.eval()(self._trainer.batches.at(0)["img"])
+        return bool(features.isfinite().all() and self._engine.guard.skipped_in_a_row < 3)
+
+    def _require_healthy(self) -> None:
+        if self._engine.guard.has_diverged():
+            raise self._divergence()
+
+    def _divergence(self) -> RunError:
+        name, path = self._name, self._checkpoints.newest
+        precision = ", or set precision=fp32" if self._recipe.precision == "fp16" else ""
+        return RunError(
+            f"The {name} stage diverged at step {self._at.step}: the loss or gradients stay non-finite. "
+            f"Lower {name}.lr (now {self._recipe.lr:g}){precision}, with a new --out."
+            + (f" The last good checkpoint is {path}." if path.exists() else "")
+        )

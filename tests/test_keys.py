@@ -1,0 +1,120 @@
+"""Over the whole schema and every command: a key that the user sets takes effect, or is named.
+
+The reference is which values the program reads while it works.
+"""
+
+import json
+import re
+import sys
+
+import pytest
+from support import TINY, arch_of, cli
+
+import reid_nas
+from reid_nas.spec import config as schema
+from reid_nas.spec.effects import KEYS_OF_COMMAND, idle_in_run, name_idle_keys
+from reid_nas.spec.loading import flattened, keys_given, load_config, parse_overrides
+from reid_nas.spec.parsing import Frozen
+from reid_nas.spec.plan import Plan, Recipe, SupernetRecipe
+
+SECTIONS = {type(section): f"{name}." for name, section in schema.Config() if isinstance(section, Frozen)}
+SECTIONS |= {schema.Config: "", Plan: "", Recipe: "train.", SupernetRecipe: "search."}
+IN_A_RECIPE = {"weights": "model.weights", "checkpoint_seconds": "checkpoint.seconds"}
+IN_A_RECIPE |= {key: key for key in ("precision", "compile", "cuda_graph")}
+KNOWN = {key for keys in KEYS_OF_COMMAND.values() for key in keys}
+ONLY_LOOKING = ("effects.py", "claim.py", "pydantic")
+
+
+@pytest.fixture
+def read(monkeypatch):
+    keys = set()
+
+    def watched(model, name):
+        caller = sys._getframe(1).f_code.co_filename
+        if name in type(model).__pydantic_fields__ and not any(part in caller for part in ONLY_LOOKING):
+            section = SECTIONS.get(type(model), "other.")
+            keys.add(IN_A_RECIPE.get(name, section + name) if isinstance(model, Recipe) else section + name)
+        return object.__getattribute__(model, name)
+
+    monkeypatch.setattr(Frozen, "__getattribute__", watched, raising=False)
+    return keys
+
+
+def every_key(*words):
+    """Each key at the value that it has anyway, except for the lengths that are not in use."""
+    values = flattened(load_config("cpu", parse_overrides([*TINY, *words])))
+    lengths = [f"{stage}.{key}" for stage in ("search", "train") for key in schema.LENGTH_KEYS]
+    return {key: value for key, value in values.items() if key != "version" and (key not in lengths or value)}
+
+
+def named(text):
+    lines = re.findall(r"(.*) ha(?:s|ve) no effect", text)
+    return set(re.findall(r"[\w.]+", " ".join(lines)))
+
+
+@pytest.mark.parametrize("command", ["run", "search", "train", "compare"])
+def test_commands_that_train(command, people, own_run, tmp_path, caplog, read):
+    arch_of({}).save(tmp_path / "arch.json")
+    given = every_key("search.steps=2", "train.steps=1", f"data.sources={people}")
+    if command == "compare":
+        fixed = (
+            "model.",
+            "search.",
+            "train.arch",
+            "train.widen",
+            "train.towers",
+            "train.inherit",
+            "train.start_from",
+        )
+        assert all(
+            cli("compare", own_run, f"{key}=null").status == 2 for key in ("train.arch", "model.backbone")
+        )
+        given = {key: value for key, value in given.items() if not key.startswith(fixed)}
+        reid_nas.compare_run(own_run, random=1, seeds=1, overrides=given)
+    else:
+        given |= {"train.arch": str(tmp_path / "arch.json")} if command == "train" else {}
+        getattr(reid_nas, command)(out=tmp_path / "new", overrides=given)
+    silent = {key for key, value in given.items() if value is not None} - read - named(caplog.text)
+    assert not silent
+
+
+def commands_without_training(run, people, out):
+    image = min(people.glob("query/*"))
+    return {
+        "evaluate": ("evaluate", run, "--data", people),
+        "embed": ("embed", run, image, "--out", out / "g.npz"),
+        "query": ("query", run, image, "--gallery", image.parent),
+        "export": ("export", run, "--out", out / "a.json"),
+        "data": ("data", people),
+    }
+
+
+@pytest.mark.parametrize("command", ["evaluate", "embed", "query", "export", "data"])
+def test_commands_that_do_not(command, finished, people, tmp_path, read):
+    words, accepted = commands_without_training(finished, people, tmp_path)[command], {}
+    for key, value in every_key().items():
+        word = f"{key}={json.dumps(value)}"
+        if key in KNOWN or not cli(*words, word).refused(key):
+            accepted[key] = word
+    read.clear()
+    outcome = cli(*words, *accepted.values())
+    silent = accepted.keys() - read - named(outcome.err)
+    assert outcome.status == 0 and not silent
+
+
+@pytest.mark.parametrize(
+    ("words", "idle"),
+    [
+        (["train.gamma=0.5", "loss.distill=2", "train.lr=0.1"], {"train.gamma", "loss.distill"}),
+        (["train.gamma=0.5", "train.schedule=step", "train.milestones=[2]"], set()),
+        (["train={nesterov: true, beta2: 0.9}"], {"train.nesterov"}),
+    ],
+)
+def test_a_key_is_named_whether_it_is_typed_or_in_a_file(tmp_path, caplog, words, idle):
+    overrides = parse_overrides(words)
+    (tmp_path / "mine.yaml").write_text(json.dumps(overrides))
+    for source, typed in ((None, overrides), (tmp_path / "mine.yaml", {})):
+        caplog.clear()
+        config = load_config(source or "cpu", typed)
+        name_idle_keys(keys_given(source, typed, "cpu"), idle_in_run(config, arch_of({}), "cpu", trains=True))
+        assert {key for key in named(caplog.text) if key in flattened(config)} == idle
