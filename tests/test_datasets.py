@@ -93,6 +93,13 @@ def test_msmt17_counts_both_sides_from_zero(people, tmp_path, folders):
     assert counts(tmp_path) == COUNTS
     assert not identities(opened(tmp_path).train) & identities(opened(tmp_path).query)
 
+    lines = (tmp_path / "list_train.txt").read_text().splitlines()
+    (tmp_path / "list_train.txt").write_text("\n".join(lines[1::2]))
+    (tmp_path / "list_val.txt").write_text("\n".join(lines[::2]))
+    plain, combined = opened(tmp_path), opened(tmp_path, combine_all=True)
+    assert (len(plain.train), len(plain.notes)) == (60, 1)
+    assert (len(combined.train), len(identities(combined.train)), combined.notes) == (120, 20, ())
+
 
 def test_litter_links_and_junk_change_nothing(own_people, tmp_path):
     train, sample = own_people / "bounding_box_train", opened(own_people).train[0].path
@@ -173,11 +180,17 @@ def test_manifests_as_spreadsheets_save_them(people, tmp_path, dialect):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("path,pid,split\na.jpg,1,test\n", ["line 2", "train, query or gallery"]),
+        ("path,pid,split\na.jpg,1,spare\n", ["line 2", "train, query or gallery"]),
         ("path,pid\na.jpg,\n", ["line 2", "'pid' is empty"]),
-        ("path,pid,camera\na.jpg,1,2\n", ["camid"]),
+        ("path,pid,cam,camera\na.jpg,1,2,3\n", ["'cam' and 'camera'", "camid"]),
+        ("path,pid,PID\na.jpg,1,2\n", ["'pid' twice"]),
+        ("path,pid,split\na.jpg,1,test\nb.jpg,1,gallery\n", ["both a test split and a gallery"]),
+        ("path,pid,x,y,w,h\na.jpg,1,0.1,0.2,0.5,0.7\n", ["line 2", "pixels"]),
+        ("path,pid,x1,y1,x2,y2\na.jpg,1,9,0,4,8\n", ["line 2", "is empty"]),
+        ("path;pid;x;y;w;h\na.jpg;1;1,200;0;4;8\n", ["line 2", "'1,200'"]),
+        ("path,pid,x,y,w,h\na.jpg,1,nan,0,4,8\n", ["line 2", "left"]),
         ("path,pid\na.jpg,1\na.jpg,2\n", ["line 3", "again"]),
-        ("file,person\na.jpg,1\n", ["header"]),
+        ("where,who\na.jpg,1\n", ["header"]),
     ],
 )
 def test_a_faulty_manifest_is_refused_with_its_line(tmp_path, text, words):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support import SIZE, arch_of
 
 from reid_nas import InputError
-from reid_nas.data.layouts import parse_name
 from reid_nas.data.manifest import read_manifest
+from reid_nas.data.names import parse_name
 from reid_nas.models.shapes import prune_attention
 from reid_nas.spec.architecture import load_architecture
 from reid_nas.spec.config import Config
@@ -89,5 +89,10 @@ def test_architectures(tmp_path, data, value):
     node, key = data.draw(st.sampled_from(list(places(content))))
     node[key] = value
     (tmp_path / "arch.json").write_text(json.dumps(content))
-    with suppress(InputError):
-        assert prune_attention(load_architecture(str(tmp_path), "architectures"), SIZE).size() >= 1
+    try:
+        arch = prune_attention(load_architecture(str(tmp_path), "architectures"), SIZE)
+    except InputError:
+        return
+    arch.save(tmp_path / "arch.json")
+    assert load_architecture(str(tmp_path), "architectures") == arch
+    assert not arch.derive(arch.first_path()).choices()

@@ -70,6 +70,19 @@ def test_keys_reach_their_counterparts(nas):
     assert config.loss.triplet == config.loss.retrieval == 0
 
 
+@pytest.mark.parametrize(("ranks", "images"), [(1, 32), (2, 64), (8, 64), (16, 32)])
+def test_batchnorm_sees_a_share_that_suits_the_ranks(nas, monkeypatch, ranks, images):
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    assert 512 / ranks / translate(read_settings(["--config-file", nas]))["search.accumulate"] == images
+
+
+@pytest.mark.parametrize(("labeled", "folder"), [("False", "images_detected"), ("True", "images_labeled")])
+def test_cuhk03_means_the_boxes_that_were_asked_for(tmp_path, labeled, folder):
+    (tmp_path / "cuhk03/images_detected").mkdir(parents=True)
+    words = ["--root", str(tmp_path), "-s", "cuhk03", "cuhk03.labeled_images", labeled]
+    assert translate(read_settings(words))["data.sources"] == [str(tmp_path / "cuhk03" / folder)]
+
+
 @pytest.mark.parametrize(
     ("pair", "told"),
     [
@@ -79,6 +92,8 @@ def test_keys_reach_their_counterparts(nas):
         (["model.name", "resnet50"], "model.name"),
         (["sampler.train_sampler", "RandomDomainSampler"], "sampler.train_sampler"),
         (["train.optim", "radam"], "radam"),
+        (["-s", "market1501", "prid"], "'prid' is not supported"),
+        (["-t", "mars"], "'mars' is not supported"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(nas, pair, told):

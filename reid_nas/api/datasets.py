@@ -14,7 +14,8 @@ def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> R
         overrides: Config values by dotted key, such as `{"data.same_camera": True}`.
 
     Returns:
-        The counts of each split, with `problems` and `notes`.
+        The counts of `train`, `validation`, `query` and `gallery`, with `problems` and `notes`.
+        `warnings` lists all that a run on this data would warn of.
     """
     with model_settings("data", overrides) as settings:
         from reid_nas.data.checks import inspect

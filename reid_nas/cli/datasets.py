@@ -26,14 +26,13 @@ def data(
 def print_dataset(result: Result) -> None:
     say(f"{result['name']} ({result['layout']}): {result['path']}")
     columns = ("images", "identities", "cameras")
-    splits = [
-        [split, *(f"{result[split][key]:,}" for key in columns)] for split in ("train", "query", "gallery")
-    ]
+    shown = ["train", *["validation"] * bool(result["validation"]["images"]), "query", "gallery"]
+    splits = [[split, *(f"{result[split][key]:,}" for key in columns)] for split in shown]
     table([["", *columns], *splits])
     say(
         f"{result['junk']:,} junk images are left out; the gallery has {result['distractors']:,} distractors."
     )
-    for line in [*result["notes"], *(f"Problem: {p}" for p in result["problems"])]:
+    for line in [*(f"Warning: {n}" for n in result["notes"]), *(f"Problem: {p}" for p in result["problems"])]:
         say(line)
-    if not result["problems"]:
+    if not result["problems"] and not result["warnings"]:
         say("No problems found.")

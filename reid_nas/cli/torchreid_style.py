@@ -16,7 +16,12 @@ log = logging.getLogger("reid_nas")
 
 _FLAGS = ("--config-file", "--root", "-s", "--sources", "-t", "--targets", "--transforms", "--gpu-devices")
 _FOLDERS = {"dukemtmcreid": "dukemtmc-reid"}
+_NOT_READ = (
+    *("grid", "ilids", "prid", "sensereid", "cuhksysu", "university1652"),
+    *("mars", "ilidsvid", "prid2011", "dukemtmcvidreid"),
+)
 _IMAGES_AT_ONCE = 32
+_IMAGES_AT_ONCE_ON_A_RANK = 64  # the published search: 512 images on eight GPUs
 _TRANSFORMS = {
     "random_flip": {"augment.flip": 0.5},
     "random_crop": {"augment.shift": 0.0625},
@@ -186,12 +191,25 @@ def _one_of(settings: dict[str, Any], key: str, options: dict[str, Any]) -> Any:
 def _location(settings: dict[str, Any], name: str) -> str:
     root = Path(settings["data.root"]).expanduser()
     folder = root / _FOLDERS.get(str(name), str(name))
-    if name == "cuhk03":
-        return str(
-            next(folder.glob(f"**/{'labeled' if settings['cuhk03.labeled_images'] else 'detected'}"), folder)
+    if name in _NOT_READ:
+        raise InputError(
+            f"torchreid's dataset '{name}' is not supported; market1501, dukemtmcreid, msmt17, cuhk01, "
+            "cuhk02, cuhk03 and viper are. List its images in a CSV manifest, and give that to "
+            "`reid-nas search --data`."
         )
+    if name == "cuhk03":
+        boxes = "labeled" if settings["cuhk03.labeled_images"] else "detected"
+        extracted = folder / f"images_{boxes}" if any(folder.glob("images_*")) else folder
+        return str(next(folder.glob(f"**/{boxes}"), extracted))
     old_place = root / "Market-1501-v15.09.15"
     return str(old_place if name == "market1501" and not folder.exists() and old_place.exists() else folder)
+
+
+def _pieces(batch_size: int) -> int:
+    """Into how many pieces each process divides its share of a batch."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    at_once = _IMAGES_AT_ONCE_ON_A_RANK if ranks > 1 else _IMAGES_AT_ONCE
+    return max(1, math.ceil(batch_size // ranks / at_once))
 
 
 def translate(settings: dict[str, Any]) -> dict[str, Any]:
@@ -217,7 +235,7 @@ def translate(settings: dict[str, Any]) -> dict[str, Any]:
         "*.schedule": schedule,
         "*.milestones": milestones,
         "*.warmup": 0,
-        "*.accumulate": max(1, math.ceil(settings["train.batch_size"] / _IMAGES_AT_ONCE)),
+        "*.accumulate": _pieces(settings["train.batch_size"]),
         "loss.retrieval": 0,
         "evaluation.metric": _one_of(settings, "test.dist_metric", metrics),
         "evaluation.rerank": "k-reciprocal" if settings["test.rerank"] else None,

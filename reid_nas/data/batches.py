@@ -1,6 +1,7 @@
 """Identity-balanced batches. A batch is a function of the seed and the step, so there is no state to save."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,19 @@ import torch
 from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan, to_device
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.spec.config import AugmentConfig
+
+_LARGEST_SHARE = 0.25
+
+
+def _capped(groups: list[int]) -> list[int]:
+    """So that nobody has more than a quarter of an epoch, unless that is within twice the median.
+
+    A person who is cut short shows other images in each epoch.
+    """
+    floor, cap = 2 * statistics.median_low(groups), max(groups)
+    while (allowed := max(floor, int(_LARGEST_SHARE * np.minimum(groups, cap).sum()))) < cap:
+        cap = allowed
+    return [min(count, cap) for count in groups]
 
 
 class IdentitySampler:
@@ -22,6 +36,8 @@ class IdentitySampler:
         self.per_rank = max(2, min(batch_size, len(pids)) // ranks)
         self._instances = min(instances, self.per_rank // 2)
         self._groups = [max(1, round(len(images) / self._instances)) for images in self._people]
+        if instances > 1:
+            self._groups = _capped(self._groups)
         self._groups_per_batch = ranks * math.ceil(self.per_rank / self._instances)
         self.steps_per_epoch = max(1, round(sum(self._groups) / self._groups_per_batch))
         self._epoch, self._batches = -1, np.empty(0, int)

@@ -1,31 +1,23 @@
 """What can be known about a dataset before any training."""
 
-import hashlib
 import os
+import re
 import unicodedata
-import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from reid_nas.data.content import content_digest
 from reid_nas.data.dataset import Crop, Dataset, identities, labels_of
-from reid_nas.data.images import find_images, in_parallel, read_bytes, read_image
+from reid_nas.data.duplicates import count_queries_in_gallery, duplicate_warnings
+from reid_nas.data.images import find_images, in_parallel, read_image
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import cache_folder
 from reid_nas.system.progress import log
 
-
-def content_digest(paths: Sequence[str]) -> str:
-    """Changes with any file's content, but not when the files are copied to another place."""
-    digest = hashlib.sha256()
-    for path in paths:
-        try:
-            raw = read_bytes(path)
-        except InputError:
-            raw = b""
-        digest.update(f"{len(raw)}:{zlib.crc32(raw)},".encode())
-    return digest.hexdigest()[:32]
+_LOOKALIKES_NAMED = 5
 
 
 def _fault(path: str) -> str | None:
@@ -41,6 +33,7 @@ def find_unreadable(paths: Sequence[str]) -> dict[str, str]:
     passed = cache_folder("checked") / content_digest(paths)
     if passed.exists():
         return {}
+    paths = sorted(paths)  # the boxes of a frame together
     faults = {path: fault for path, fault in zip(paths, in_parallel(_fault, paths), strict=True) if fault}
     if not faults:
         passed.touch()
@@ -69,7 +62,10 @@ def without_unreadable(dataset: Dataset, skip: bool) -> Dataset:
     train, query, gallery = (
         [c for c in crops if c.path not in faults] for crops in dataset.splits().values()
     )
-    return replace(dataset, train=train, query=query, gallery=gallery)
+    if faults:
+        dataset = dataset.noting(f"{len(faults):,} unreadable files are left out, such as {min(faults)}.")
+    validation = dataset.validation & identities(train)
+    return replace(dataset, train=train, query=query, gallery=gallery, validation=validation)
 
 
 def why_unscorable(dataset: Dataset) -> str | None:
@@ -77,7 +73,20 @@ def why_unscorable(dataset: Dataset) -> str | None:
         if dataset.needs_split:
             return "nobody has two images, so no query can have a match. Add images."
         return f"the {'gallery' if dataset.query else 'query'} split has no images. Add some."
-    return labels_of(dataset.query, dataset.gallery, dataset.same_camera).why_no_match()
+    if reason := labels_of(dataset.query, dataset.gallery, dataset.same_camera).why_no_match():
+        if count_queries_in_gallery(dataset)[0]:
+            return "no query has a match but a duplicate of itself. Add other images of those people."
+        return reason
+    if len(identities(dataset.gallery)) == 1:
+        remedy = "Add other people to it."
+        if dataset.needs_split:
+            people = sorted(identities([*dataset.train, *dataset.gallery]))
+            remedy = (
+                f"A split needs four people, two of whom can be matched. The data has {len(people):,} "
+                f"({', '.join(people[:5])}): if those are not people, list the images in a CSV manifest."
+            )
+        return f"the gallery shows only one person, so any model would score 100%. {remedy}"
+    return None
 
 
 def require_scorable(dataset: Dataset) -> None:
@@ -91,9 +100,8 @@ def concerns(dataset: Dataset) -> list[str]:
     unmatched = int((~labels_of(dataset.query, dataset.gallery, dataset.same_camera).matched()).sum())
     if unmatched:
         found.append(f"{unmatched} of {len(dataset.query)} queries have no match, and are not scored.")
-    if len(identities(dataset.gallery)) == 1:
-        found.append("The gallery shows only one person, so any model scores 100%.")
-    if shared := sorted(identities(dataset.train) & identities(dataset.query)):
+    shared = sorted(identities(dataset.train) & identities(dataset.query))
+    if shared and not dataset.numbered_apart:
         found.append(
             f"{len(shared)} identities are in both training and test, which inflates the scores: "
             + ", ".join(shared[:10])
@@ -105,7 +113,21 @@ def concerns(dataset: Dataset) -> list[str]:
             found.append(
                 f"{split} has {len(crops):,} images; the official {dataset.layout} has {official:,}."
             )
-    return found + _lookalikes(dataset)
+    return found + duplicate_warnings(dataset) + _imbalance(dataset.train) + _lookalikes(dataset)
+
+
+def _imbalance(train: Sequence[Crop]) -> list[str]:
+    largest = Counter(crop.pid for crop in train).most_common(2)
+    if len(largest) < 2 or largest[0][1] <= max(len(train) / 2, 2 * largest[1][1]):
+        return []
+    pid, count = largest[0]
+    return [f"'{pid}' has {count / len(train):.0%} of the training images. Check that it is one person."]
+
+
+def _plain(label: str) -> str:
+    """Without case, a final stop, or the zeros that spreadsheets add to numbers and take from them."""
+    text = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+    return re.sub(r"(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", text)
 
 
 def _lookalikes(dataset: Dataset) -> list[str]:
@@ -113,15 +135,17 @@ def _lookalikes(dataset: Dataset) -> list[str]:
     found = []
     for field in ("pid", "camid"):
         first: dict[str, str] = {}
-        for label in dict.fromkeys(
-            getattr(crop, field) for crops in dataset.splits().values() for crop in crops
-        ):
-            other = first.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-            if other != label:
-                found.append(
-                    f"The {field} values '{other}' and '{label}' look alike, but count as different."
-                )
-    return found[:10]
+        labels = dict.fromkeys(getattr(crop, field) for crops in dataset.splits().values() for crop in crops)
+        pairs = [
+            (other, label) for label in labels if (other := first.setdefault(_plain(label), label)) != label
+        ]
+        found += [
+            f"The {field} values '{other}' and '{label}' look alike, but count as different."
+            for other, label in pairs[:_LOOKALIKES_NAMED]
+        ]
+        if len(pairs) > _LOOKALIKES_NAMED:
+            found.append(f"In all, {len(pairs):,} pairs of {field} values look alike. Spell each one way.")
+    return found
 
 
 def _counts(crops: Sequence[Crop]) -> dict[str, int]:
@@ -135,7 +159,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "path": str(dataset.root),
         "layout": dataset.layout,
         "generated": dataset.generated,
-        **{split: _counts(crops) for split, crops in dataset.splits().items()},
+        **{split: _counts(crops) for split, crops in dataset.parts().items()},
         "junk": dataset.junk,
         "distractors": dataset.distractors,
     }
@@ -143,12 +167,13 @@ def describe(dataset: Dataset) -> dict[str, Any]:
 
 def inspect(dataset: Dataset) -> dict[str, Any]:
     """What was found and what is wrong with it, without stopping at a fault."""
-    faults = _unreadable_in(dataset)
-    problems = [*faults.values(), *filter(None, [why_unscorable(dataset)]), *concerns(dataset)]
+    faults, doubts = _unreadable_in(dataset), concerns(dataset)
+    problems = [*faults.values(), *filter(None, [why_unscorable(dataset)]), *doubts]
     return describe(dataset) | {
         "unreadable": list(faults),
         "problems": problems,
         "notes": list(dataset.notes),
+        "warnings": [*dataset.notes, *doubts],
     }
 
 

@@ -1,18 +1,21 @@
-"""A dataset as an index of files. Nothing here opens an image."""
+"""A dataset as an index of files. Nothing here decodes an image."""
 
 import os
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+from reid_nas.data.content import checksum
 
 SPLITS = ("train", "query", "gallery")
 
 
 class Crop(NamedTuple):
     path: str
+    """It may end in a box, as in `frame.jpg#xywh=4,0,24,32`."""
     pid: str
     camid: str
     """Empty where the camera is not known."""
@@ -37,9 +40,26 @@ class Dataset:
     notes: tuple[str, ...] = ()
     validation: frozenset[str] = frozenset()
     """The people of `train` whom the source itself sets aside for validation."""
+    numbered_apart: bool = False
+    """Training and test each count their people from the start, so equal labels are different people."""
 
     def splits(self) -> dict[str, Sequence[Crop]]:
         return {name: getattr(self, name) for name in SPLITS}
+
+    def parts(self) -> dict[str, Sequence[Crop]]:
+        """The splits as a user sees them: with `validation` apart from `train`."""
+        return {
+            "train": [crop for crop in self.train if crop.pid not in self.validation],
+            "validation": [crop for crop in self.train if crop.pid in self.validation],
+            "query": self.query,
+            "gallery": self.gallery,
+        }
+
+    def noting(self, note: str) -> "Dataset":
+        return replace(self, notes=(*self.notes, note))
+
+
+Reader = Callable[[], Dataset]
 
 
 class Labels(NamedTuple):
@@ -82,7 +102,11 @@ def labels_of(query: Sequence[Crop], gallery: Sequence[Crop], same_camera: bool)
     crops, n = [*query, *gallery], len(query)
     pids = encode(crop.pid for crop in crops)
     # With each file as a camera of its own, only the query itself is left out.
-    camids = encode(crop.path if same_camera or not crop.camid else (crop.camid,) for crop in crops)
+    cameras = [crop.path if same_camera or not crop.camid else (crop.camid,) for crop in crops]
+    # A copy of a query takes that query's camera, so an image is never its own match.
+    images = [(crop.pid, checksum(crop.path) or crop.path) for crop in crops]
+    of_queries = dict(zip(images[:n], cameras[:n], strict=True))
+    camids = encode(of_queries.get(image, camera) for image, camera in zip(images, cameras, strict=True))
     return Labels(pids[:n], camids[:n], pids[n:], camids[n:])
 
 

@@ -1,16 +1,20 @@
 """From a path that a user typed to the one dataset that it means."""
 
+import mimetypes
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from reid_nas.data import layouts
-from reid_nas.data.dataset import Dataset
-from reid_nas.data.images import entries
+from reid_nas.data.dataset import Dataset, Reader
+from reid_nas.data.images import entries, is_image_name
+from reid_nas.data.layouts import recognise
 from reid_nas.data.manifest import is_manifest, read_manifest
+from reid_nas.data.names import JUNK
+from reid_nas.data.own_layouts import recognise_flat, recognise_people
 from reid_nas.data.split import with_drawn_split
+from reid_nas.data.torchreid_layouts import recognise_torchreid
 from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import RUN_RECORD, PathLike
@@ -18,49 +22,85 @@ from reid_nas.system.files import RUN_RECORD, PathLike
 _MAX_DEPTH = 4
 _EXPECTED = """Expected, there or a few levels below, one of:
   bounding_box_train/  query/  bounding_box_test/   with names like 0001_c1s1_001051_00.jpg
-  a layout of MSMT17, CUHK03-NP or VeRi-776
-  one sub-folder of images for each person
+  one folder of images with such names
+  a layout of MSMT17, CUHK01, CUHK02, CUHK03, VIPeR or VeRi-776
+  one sub-folder of images for each person, perhaps inside train/  val/  test/
   a CSV manifest with the columns path,pid,camid,split
 reid-nas never downloads a dataset."""
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_VIDEOS = (".mkv", ".m4v", ".mts", ".ts", ".flv", ".wmv", ".h264")  # beyond those that every system lists
 
-Found = dict[Path, layouts.Reader]
+Found = dict[Path, Reader]
 
 
-def open_dataset(location: PathLike, options: DataConfig) -> Dataset:
+def open_dataset(location: PathLike, options: DataConfig, *, needs_test: bool = True) -> Dataset:
+    """Without `needs_test`, a dataset that is all training data stays whole."""
     path = Path(os.path.abspath(os.path.expanduser(location)))
     if os.path.isfile(path):
+        if advice := _advice_on(path):
+            raise InputError(advice)
         dataset = read_manifest(path)
     elif os.path.isdir(path):
-        dataset = _only_dataset_below(path, options.distractors)
+        dataset = _only_dataset_below(path, options)
     else:
         raise InputError(f"{location} does not exist. {_EXPECTED}")
     dataset = replace(dataset, same_camera=options.same_camera)
-    if any(crop.pid == layouts.JUNK for crops in dataset.splits().values() for crop in crops):
-        note = "Here -1 is an identity like any other. If it marks junk, remove those images."
-        dataset = replace(dataset, notes=(*dataset.notes, note))
-    return (
-        with_drawn_split(dataset, options.test_share, options.split_seed) if dataset.needs_split else dataset
-    )
+    if any(crop.pid == JUNK for crops in dataset.splits().values() for crop in crops):
+        dataset = dataset.noting(
+            "Here -1 is an identity like any other. If it marks junk, remove those images."
+        )
+    if dataset.needs_split or (needs_test and not dataset.query and not dataset.gallery):
+        return with_drawn_split(dataset, options.test_share, options.split_seed)
+    return dataset
 
 
-def _only_dataset_below(top: Path, distractors: bool) -> Dataset:
-    def described(folder: Path) -> Found:
-        if reader := layouts.recognise(folder, distractors):
-            return {folder: reader}
+def _advice_on(file: Path) -> str | None:
+    """What to do with a file that leads to a dataset, but is not one."""
+    suffix = file.suffix.lower()
+    if suffix in _ARCHIVES:
+        return f"{file} is an archive. Unpack it, and give the folder."
+    if suffix in _WORKBOOKS:
+        return f"{file} is a spreadsheet workbook. Save its sheet as CSV, and give that file."
+    if suffix in _VIDEOS or mimetypes.types_map.get(suffix, "").startswith("video/"):
+        return (
+            f"{file} is a video, and a dataset is images of single people. Save its frames as images, "
+            "and list each person's box in a CSV manifest with the columns path,pid,camid,x,y,w,h."
+        )
+    if is_image_name(file.name):
+        return f"{file} is a single image. Give the dataset's folder."
+    return None
+
+
+def _only_dataset_below(top: Path, options: DataConfig) -> Dataset:
+    def manifests(folder: Path, by_alias: bool = True) -> Found:
         tables = [Path(e.path) for e in entries(folder) if e.name.lower().endswith((".csv", ".tsv"))]
-        return {table: partial(read_manifest, table) for table in tables if is_manifest(table)}
+        return {table: partial(read_manifest, table) for table in tables if is_manifest(table, by_alias)}
 
-    def people(folder: Path) -> Found:
-        reader = layouts.recognise_people(folder)
-        return {folder: reader} if reader else {}
+    def described(folder: Path) -> Found:
+        return {folder: reader} if (reader := recognise(folder, options)) else manifests(folder, False)
 
-    found = _search(top, described, set()) or _search(top, people, set())
-    if not found:
-        raise InputError(f"No dataset was found in {top}. {_EXPECTED}")
-    if len(found) > 1:
-        listing = "".join(f"\n  {path}" for path in found)
-        raise InputError(f"{top} holds several datasets. Give one of them:{listing}")
-    return next(iter(found.values()))()
+    def by(recogniser: Callable[[Path], Reader | None]) -> Callable[[Path], Found]:
+        return lambda folder: {folder: reader} if (reader := recogniser(folder)) else {}
+
+    # From the surest sign of a dataset to the weakest. Many a table has columns like `image` and `label`.
+    for look in (described, by(recognise_torchreid), by(recognise_people), manifests, by(recognise_flat)):
+        found = _search(top, look, set())
+        if len(found) > 1:
+            listing = "".join(f"\n  {path}" for path in found)
+            raise InputError(
+                f"{top} holds several datasets. Give one of them:{listing}\n"
+                "If they are parts of one, list its images in a CSV manifest."
+            )
+        for place, reader in found.items():
+            dataset = reader()
+            if place.is_dir():
+                for table in manifests(top) | manifests(place):
+                    dataset = dataset.noting(f"The manifest {table} is not used. To use it, give its path.")
+            return dataset
+    files = (Path(entry.path) for entry in entries(top) if not is_image_name(entry.name))
+    advice = next(filter(None, map(_advice_on, files)), None)
+    raise InputError(f"No dataset was found in {top}. " + (f"{advice}\n" if advice else "") + _EXPECTED)
 
 
 def _search(folder: Path, look: Callable[[Path], Found], visited: set[str], depth: int = 0) -> Found:

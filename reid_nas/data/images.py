@@ -1,32 +1,31 @@
 """Finding and decoding image files."""
 
-import io
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 import cv2
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
+from reid_nas.data.boxes import split_box
+from reid_nas.data.content import read_bytes, stamp
+from reid_nas.data.decoding import decode
 from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
 from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import using_threads
 
 MAX_PIXELS = 80_000_000
-MAX_FILE_BYTES = 500_000_000
 
 # HEIC cannot be decoded. It is listed so that it is reported rather than passed over.
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
 )
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 T = TypeVar("T")
@@ -61,41 +60,33 @@ def find_images(folder: Path | str, _ancestors: frozenset[str] = frozenset()) ->
     return found
 
 
-def read_bytes(path: str) -> bytes:
-    try:
-        if not os.path.isfile(path):
-            raise InputError(f"{path}: no such file")
-        if os.path.getsize(path) > MAX_FILE_BYTES:
-            raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes")
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-
-
 def read_image(path: str) -> np.ndarray:
-    """Decode to upright 8-bit RGB [H, W, 3]."""
-    raw = read_bytes(path)
+    """Upright 8-bit RGB [H, W, 3]: the whole image, or the box that `path` names in it."""
+    file, box = split_box(path)
+    if box is None:
+        return _read_whole(file)
+    frame = _read_frame(file, stamp(file))
+    crop = frame[box.y : box.y + box.height, box.x : box.x + box.width]
+    if not crop.size:
+        raise InputError(
+            f"{path}: the box lies outside the image's {frame.shape[1]}x{frame.shape[0]} pixels "
+            "(if the files are crops already, remove the manifest's box columns)"
+        )
+    return crop.copy()
+
+
+def _read_whole(file: str) -> np.ndarray:
+    raw = read_bytes(file)
     try:
-        # Pillow reads only the header here, so the size is known before anything is allocated.
-        header = Image.open(io.BytesIO(raw), formats=_supported_formats())
-        if header.width * header.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        image = cv2.imdecode(np.frombuffer(raw, np.uint8), cv2.IMREAD_COLOR)
-        # OpenCV builds differ on GIF and AVIF, and premultiply a TIFF's alpha.
-        if image is None or (header.format == "TIFF" and header.has_transparency_data):
-            return np.array(ImageOps.exif_transpose(header).convert("RGB"))
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(f"{path}: more than the limit of {MAX_PIXELS:,} pixels") from None
-    except Exception:  # decoders raise many kinds of error on damaged files
-        raise InputError(f"{path}: not a readable image") from None
-    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+        return decode(raw, MAX_PIXELS)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
 
 
-@cache
-def _supported_formats() -> list[str]:
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
+@lru_cache(maxsize=16)
+def _read_frame(file: str, _stamp: int) -> np.ndarray:
+    """Decoded once for all its boxes, if they are read in the order of their paths."""
+    return _read_whole(file)
 
 
 def resize(image: np.ndarray, size: Size) -> np.ndarray:

@@ -4,18 +4,15 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
-from reid_nas.data.checks import (
-    concerns,
-    content_digest,
-    require_scorable,
-    why_unscorable,
-    without_unreadable,
-)
+from reid_nas.data.checks import concerns, require_scorable, why_unscorable, without_unreadable
+from reid_nas.data.content import content_digest
 from reid_nas.data.dataset import Crop, Dataset, identities
 from reid_nas.data.discovery import open_dataset
+from reid_nas.data.duplicates import count_trained_on
 from reid_nas.data.generated import demo_dataset
-from reid_nas.data.layouts import DISTRACTOR
+from reid_nas.data.names import DISTRACTOR
 from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log
@@ -44,37 +41,64 @@ def open_inputs(options: DataConfig) -> Inputs:
     opened: dict[str, Dataset] = {}
     warnings: list[str] = []
 
-    def checked(location: str) -> Dataset:
-        dataset = open_dataset(location, options)
+    def warn(name: str, text: str) -> None:
+        warnings.append(f"{name}: {text}")
+        log.warning(warnings[-1])
+
+    def checked(location: str, needs_test: bool) -> Dataset:
+        dataset = open_dataset(location, options, needs_test=needs_test)
         place = os.path.realpath(dataset.root)
         if place not in opened:
             taken = [other.name for other in opened.values()]
             name = f"{dataset.name}-{len(taken) + 1}" if dataset.name in taken else dataset.name
             opened[place] = without_unreadable(replace(dataset, name=name), options.skip_unreadable)
-            for concern in (*dataset.notes, *concerns(opened[place])):
-                warnings.append(f"{name}: {concern}")
-                log.warning(warnings[-1])
+            for concern in (*opened[place].notes, *concerns(opened[place])):
+                warn(name, concern)
         return opened[place]
 
-    sources = _distinct([checked(location) for location in options.sources or [str(demo_dataset())]])
-    targets = [checked(location) for location in options.targets]
-    # A further source may be for training alone.
-    scored = _distinct([sources[0], *(s for s in sources[1:] if not why_unscorable(s)), *targets])
+    first, *further = options.sources or [str(demo_dataset())]
+    sources = _distinct(
+        [
+            checked(first, needs_test=not options.targets or first in options.targets),
+            *(checked(location, needs_test=location in options.targets) for location in further),
+        ]
+    )
+    targets = [checked(location, needs_test=True) for location in options.targets]
+    tested = []
+    for source in sources:
+        has_test = bool(source.query or source.gallery)
+        # A source may be for training alone, as long as something is scored.
+        if (source is sources[0] and (has_test or not targets)) or not (reason := why_unscorable(source)):
+            tested.append(source)
+        elif has_test:
+            warn(source.name, f"It is not scored: {reason}")
+    scored = _distinct([*tested, *targets])
     for dataset in scored:
         require_scorable(dataset)
     if options.combine_all:
+        for source in tested:
+            warn(
+                source.name,
+                "combineall trains on the people that it is tested on, so its scores mean nothing.",
+            )
         sources = [_combined(source) for source in sources]
+    for source, dataset in product(sources, scored):
+        if source.name != dataset.name and (count := count_trained_on(source.train, dataset)):
+            warn(
+                dataset.name,
+                f"{count:,} test images have a duplicate in the training images of {source.name}, "
+                "which inflates the scores.",
+            )
     if sum(len(identities(source.train)) for source in sources) < 2:
         raise InputError(f"{sources[0].root}: training needs images of at least two people. Add some.")
     return Inputs(sources, scored, warnings)
 
 
 def _combined(source: Dataset) -> Dataset:
-    log.warning(
-        f"combineall trains on the identities that {source.name} is tested on, so its scores mean nothing."
-    )
     tested = dict.fromkeys([*source.query, *source.gallery])
     people = [crop for crop in tested if not (source.distractors and crop.pid == DISTRACTOR)]
+    if source.numbered_apart:
+        people = [crop._replace(pid=f"test-{crop.pid}") for crop in people]
     return replace(source, train=[*source.train, *people])
 
 

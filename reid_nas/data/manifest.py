@@ -8,16 +8,29 @@ import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from reid_nas.data.dataset import SPLITS, Crop, Dataset, in_order
+from reid_nas.data.boxes import Box, join_box
+from reid_nas.data.columns import EDGES, LABELS, REQUIRED, box_of, is_header, positions_of
+from reid_nas.data.dataset import Crop, Dataset
+from reid_nas.data.images import read_image
+from reid_nas.data.split import SPLIT_WORDS, from_parts
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import read_text, write_text
 
 MAX_ROWS = 5_000_000
 MAX_BYTES = 1_000_000_000
-COLUMNS = ("path", "pid", "camid", "split")
+COLUMNS = tuple(LABELS)
 _HEADER_WITHIN_ROWS = 20
+_BOXES_PROBED = 8
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+class _Row(NamedTuple):
+    line: int
+    crop: Crop
+    split: str
+    box: Box | None
 
 
 def _clean(cell: str) -> str:
@@ -38,18 +51,18 @@ def _find_header(text: str, source: Path) -> tuple[str, int, list[str]] | None:
     for delimiter in ",;\t|":
         for line, row in islice(_rows(text[:65_536], delimiter, source), _HEADER_WITHIN_ROWS):
             names = [_clean(cell).lower() for cell in row]
-            if "path" in names and "pid" in names:
+            if is_header(names):
                 return delimiter, line, names
     return None
 
 
-def is_manifest(path: Path) -> bool:
+def is_manifest(path: Path, by_alias: bool = True) -> bool:
+    """Without `by_alias`, only if it calls its columns `path` and `pid`."""
     try:
-        return path.suffix.lower() in (".csv", ".tsv") and bool(
-            _find_header(read_text(path, MAX_BYTES), path)
-        )
+        header = path.suffix.lower() in (".csv", ".tsv") and _find_header(read_text(path, MAX_BYTES), path)
     except InputError:
         return False
+    return bool(header and (by_alias or set(REQUIRED) <= set(header[2])))
 
 
 def read_manifest(path: Path) -> Dataset:
@@ -63,54 +76,75 @@ def read_manifest(path: Path) -> Dataset:
             f"A manifest is a CSV file that starts with: {','.join(COLUMNS)}"
         )
     delimiter, header_line, names = header
-    _check_header(path, names)
-    positions = {name: names.index(name) for name in COLUMNS if name in names}
+    positions = positions_of(names, path)
 
-    splits: dict[str, list[Crop]] = {name: [] for name in SPLITS}
-    seen: dict[tuple[str, str], Crop] = {}
-    for line, row in _rows(text, delimiter, path):
-        if line <= header_line or not any(map(_clean, row)) or [_clean(c).lower() for c in row] == names:
+    rows: list[_Row] = []
+    filled: set[int] = set()
+    for line, raw in _rows(text, delimiter, path):
+        cells = [_clean(cell) for cell in raw]
+        if line <= header_line or not any(cells) or [cell.lower() for cell in cells] == names:
             continue
-        where = f"{path}, line {line}"
-        if any(map(_clean, row[len(names) :])):
-            raise InputError(f"{where}: more cells than the header. Quote cells that contain '{delimiter}'.")
-        crop, split = _read_row(row, positions, path.parent, where)
-        first = seen.setdefault((crop.path, split), crop)
-        if first is crop:
-            splits[split].append(crop)
-        elif first != crop:
-            raise InputError(f"{where}: {crop.path} is listed again with other labels. Keep one row.")
-    if not seen:
+        if any(cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}: more cells than the header. Quote cells that contain '{delimiter}'."
+            )
+        filled.update(position for position, cell in enumerate(cells) if cell)
+        rows.append(_read_row(raw, positions, path, line))
+    if not rows:
         raise InputError(f"{path} lists no images. Add a row for each.")
 
-    train, query, gallery = (in_order(splits[name]) for name in SPLITS)
-    return Dataset(path.stem, path, "manifest", train, query, gallery, needs_split="split" not in names)
+    if _are_cut_out(rows):
+        rows = [row._replace(box=None) for row in rows]
+        positions = {name: position for name, position in positions.items() if name not in EDGES}
+    dataset = Dataset(path.stem, path, "manifest", [], [], [], needs_split="split" not in positions)
+    if unused := [n for n, name in enumerate(names) if (name or n in filled) and n not in positions.values()]:
+        listing = ", ".join(f"'{names[n]}'" if names[n] else f"number {n + 1} (no name)" for n in unused)
+        lacking = " or ".join(f"'{name}'" for name in COLUMNS if name not in positions)
+        remedy = f" If one of them is the {lacking}, call it that." if lacking else ""
+        dataset = dataset.noting(f"These columns are not used: {listing}.{remedy}")
+    return from_parts(dataset, _by_split(rows, path))
 
 
-def _check_header(path: Path, names: list[str]) -> None:
-    for column in COLUMNS:
-        if names.count(column) > 1:
-            raise InputError(f"{path} has the column '{column}' twice. Keep one.")
-    # Passing over a misnamed camera or split column would silently change the scores.
-    for name in names:
-        for column, lookalike in (("camid", r"cam(era)?[ _-]?(ids?)?"), ("split", r"splits|(sub)?set")):
-            if column not in names and re.fullmatch(lookalike, name):
-                raise InputError(f"{path} has a column '{name}' but none called '{column}'. Rename it.")
-
-
-def _read_row(row: list[str], positions: dict[str, int], base: Path, where: str) -> tuple[Crop, str]:
-    cells = {name: row[position] if position < len(row) else "" for name, position in positions.items()}
-    for name, cell in cells.items():
-        if not _clean(cell):
+def _read_row(raw: list[str], positions: dict[str, int], source: Path, line: int) -> _Row:
+    where = f"{source}, line {line}"
+    written = {name: raw[position] if position < len(raw) else "" for name, position in positions.items()}
+    cells = {name: _clean(cell) for name, cell in written.items()}
+    for name in LABELS:
+        if cells.get(name) == "":
             raise InputError(f"{where}: '{name}' is empty. Fill it in, or remove the row.")
-    split = _clean(cells.get("split", "train")).lower()
-    if split not in SPLITS:
-        raise InputError(f"{where}: the split is {split!r:.40}. Use train, query or gallery.")
-    file = os.path.join(base, cells["path"].strip())
+    split = cells.get("split", "train").lower()
+    if split not in SPLIT_WORDS:
+        raise InputError(f"{where}: the split is {split!r:.40}. Use train, query or gallery, or val or test.")
+    file = os.path.join(source.parent, written["path"].strip())
     if "\\" in file and not os.path.exists(file):
-        file = os.path.join(base, cells["path"].strip().replace("\\", "/"))
-    pid, camid = (_unguard(_clean(cells.get(name, ""))) for name in ("pid", "camid"))
-    return Crop(os.path.normpath(file) if ".." not in file else file, pid, camid), split
+        file = os.path.join(source.parent, written["path"].strip().replace("\\", "/"))
+    pid, camid = (_unguard(cells.get(name, "")) for name in ("pid", "camid"))
+    crop = Crop(os.path.normpath(file) if ".." not in file else file, pid, camid)
+    return _Row(line, crop, SPLIT_WORDS[split], box_of(cells, where))
+
+
+def _are_cut_out(rows: list[_Row]) -> bool:
+    """Whether the files have the size of their boxes, which then only tell where they were cut from."""
+    boxes = [(row.crop.path, row.box) for row in rows if row.box]
+    try:
+        for file, box in boxes[:_BOXES_PROBED]:
+            height, width = read_image(file).shape[:2]
+            if max(abs(width - box.width), abs(height - box.height)) > 1:
+                return False
+    except InputError:  # named later, with every other unreadable file
+        return False
+    return bool(boxes)
+
+
+def _by_split(rows: list[_Row], source: Path) -> dict[str, list[Crop]]:
+    splits: dict[str, dict[str, Crop]] = {}
+    for row in rows:
+        crop = row.crop._replace(path=join_box(row.crop.path, row.box))
+        if splits.setdefault(row.split, {}).setdefault(crop.path, crop) != crop:
+            raise InputError(
+                f"{source}, line {row.line}: {crop.path} is listed again with other labels. Keep one row."
+            )
+    return {split: list(crops.values()) for split, crops in splits.items()}
 
 
 def _guard(cell: str) -> str:
@@ -125,7 +159,7 @@ def _unguard(cell: str) -> str:
 def write_manifest(dataset: Dataset, path: Path) -> None:
     rows = [
         {"path": crop.path, "pid": _guard(crop.pid), "camid": _guard(crop.camid), "split": split}
-        for split, crops in dataset.splits().items()
+        for split, crops in dataset.parts().items()
         for crop in crops
     ]
     columns = [name for name in COLUMNS if all(row[name] for row in rows)]

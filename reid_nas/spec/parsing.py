@@ -97,16 +97,33 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InputError(f"{source}: not valid YAML: {first_line(error)}. Correct it.") from None
 
 
-def parse_json(text: str, source: str) -> Any:
+def parse_json(text: str, source: str, max_bytes: int = MAX_DOCUMENT_BYTES) -> Any:
+    """Under YAML's limits, since a run stores its config as YAML. A larger `max_bytes` allows more values."""
     try:
-        return json.loads(text)
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source}: not valid JSON: {first_line(error)}. Is the file complete?") from None
+    limit, level, count = MAX_EXPANDED_NODES * max(1, max_bytes // MAX_DOCUMENT_BYTES), [content], 0
+    for _ in range(MAX_DEPTH):
+        count += len(level)
+        if count > limit:
+            raise InputError(f"{source} has more than the limit of {limit:,} values. Shorten it.")
+        level = [child for node in level for child in _children(node)]
+    if level:
+        raise InputError(f"{source} is nested more than {MAX_DEPTH} deep. Correct it.")
+    return content
+
+
+def _children(node: Any) -> list[Any]:
+    if isinstance(node, dict):
+        return [*node, *node.values()]
+    return node if isinstance(node, list) else []
 
 
 def read_mapping(path: Path, max_bytes: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:
-    parse = parse_json if path.suffix.lower() == ".json" else parse_yaml
-    content = parse(read_text(path, max_bytes), str(path))
+    text, source = read_text(path, max_bytes), str(path)
+    is_json = path.suffix.lower() == ".json"
+    content = parse_json(text, source, max_bytes) if is_json else parse_yaml(text, source)
     if content is None:
         return {}
     if not isinstance(content, dict):

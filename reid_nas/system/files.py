@@ -1,7 +1,7 @@
 """Reading text as people save it, and writing files so that a crash leaves the old one whole."""
 
-import codecs
 import json
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -10,36 +10,36 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from reid_nas.system.errors import InputError
 
 PathLike = str | os.PathLike[str]
 RUN_RECORD = "run.json"
 """The file that marks a run folder."""
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
 
 
 def read_text(path: Path, max_bytes: int) -> str:
     """UTF-8, UTF-16 or UTF-32 by their marks, and otherwise the Windows code page."""
     try:
         with path.open("rb") as file:
-            raw = file.read(min(os.fstat(file.fileno()).st_size or max_bytes, max_bytes) + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            raw = b"" if size > max_bytes else file.read((size or max_bytes) + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(raw) > max_bytes:
+    if max(size, len(raw)) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            return text.rstrip("\x1a")
-    raise InputError(f"{path} is not a text file in an encoding that can be recognised. Save it as UTF-8.")
+    # Labels and paths are not prose, so the order decides, and not how natural a reading looks.
+    readings = charset_normalizer.from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    reading = min(readings, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if reading is None or "\0" in str(reading):
+        raise InputError(
+            f"{path} is not a text file in an encoding that can be recognised. Save it as UTF-8."
+        )
+    return str(reading).rstrip("\x1a")
 
 
 def require_writable(folder: Path) -> None:

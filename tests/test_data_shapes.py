@@ -1,0 +1,314 @@
+"""Data as people keep it is read rightly, or refused with the cause."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import cli
+
+from reid_nas import InputError
+from reid_nas.data.checks import concerns
+from reid_nas.data.dataset import identities, labels_of
+from reid_nas.data.discovery import open_dataset
+from reid_nas.data.inputs import fingerprints, open_inputs
+from reid_nas.data.manifest import write_manifest
+from reid_nas.data.store import decoded
+from reid_nas.retrieval.features import Features
+from reid_nas.spec.config import DataConfig
+
+MARKET = {"train": "bounding_box_train", "query": "query", "gallery": "bounding_box_test"}
+TRAIN = [("train", p, c, n) for p in range(1, 7) for c in (1, 2) for n in (0, 1)]
+SHOTS = [
+    *TRAIN,
+    *(("query", p, 1, 0) for p in range(7, 10)),
+    *(("gallery", p, c, 1) for p in range(7, 10) for c in (1, 2)),
+]
+
+
+def pixels(*shot):
+    return np.random.default_rng(shot).integers(0, 256, (16, 8, 3), np.uint8)
+
+
+def tree(root, place, shots=SHOTS):
+    for split, *shot in shots:
+        path = root / place(split, *shot)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels(*shot)).save(path)
+    return root
+
+
+def name(p, c, n):
+    return f"{p:04}_c{c}s1_{n:06}_00.bmp"
+
+
+@pytest.fixture
+def rows(tmp_path):
+    tree(tmp_path, lambda _, *shot: f"crops/{name(*shot)}")
+    return [(f"crops/{name(p, c, n)}", p, c, split) for split, p, c, n in SHOTS]
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(rows, header="path,pid,camid,split", name="m.csv"):
+        with open(tmp_path / name, "w", newline="") as file:
+            csv.writer(file).writerows([header.split(","), *rows])
+        return tmp_path / name
+
+    return write
+
+
+def opened(location, **options):
+    return open_dataset(location, DataConfig(**options))
+
+
+def inputs_of(*sources, targets=(), **options):
+    return open_inputs(DataConfig(sources=[*map(str, sources)], targets=[*map(str, targets)], **options))
+
+
+def warnings_of(location):
+    return "\n".join(cli("data", location, "--json").json()["warnings"])
+
+
+def people_in(dataset):
+    return [len(identities(crops)) for crops in dataset.parts().values()]
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["path,pid,camera_name,partition", "filename,person_id,camera,subset", "Image,Label,Cam ID,Set"],
+)
+def test_columns_under_their_usual_names(rows, table, header):
+    expected = opened(table(rows))
+    assert opened(table(rows, header)) == expected and not warnings_of(table(rows, header))
+
+
+def test_unused_columns_are_named_and_do_not_displace_better_ones(rows, table):
+    expected = opened(table(rows)).splits()
+    path = table([(n, n, *row, "red") for n, row in enumerate(rows)], ",id,path,person,camid,split,coat")
+    assert opened(path).splits() == expected
+    assert "number 1 (no name), 'id', 'coat'" in warnings_of(path)
+    assert "No problems" not in cli("data", path).out
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("x_1,x_2,y_1,y_2", (2, 7, 0, 12)),
+        ("xmin,ymin,xmax,ymax,width,height", (2, 0, 7, 12, 8, 16)),
+        ("bb_left,bb_top,bb_width,bb_height", (1.8, -3, "5,1", 15)),
+    ],
+)
+def test_boxes_are_cut_out(rows, table, tmp_path, header, cells):
+    dataset = opened(table([(*row, *cells) for row in rows], f"path,pid,camid,split,{header}"))
+    expected = [pixels(*shot)[:12, 2:7] for _, *shot in TRAIN]
+    np.testing.assert_array_equal(decoded([crop.path for crop in dataset.train], (12, 5)), expected)
+    write_manifest(dataset, tmp_path / "again.csv")
+    assert opened(tmp_path / "again.csv").splits() == dataset.splits()
+
+
+def test_boxes_of_one_frame_are_different_images(rows, table):
+    def boxed(top):
+        boxes = [(rows[0][0], *row[1:], n % 4, top + n // 4, 3, 3) for n, row in enumerate(rows)]
+        return table(boxes, "path,pid,camid,split,x,y,w,h")
+
+    first = inputs_of(boxed(0))
+    assert not first.warnings and fingerprints(first) != fingerprints(inputs_of(boxed(1)))
+    with pytest.raises(InputError, match="outside the image's 8x16 pixels"):
+        inputs_of(boxed(10))
+
+
+def test_boxes_that_only_tell_where_crops_came_from_are_not_cut(rows, table):
+    expected = opened(table(rows)).splits()
+    path = table([(*row, 3, 5, 8, 16) for row in rows], "path,pid,camid,split,x,y,w,h")
+    assert opened(path).splits() == expected and "'x', 'y', 'w', 'h'" in warnings_of(path)
+
+
+def test_numbers_spelt_two_ways_are_named(rows, table):
+    mixed = [
+        (f, f"{p:04}" if n % 2 else p, f"{c}.0" if n == 3 else c, s) for n, (f, p, c, s) in enumerate(rows)
+    ]
+    assert all(pair in warnings_of(table(mixed)) for pair in ("'1' and '0001'", "'2' and '2.0'"))
+    apart = {1: "1.1", 2: "1.01", 3: "10", 4: "100", 5: "1", 6: "101"}
+    assert not warnings_of(table([(f, apart.get(p, p), c, s) for f, p, c, s in rows]))
+
+
+@pytest.mark.parametrize("cameras", ["named", "unknown", "same"])
+def test_a_copy_of_a_query_is_not_its_match(rows, table, tmp_path, cameras):
+    listed = [row for row in rows if row[3] != "query"]
+    listed += [
+        (shutil.copy(tmp_path / f, tmp_path / f"{p}.bmp"), p, 9, "query") for f, p, _, _ in rows[-6::2]
+    ]
+    path = (
+        table(listed)
+        if cameras != "unknown"
+        else table([(f, p, s) for f, p, _, s in listed], "path,pid,split")
+    )
+    dataset = opened(path, same_camera=cameras == "same")
+    # Each query is nearest to its copy, and farthest from the other image of its person.
+    gallery = np.repeat(np.eye(3, dtype=np.float32), 2, axis=0) * np.float32([[1], [-1]] * 3)
+    labels = labels_of(dataset.query, dataset.gallery, dataset.same_camera)
+    scores = Features(gallery[::2].copy(), gallery, labels).ranking().scores()
+    assert (scores["rank1"], scores["mAP"]) == (0, pytest.approx(1 / 5))
+    assert concerns(dataset) == [
+        "3 queries have a duplicate in the gallery, which does not count as their match."
+    ]
+
+
+def test_test_images_in_training_are_counted(rows, table):
+    leaked = [(f, 100 + p, c, "train") for f, p, c, _ in rows[-4:]]
+    assert "4 test images have a duplicate in training" in warnings_of(table(rows + leaked))
+    (warning,) = inputs_of(table(rows), table(leaked, name="more.csv")).warnings
+    assert warning.startswith("m: 4 test images") and "more" in warning
+
+
+def test_a_run_keeps_every_warning(rows, table):
+    path = table([*((f, p, c, "x") for f, p, c, _ in rows), ("gone.png", 1, 1, "x")], "path,pid,camid,coat")
+    warnings = "\n".join(inputs_of(path, skip_unreadable=True, combine_all=True).warnings)
+    assert all(words in warnings for words in ("'coat'", "was drawn", "gone.png", "combineall"))
+
+
+def test_a_gallery_of_one_person_is_not_scored(rows, table):
+    lone = table([row for row in rows if row[1] < 8], name="lone.csv")
+    with pytest.raises(InputError, match="only one person"):
+        inputs_of(lone)
+    inputs = inputs_of(table(rows), lone)
+    assert [dataset.name for dataset in inputs.scored] == ["m"] and "not scored" in inputs.warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["folder", "manifest"])
+def test_training_data_alone_is_split_unless_something_else_is_scored(rows, table, tmp_path, kind):
+    source = table(rows[:24])
+    if kind == "folder":
+        source = tree(tmp_path / "set", lambda s, *shot: f"{MARKET[s]}/{name(*shot)}", TRAIN)
+    alone = inputs_of(source)
+    assert people_in(alone.scored[0]) == [4, 0, 2, 2] and alone.scored[0].needs_split
+    assert "2 of its 6 people are held out" in alone.warnings[0]
+    aimed = inputs_of(source, targets=[table(rows[24:], name="target.csv")])
+    assert people_in(aimed.sources[0]) == [6, 0, 0, 0] and not aimed.warnings
+    assert [dataset.name for dataset in aimed.scored] == ["target"]
+
+
+@pytest.mark.parametrize("kind", ["folders", "manifest"])
+def test_train_val_test(rows, table, tmp_path, kind):
+    def part(p):
+        return "test" if p > 6 else "valid" if p > 4 else "train"
+
+    source = table([(f, p, c, part(p)) for f, p, c, _ in rows])
+    if kind == "folders":
+        source = tree(tmp_path / "set", lambda _, p, c, n: f"{part(p)}/{p}/IMG_{c}{n}.png")
+    dataset, found = opened(source), cli("data", source, "--json").json()
+    assert [found[key]["identities"] for key in ("train", "validation", "query", "gallery")] == [4, 2, 3, 3]
+    assert dataset.validation == {"5", "6"} and len(dataset.train) == 24 and not found["problems"]
+    assert "validation" in cli("data", source).out.split()
+    write_manifest(dataset, tmp_path / "again.csv")
+    assert opened(tmp_path / "again.csv").parts() == dataset.parts()
+
+
+def test_validation_people_are_neither_training_people_nor_drawn_for_the_test(rows, table):
+    shared = opened(table([(*row[:3], "val") if n < 6 else row for n, row in enumerate(rows)]))
+    assert people_in(shared) == [6, 0, 3, 3] and "both train and val" in shared.notes[0]
+    assert people_in(opened(table([(f, p, c, "val" if p > 4 else "train") for f, p, c, _ in rows]))) == [
+        2,
+        5,
+        2,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("place", "layout"),
+    [
+        (lambda _, p, c, n: name(p, c, n), "named crops"),
+        (lambda _, p, c, n: f"cam{c}/{name(p, c, n)}", "named crops"),
+        (lambda _, p, c, n: f"person {p}/camera {c}/{n}.png", "a folder per person"),
+        (lambda _, p, c, n: f"VIPeR/cam_{' ab'[c]}/{p:03}_{45 * n}.bmp", "VIPeR"),
+        (lambda _, p, c, n: f"campus/{p:04}{2 * c + n - 1:03}.png", "CUHK01"),
+        (lambda _, p, c, n: f"images_detected/{1 + p % 2}_{p // 2:03}_{c}_{5 * c + n:02}.png", "CUHK03"),
+    ],
+)
+def test_folders_without_a_split_give_people_and_cameras(tmp_path, place, layout):
+    dataset = opened(tree(tmp_path / "set", place, TRAIN))
+    crops = {crop.path: crop for crops in dataset.splits().values() for crop in crops}
+    read = {(p, c, *crops[str(tmp_path / "set" / place(s, p, c, n))][1:]) for s, p, c, n in TRAIN}
+    assert len({(p, pid) for p, _, pid, _ in read}) == len(identities(crops.values())) == 6
+    assert len({(c, camid) for _, c, _, camid in read}) == len({crop.camid for crop in crops.values()}) == 2
+    assert (dataset.layout, people_in(dataset)) == (layout, [4, 0, 2, 2])
+
+
+def test_free_names_in_split_folders(tmp_path):
+    dataset = opened(tree(tmp_path, lambda s, p, c, n: f"{s}/person {p}/IMG_{c}{n}.png"))
+    assert people_in(dataset) == [6, 0, 3, 3] and dataset.query[0][1:] == ("person 7", "")
+
+
+@pytest.mark.parametrize(
+    ("place", "cause"),
+    [
+        (lambda _, p, c, n: f"cam{c:02}/person{p}_frame{n}.png", "cameras"),
+        (lambda _, p, c, n: f"cam{c}/{p}/{n}.png", "cameras"),
+        (lambda _, p, c, n: f"video_{c}/{p}_{n}.png", "recordings"),
+        (lambda s, p, c, n: f"{s}/cam{c}/{p}_{n}.png", "cameras"),
+        (lambda s, *shot: f"{s if s == 'query' else 'bounding_box_default'}/{name(*shot)}", "query"),
+        (lambda s, *shot: f"{MARKET[s].split('_')[-1]}/{name(*shot)}", "train"),
+    ],
+)
+def test_folders_that_are_not_people_are_refused(tmp_path, place, cause):
+    assert cli("data", tree(tmp_path, place)).refused("not people", cause)
+
+
+def test_what_contradicts_the_folders_is_pointed_out(tmp_path, table):
+    tree(tmp_path, lambda _, p, c, n: f"{'abcd'[p % 4]}/{name(p, c, n)}")
+    table([("a/1.png", 1)], "image,label")
+    assert all(words in warnings_of(tmp_path) for words in ("names give several", "m.csv is not used"))
+
+
+@pytest.mark.parametrize(
+    ("place", "file"),
+    [
+        (lambda _, p, c, n: f"images_labeled/1_{p:03}_{c}_{5 * c + n:02}.png", "splits_new_labeled.json"),
+        (lambda _, p, c, n: f"campus/{p:04}{2 * c + n - 1:03}.png", "splits.json"),
+        (lambda _, p, c, n: f"VIPeR/cam_{' ab'[c]}/{p:03}_{n}.bmp", "splits.json"),
+    ],
+)
+def test_torchreids_split_files_are_followed_from_another_machine(tmp_path, place, file):
+    split = {part: [] for part in MARKET}
+    for s, p, c, n in SHOTS:
+        split[s].append(["D:\\reid\\" + place(s, p, c, n).replace("/", "\\"), p % 6, c - 1])
+    (tree(tmp_path, place) / file).write_text(json.dumps([split]))
+    dataset = opened(tmp_path)
+    for part, crops in dataset.splits().items():
+        assert [crop.path for crop in crops] == [str(tmp_path / place(*s)) for s in SHOTS if s[0] == part]
+    assert people_in(dataset) == [6, 0, 3, 3] and not warnings_of(tmp_path)
+    (tmp_path / place(*SHOTS[0])).unlink()
+    assert cli("data", tmp_path).refused(file, "unpacked")
+    (tmp_path / file).write_text("[{}]")
+    assert cli("data", tmp_path).refused(file, "not a split file")
+
+
+def test_cuhk02_numbers_each_pair_anew_and_tests_the_last(tmp_path):
+    shots = [("", p, c, 0) for p in range(10) for c in (1, 2)]
+    tree(tmp_path, lambda _, p, c, n: f"Dataset/P{1 + p // 2}/cam{c}/{p % 2:03}_0{c}.png", shots)
+    assert people_in(opened(tmp_path)) == [8, 0, 2, 2] and not warnings_of(tmp_path)
+
+
+def test_msmt17_in_markets_folders(tmp_path):
+    def place(split, p, c, n):
+        return f"{MARKET[split]}/{(p - 1) % 6:04}_c{c}_{n:04}.jpg"
+
+    assert opened(tree(tmp_path / "set", place, [*SHOTS, ("train", 1, 3, 0)])).layout == "named crops"
+    assert "both training and test" in warnings_of(tmp_path)
+    assert (
+        opened(tree(tmp_path / "set", place, [("train", 2, c, 0) for c in range(4, 16)])).layout == "MSMT17"
+    )
+    assert "both training and test" not in warnings_of(tmp_path) and "32,621" in warnings_of(tmp_path)
+    assert len(identities(inputs_of(tmp_path, combine_all=True).sources[0].train)) == 9
+
+
+@pytest.mark.parametrize(
+    ("file", "words"), [("a.zip", "Unpack"), ("a.tar.gz", "Unpack"), ("a.XLSX", "as CSV"), ("a.mp4", "video")]
+)
+def test_other_files_are_called_what_they_are(tmp_path, file, words):
+    (tmp_path / file).write_bytes(b"\0\x81")
+    assert cli("data", tmp_path / file).refused(file, words) and cli("data", tmp_path).refused(file, words)
