@@ -36,7 +36,9 @@ def _samples(raw: bytes, max_pixels: int) -> np.ndarray:
         raise UnidentifiedImageError
     upright = ImageOps.exif_transpose(header)
     # Pillow's own conversion would clip deep grey at 255.
-    return np.dstack([upright] * 3) if upright.mode[0] in "IF" else np.array(upright.convert("RGB"))
+    if upright.mode[0] in "IF":
+        return np.dstack([np.asarray(upright)] * 3)
+    return np.array(upright.convert("RGB"))
 
 
 def _header(raw: bytes) -> tuple[Image.Image | None, tuple[int, int]]:
