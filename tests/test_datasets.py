@@ -16,6 +16,7 @@ from reid_nas.data.batches import IdentitySampler
 from reid_nas.data.dataset import identities
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.images import read_image
+from reid_nas.data.training_set import draw_identities
 from reid_nas.spec.config import DataConfig
 
 COUNTS = {
@@ -270,7 +271,7 @@ def test_the_store_is_reused_until_a_file_changes(own_people, monkeypatch):
 
 def test_held_out_identities_are_not_trained_on(people):
     data = training_set(people)
-    seen, held_out = data.hold_out(0.2, 0)
+    seen, held_out = data.set_aside(draw_identities([opened(people)], 0, 0.2, 0).logits)
     assert (seen.num_identities, held_out.num_identities) == (16, 4)
     assert not set(data.pids[seen.rows]) & set(data.pids[held_out.rows])
 

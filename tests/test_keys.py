@@ -4,6 +4,7 @@ The reference is which values the program reads while it works.
 """
 
 import json
+import logging
 import re
 import sys
 
@@ -55,6 +56,7 @@ def named(text):
 @pytest.mark.parametrize("command", ["run", "search", "train", "compare"])
 def test_commands_that_train(command, people, own_run, tmp_path, caplog, read):
     arch_of({}).save(tmp_path / "arch.json")
+    logging.getLogger("reid_nas").propagate = True  # the command line, which made the run, turned it off
     given = every_key("search.steps=2", "train.steps=1", f"data.sources={people}")
     if command == "compare":
         fixed = (
@@ -66,9 +68,9 @@ def test_commands_that_train(command, people, own_run, tmp_path, caplog, read):
             "train.inherit",
             "train.start_from",
         )
-        assert all(
-            cli("compare", own_run, f"{key}=null").status == 2 for key in ("train.arch", "model.backbone")
-        )
+        for key in (key for key in given if key.startswith(fixed)):
+            with pytest.raises(reid_nas.InputError, match=key):
+                reid_nas.compare_run(own_run, overrides={key: given[key]})
         given = {key: value for key, value in given.items() if not key.startswith(fixed)}
         reid_nas.compare_run(own_run, random=1, seeds=1, overrides=given)
     else:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from reid_nas.bench.cases import BASELINE, CASES, OURS, Arena
+from reid_nas.data.boxes import split_box
 from reid_nas.data.checks import require_scorable, without_unreadable
 from reid_nas.data.generated import demo_dataset
 from reid_nas.runs.results import Result
@@ -65,6 +66,8 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
     if features and work not in ("evaluate", "rerank"):
         raise InputError("--features is for `bench evaluate` and `bench rerank`.")
     arena = Arena(str(data or demo_dataset()), str(features) if features else None, overrides)
+    if any(split_box(crop.path)[1] for crops in arena.dataset.splits().values() for crop in crops):
+        raise InputError(f"{data} lists boxes, which torchreid cannot read. Give a dataset of crops.")
     require_scorable(without_unreadable(arena.dataset, skip=False))
     arena.features if features else arena.config("osnet_ain")  # any fault in them is reported from here
     threads, context = (

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import reid_nas
 from reid_nas.system.errors import InputError, did_you_mean
 
 log = logging.getLogger("reid_nas")
@@ -118,11 +117,15 @@ def is_meant(words: Sequence[str]) -> bool:
 
 
 def run(words: Sequence[str]) -> None:
+    from reid_nas.api.training import start_job
     from reid_nas.cli.training import print_search
 
     settings = read_settings(words)
     out = settings["data.save_dir"]
-    print_search(reid_nas.search(out=out, config="osnet_ain", overrides=translate(settings)))
+    overrides, usual = translate(settings), translate(_DEFAULTS)
+    # Each of the user's keys is translated for both stages, and the training's wait in config.yaml.
+    given = [key for key in overrides if key.startswith("search.") and overrides[key] != usual[key]]
+    print_search(start_job("osnet_ain", overrides, out, trains=False, given=given))
     log.info(f"To train it and score the targets: reid-nas run --config {out}/config.yaml --out {out}")
 
 

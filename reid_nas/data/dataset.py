@@ -19,6 +19,8 @@ class Crop(NamedTuple):
     pid: str
     camid: str
     """Empty where the camera is not known."""
+    frame: int | None = None
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Dataset:
     notes: tuple[str, ...] = ()
     validation: frozenset[str] = frozenset()
     """The people of `train` whom the source itself sets aside for validation."""
+    tracks: bool = False
+    """Each identity in `train` is a track of one camera, and one person may have several."""
     numbered_apart: bool = False
     """Training and test each count their people from the start, so equal labels are different people."""
 

@@ -143,7 +143,7 @@ def _begun_trials(folder: RunFolder) -> dict[str, RunFolder]:
 def _as_stored(
     rival: Candidate, searched: Candidate, config: Config, begun: dict[str, RunFolder]
 ) -> Candidate:
-    """Version 1 gave the hand-designed rivals one tower's features. Its trials are not thrown away unasked."""
+    """Version 1 gave the hand-designed rivals one tower's features. Its trials are not dropped unasked."""
     earlier = rival.arch.model_copy(update={"head": searched.arch.head})
     if earlier == rival.arch or (stored := begun.get(_key(config.changed(train={"arch": earlier})))) is None:
         return rival

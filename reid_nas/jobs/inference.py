@@ -80,7 +80,7 @@ def _leaks(dataset: Dataset, splits: Iterable[Dataset]) -> Iterator[str]:
 def evaluate_model(
     embedder: Embedder, location: Path, config: Config, run: RunFolder, given: Collection[str]
 ) -> Result:
-    """`run` is the folder that the model lies in. Its split is used, unless the `given` keys ask for another."""
+    """`run` is the folder that the model lies in. Its split is used, unless `given` asks for another."""
     device, rerank = choose_device(config.device), config.evaluation.rerank
     dataset = open_dataset(location, config.data)
     splits = [read_manifest(path) for path in run.split_files() if is_manifest(path)]

@@ -119,5 +119,5 @@ class ResultFile(Generic[T]):
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    content = parse_json(read_text(path, _MAX_BYTES), str(path))
+    content = parse_json(read_text(path, _MAX_BYTES), str(path), _MAX_BYTES)
     return content if isinstance(content, dict) else {}

@@ -49,6 +49,9 @@ class DataConfig(Frozen):
     )
     test_share: float = _key(0.3, "Share of people tested, where the data has no split.", gt=0, lt=1)
     split_seed: Seed = _key(0, "Seed of the splits; apart from `seed`, so that runs stay comparable.")
+    labels: Literal["people", "camera"] = _key(
+        "people", "An identity means one person everywhere, or as a track does, only within its `camera`."
+    )
     same_camera: bool = _key(False, "Count matches from the query's own camera.")
     skip_unreadable: bool = _key(False, "Leave out unreadable images instead of stopping.")
     distractors: bool = _key(False, "Add Market-1501's `images` folder to the gallery.")
@@ -187,6 +190,9 @@ class TrainConfig(StageConfig):
 
 class EvaluationConfig(Frozen):
     metric: Literal["cosine", "euclidean"] = _key("cosine", "The distance; `--metric` sets this.")
+    min_gap_seconds: Annotated[float, Field(ge=0)] = _key(
+        2.0, "Where the data has times, a match from the same camera that is nearer than this does not count."
+    )
     rerank: Literal["graph", "k-reciprocal"] | None = _key(
         None, "Also give re-ranked scores; `--rerank` sets this."
     )

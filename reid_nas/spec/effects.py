@@ -13,12 +13,18 @@ from reid_nas.system.errors import InputError
 
 log = logging.getLogger("reid_nas")
 
-_OPENING_DATA = ("data.test_share", "data.split_seed", "data.same_camera", "data.distractors")
+_OPENING_DATA = ("data.test_share", "data.split_seed", "data.same_camera", "data.distractors", "data.labels")
 _READING_IMAGES = ("threads", "data.skip_unreadable")
 _INPUT_SIZE = ("data.height", "data.width")
 _EMBEDDING = ("device", *_READING_IMAGES, *_INPUT_SIZE)
 KEYS_OF_COMMAND = {
-    "evaluate": (*_EMBEDDING, *_OPENING_DATA, "evaluation.metric", "evaluation.rerank"),
+    "evaluate": (
+        *_EMBEDDING,
+        *_OPENING_DATA,
+        "evaluation.metric",
+        "evaluation.rerank",
+        "evaluation.min_gap_seconds",
+    ),
     "evaluate --features": (
         "threads",
         "device",
