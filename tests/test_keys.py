@@ -22,7 +22,7 @@ SECTIONS = {type(section): f"{name}." for name, section in schema.Config() if is
 SECTIONS |= {schema.Config: "", Plan: "", Recipe: "train.", SupernetRecipe: "search."}
 IN_A_RECIPE = {"weights": "model.weights", "checkpoint_seconds": "checkpoint.seconds"}
 IN_A_RECIPE |= {key: key for key in ("precision", "compile", "cuda_graph")}
-KNOWN = {key for keys in KEYS_OF_COMMAND.values() for key in keys}
+KNOWN = {key for keys in KEYS_OF_COMMAND.values() for key in keys} - {"data.height", "data.width"}
 ONLY_LOOKING = ("effects.py", "claim.py", "pydantic")
 
 

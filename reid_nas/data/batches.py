@@ -11,6 +11,7 @@ import torch
 from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan, to_device
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.spec.config import AugmentConfig
+from reid_nas.spec.preprocessing import Size
 
 _LARGEST_SHARE = 0.25
 
@@ -61,6 +62,12 @@ class IdentitySampler:
         )
 
 
+def scaled_size(size: Size, scale: float) -> Size:
+    """In whole multiples of the networks' total stride."""
+    height, width = (min(side, 16 * max(2, round(side * scale / 16))) for side in size)
+    return size if scale == 1 else (height, width)
+
+
 class Batches:
     """This rank's share of each augmented batch, on the device, under torchreid's keys."""
 
@@ -88,9 +95,7 @@ class Batches:
         chosen, data = self._sampler.batch(step), self.data
         plan = draw_plan(self._augment, len(chosen), data.size, np.random.default_rng([*self._seed, 1, step]))
         chosen, plan = chosen[self._share], plan.take(self._share)
-        # Whole multiples of the networks' total stride.
-        height, width = (min(side, 16 * max(2, round(side * scale / 16))) for side in data.size)
-        size = data.size if scale == 1 else (height, width)
+        size = scaled_size(data.size, scale)
         if self._device.type == "cpu":
             images = apply_with_opencv(data.images, data.rows[chosen], plan, size)
         else:

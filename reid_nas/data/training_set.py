@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reid_nas.data.dataset import Dataset, Labels, encode
+from reid_nas.data.dataset import Crop, Dataset, Labels, encode
 from reid_nas.data.store import decoded
 from reid_nas.spec.plan import Identities
 from reid_nas.spec.preprocessing import Size
@@ -41,6 +41,24 @@ def draw_identities(sources: Sequence[Dataset], validation: float, logits: float
     )
 
 
+def track_spans(crops: Sequence[Crop]) -> np.ndarray:
+    """For each crop, the first and last frame of its track.
+
+    Without frames or times, a track is taken to be there throughout, so that a camera's tracks all differ.
+    """
+    by_frames = all(crop.frame is not None for crop in crops)
+    times = np.array([crop.frame if by_frames else crop.seconds for crop in crops], float)
+    tracks = encode(crop.pid for crop in crops)
+    first, last = np.full((2, len(crops)), [[np.inf], [-np.inf]])
+    np.minimum.at(first, tracks, np.nan_to_num(times, nan=-np.inf))
+    np.maximum.at(last, tracks, np.nan_to_num(times, nan=np.inf))
+    return np.stack([first[tracks], last[tracks]], axis=1)
+
+
+def _spans(source: Dataset) -> np.ndarray:
+    return track_spans(source.train) if source.tracks else np.full((len(source.train), 2), np.nan)
+
+
 @dataclass(frozen=True)
 class TrainingSet:
     """Some rows of a store, with identities numbered from 0."""
@@ -52,6 +70,8 @@ class TrainingSet:
     camera_names: tuple[str, ...]
     people: tuple[str, ...] = ()
     """The name of each identity."""
+    spans: np.ndarray | None = None
+    """Where there are tracks, [images, 2]: the frames of each image's track; NaN for a labelled person."""
 
     @classmethod
     def join(cls, sources: Sequence[Dataset], size: Size) -> "TrainingSet":
@@ -67,6 +87,9 @@ class TrainingSet:
             encode(cameras),
             tuple(dict.fromkeys(cameras)),
             tuple(dict.fromkeys(people)),
+            np.concatenate([_spans(source) for source in sources])
+            if any(s.tracks for s in sources)
+            else None,
         )
 
     @property
@@ -90,9 +113,16 @@ class TrainingSet:
         return self._subset(self.pids < max(2, np.searchsorted(np.cumsum(np.bincount(self.pids)), images)))
 
     def _subset(self, keep: np.ndarray) -> "TrainingSet":
-        pids = self.pids[keep].tolist()
+        pids, spans = self.pids[keep].tolist(), None if self.spans is None else self.spans[keep]
         people = tuple(self.people[pid] for pid in dict.fromkeys(pids))
-        return replace(self, rows=self.rows[keep], pids=encode(pids), camids=self.camids[keep], people=people)
+        return replace(
+            self,
+            rows=self.rows[keep],
+            pids=encode(pids),
+            camids=self.camids[keep],
+            people=people,
+            spans=spans,
+        )
 
     def labels_against_itself(self) -> Labels:
         """Each image queries those of other cameras; or all others, where one camera alone saw its person."""

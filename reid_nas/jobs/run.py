@@ -5,6 +5,7 @@ from pathlib import Path
 from reid_nas.data.inputs import Inputs
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.writer import write_onnx
+from reid_nas.footage.labelling import TrackLabeller
 from reid_nas.jobs.opening import Request, open_run, working_in
 from reid_nas.models.file import load_model, save_model
 from reid_nas.models.network import Network
@@ -66,7 +67,9 @@ def _train(plan: Plan, inputs: Inputs, runtime: Runtime, folder: RunFolder) -> N
     data, validation = TrainingSet.join(inputs.sources, plan.size).set_aside(validated)
     log.info(f"Training on {len(data.pids):,} images of {data.num_identities} people.")
     start = folder.supernet_file if plan.keep_weights else Path(plan.start) if plan.start else None
-    outcome = run_trial(Trial(arch, plan.train, plan.seed, start), data, validation, runtime, folder)
+    outcome = run_trial(
+        Trial(arch, plan.train, plan.seed, start), data, validation, runtime, folder, labeller=TrackLabeller()
+    )
     network = outcome.network.cpu()
     once(lambda: save_model(network, data.size, folder.model_file))
     datasets = _score(network, plan, inputs, runtime, folder)

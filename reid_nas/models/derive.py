@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from reid_nas.models.network import Network
+from reid_nas.models.parts import batch_norms
 from reid_nas.models.weights_io import load_exactly
 from reid_nas.spec.architecture import Architecture
 
@@ -27,7 +28,7 @@ def derive(supernet: Network, arch: Architecture) -> Network:
 @torch.no_grad()
 def reestimate_batch_norm(network: Network, batches: Iterable[Tensor]) -> None:
     """The supernet's statistics are those of a mix of paths, and fit none of them."""
-    norms = {m: m.momentum for m in network.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)}
+    norms = {norm: norm.momentum for norm in batch_norms(network)}
     network.eval()  # so that routers add no noise and drop nothing
     for norm in norms:
         norm.reset_running_stats()

@@ -13,6 +13,8 @@ from reid_nas.spec.architecture import (
     HeadSpec,
 )
 
+_IMPRINTED_SHARPNESS = 12.0
+
 
 def _pool(maps: Tensor, stripes: int, dtype: torch.dtype) -> Tensor:
     """Means over horizontal stripes. A row on a border is shared, so they are the same at any resolution."""
@@ -64,6 +66,16 @@ class Classifier(nn.Linear):
     def __init__(self, features: int, identities: int, groups: int):
         super().__init__(features, identities, bias=False)
         self.groups = min(groups, features)
+
+    @torch.no_grad()
+    def imprint(self, centres: Tensor) -> None:
+        """Point the first rows at their classes' mean features (Qi et al., 2018), as if trained."""
+        for rows, own in zip(
+            self.weight.tensor_split(self.groups, 1), centres.tensor_split(self.groups, 1), strict=True
+        ):
+            # Behind the BNNeck, features are as long as the root of their count.
+            length = rows[: len(own)].norm(dim=1).mean().clamp_min(_IMPRINTED_SHARPNESS / own.shape[1] ** 0.5)
+            rows[: len(own)] = length * F.normalize(own.to(rows), dim=1)
 
     def forward(self, input: Tensor) -> Tensor:
         features, weights = (tensor.tensor_split(self.groups, dim=1) for tensor in (input, self.weight))

@@ -1,11 +1,13 @@
 """Small pieces that operations, cells and networks share."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from reid_nas.kernels.winograd import Conv3x3
 
@@ -34,10 +36,14 @@ def per_image_norm(channels: int) -> nn.Module:
     return nn.GroupNorm(1, channels)
 
 
+def batch_norms(module: nn.Module) -> list[nn.BatchNorm1d | nn.BatchNorm2d]:
+    return [part for part in module.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d)]
+
+
 @contextmanager
 def frozen_statistics(module: nn.Module) -> Iterator[None]:
     """For a repeated pass: BatchNorm uses the batch's statistics, but does not count them again."""
-    norms = [part for part in module.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d)]
+    norms = batch_norms(module)
     before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
     for norm in norms:
         norm.momentum, norm.num_batches_tracked = 0.0, copy.deepcopy(norm.num_batches_tracked)
@@ -46,3 +52,20 @@ def frozen_statistics(module: nn.Module) -> Iterator[None]:
     finally:
         for norm, (momentum, count) in zip(norms, before, strict=True):
             norm.momentum, norm.num_batches_tracked = momentum, count
+
+
+@contextmanager
+def statistics_by_group(module: nn.Module, sizes: Sequence[int]) -> Iterator[None]:
+    """BatchNorm normalises each run of images alone, as for one camera's (Zhuang et al., 2020)."""
+
+    def grouped(norm: nn.Module, x: Tensor) -> Tensor:
+        return torch.cat([type(norm).forward(norm, part) for part in x.split(list(sizes))])
+
+    norms = batch_norms(module)
+    for norm in norms:
+        vars(norm)["forward"] = partial(grouped, norm)
+    try:
+        yield
+    finally:
+        for norm in norms:
+            del vars(norm)["forward"]

@@ -15,7 +15,9 @@ from reid_nas.system.hardware import memory_bytes
 _BYTES_PER_IMAGE = 20_000
 
 
-def _neighbours(points: Tensor, count: int, metric: Metric, device: torch.device) -> tuple[Tensor, Tensor]:
+def nearest_neighbours(
+    points: Tensor, count: int, metric: Metric, device: torch.device = CPU
+) -> tuple[Tensor, Tensor]:
     """The distances to each point's `count` nearest, and their indices; itself first.
 
     The matrix is symmetric, so each square tile is computed once and serves its rows and its columns.
@@ -86,7 +88,7 @@ def graph(
     Two images are near where the refined sets overlap. docs/scoring.md says how the defaults were chosen.
     """
     points, queries = prepare(query, gallery, metric), len(query)
-    distances, indices = _neighbours(points, neighbours, metric, device)
+    distances, indices = nearest_neighbours(points, neighbours, metric, device)
     typical = max(float(distances[:, -1].mean()), 1e-12)  # frees the settings from the features' scale
     senders = indices[:, :attended]
     receivers = torch.arange(len(points)).repeat_interleave(senders.shape[1])
@@ -113,7 +115,7 @@ def k_reciprocal(
     """Zhong et al. (2017) with their k1 = 20, k2 = 6 and lambda = 0.3, on sparse matrices."""
     k1, k2, plain_share = 20, 6, 0.3
     points, queries = prepare(query, gallery, metric), len(query)
-    _, indices = _neighbours(points, k1 + 1, metric, device)
+    _, indices = nearest_neighbours(points, k1 + 1, metric, device)
 
     def mutual(k: int) -> sparse.csr_array:
         near = _graph(indices[:, : k + 1])

@@ -33,6 +33,8 @@ class Recipe(StageConfig):
     compile: bool
     cuda_graph: bool
     checkpoint_seconds: float
+    by_camera: bool = False
+    """Whether BatchNorm takes each camera's images alone."""
 
     @property
     def stage(self) -> str:

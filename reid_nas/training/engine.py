@@ -183,7 +183,10 @@ class ImageSoftmaxNASEngine(engine.Engine):
         images, pids = self.parse_data_for_train(data)
         if self.use_gpu:
             images, pids = images.cuda(non_blocking=True), pids.cuda(non_blocking=True)
-        return {key: data[key] for key in ("camid", "teacher") if key in data} | {"img": images, "pid": pids}
+        return {key: data[key] for key in ("camid", "teacher", "rivals") if key in data} | {
+            "img": images,
+            "pid": pids,
+        }
 
     @torch.no_grad()
     def _rehearse(self, pieces: Pieces, path: dict[str, Any]) -> list[Tensor]:

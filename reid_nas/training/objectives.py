@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from reid_nas.models.network import Output
 from reid_nas.spec.config import LossConfig
 from reid_nas.system.errors import InputError
-from reid_nas.training.losses import distillation_loss, retrieval_loss, triplet_loss
+from reid_nas.training.losses import cross_entropy, distillation_loss, retrieval_loss, triplet_loss
 from reid_nas.training.routes import RouteCounts
 
 Batch = dict[str, Tensor]
-"""`img` and `pid`, and where a run makes it, `camid` and a `teacher`'s features."""
+"""`img` and `pid`, and where a run makes it, `camid`, a `teacher`'s features and the `rivals` of tracks."""
 WholeBatch = Callable[[Tensor], tuple[Tensor, Batch]]
 """From the features of one piece of a batch, to the features and labels of all pieces on all ranks."""
 
@@ -29,10 +28,11 @@ class Objective(Protocol):
         """The loss, and the accuracy in percent."""
 
 
-def _identity_loss(heads: Sequence[Tensor], pids: Tensor, label_smooth: bool) -> tuple[Tensor, Tensor]:
-    smoothing = 0.1 if label_smooth else 0.0
-    terms = [F.cross_entropy(logits.float(), pids, label_smoothing=smoothing) for logits in heads]
-    return torch.stack(terms).mean(), 100 * (heads[0].argmax(1) == pids).float().mean()
+def _identity_loss(heads: Sequence[Tensor], piece: Batch, label_smooth: bool) -> tuple[Tensor, Tensor]:
+    pids, rivals = piece["pid"], piece.get("rivals")
+    terms = [cross_entropy(logits, pids, 0.1 if label_smooth else 0.0, rivals) for logits in heads]
+    first = heads[0] if rivals is None else heads[0].masked_fill(~rivals, -torch.inf)
+    return torch.stack(terms).mean(), 100 * (first.argmax(1) == pids).float().mean()
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class SoftmaxObjective:
     def __call__(self, output: Any, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
         parts = list(output) if isinstance(output, tuple | list) else [output]
         if not self.triplet:
-            return _identity_loss(parts, piece["pid"], self.label_smooth)
+            return _identity_loss(parts, piece, self.label_smooth)
         if len(parts) != 2:
             raise InputError("With a triplet weight, the model must return (logits, features) in training.")
-        loss, accuracy = _identity_loss(parts[:1], piece["pid"], self.label_smooth)
+        loss, accuracy = _identity_loss(parts[:1], piece, self.label_smooth)
         return loss + self.triplet * triplet_loss(parts[1], piece["pid"]), accuracy
 
 
@@ -72,16 +72,20 @@ class ReidObjective:
         def by_tower() -> Sequence[Tensor]:
             return features.chunk(output.towers, dim=1)
 
-        loss, accuracy = _identity_loss(list(output.logits), piece["pid"], weights.label_smooth)
+        loss, accuracy = _identity_loss(list(output.logits), piece, weights.label_smooth)
         if weights.triplet:
             loss = (
                 loss
                 + weights.triplet
-                * torch.stack([triplet_loss(own, batch["pid"]) for own in by_tower()]).mean()
+                * torch.stack(
+                    [triplet_loss(own, batch["pid"], batch.get("rivals")) for own in by_tower()]
+                ).mean()
             )
         summed = weights.balance * sum(routing.balance_loss for routing in output.routes.values())
         if weights.retrieval:
-            each = (retrieval_loss(own, batch["pid"], batch["camid"]) for own in by_tower())
+            each = (
+                retrieval_loss(own, batch["pid"], batch["camid"], batch.get("rivals")) for own in by_tower()
+            )
             summed = summed + weights.retrieval * sum(each)
         loss = loss + summed / output.towers
         if weights.teacher:

@@ -1,5 +1,6 @@
 """A recipe put to work: the engine with its parts, and what each numbered step gives it."""
 
+from bisect import bisect
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.network import Network
+from reid_nas.models.parts import statistics_by_group
 from reid_nas.retrieval.embedder import Embedder
 from reid_nas.spec.config import LossConfig
 from reid_nas.spec.plan import Recipe, SupernetRecipe
@@ -19,12 +21,14 @@ from reid_nas.system.progress import log
 from reid_nas.training.cuda_graph import CudaGraphStep
 from reid_nas.training.engine import EngineParts, Gates, ImageSoftmaxNASEngine
 from reid_nas.training.guard import skips_on_the_device
-from reid_nas.training.objectives import ReidObjective
+from reid_nas.training.objectives import Batch, ReidObjective
 from reid_nas.training.optimisers import build_optimisers, lr_factor
+from reid_nas.training.pseudo_labels import Labeller, PseudoLabels
 from reid_nas.training.routes import RouteCounts
 from reid_nas.training.runtime import Runtime
 
 _AT_HALF_SIZE = 0.4
+_FEWEST_IN_A_GROUP = 4
 _FEWEST_PEOPLE, _FEWEST_IMAGES = 4, 8
 
 
@@ -32,6 +36,17 @@ def load_teacher(loss: LossConfig, device: torch.device) -> Embedder | None:
     if loss.teacher is None:
         return None
     return Embedder.load(loss.teacher, device=device.type, torchreid=loss.teacher_torchreid)
+
+
+def _by_camera(batch: Batch) -> tuple[Batch, list[int]]:
+    """The batch in order of camera, and the size of each group. Too small a one joins its neighbour."""
+    order, sizes = batch["camid"].argsort(stable=True), [0]
+    for count in batch["camid"].unique(return_counts=True)[1].tolist():
+        if min(sizes[-1], count) < _FEWEST_IN_A_GROUP:
+            sizes[-1] += count
+        else:
+            sizes.append(count)
+    return {key: tensor[order] for key, tensor in batch.items()}, sizes
 
 
 class Trainer:
@@ -45,10 +60,13 @@ class Trainer:
         runtime: Runtime,
         seed: int,
         gates: Gates | None = None,
+        labeller: Labeller | None = None,
     ):
         self.network, self.recipe, self.runtime, self._gates = network, recipe, runtime, gates
         self._seed = (seed, int(recipe.stage == "train"))
         self.batches = runtime.batches(data, recipe, self._seed)
+        self._data, self._labeller = data, labeller
+        self._labels = None if data.spans is None else PseudoLabels(data, runtime.device)
         self.routes = RouteCounts(network, data.camera_names)
         self.lr = 0.0
         self._optimisers = build_optimisers(network, recipe)
@@ -128,6 +146,7 @@ class Trainer:
     def take_step(self, step: int, progress: float, annealed: float) -> dict[str, Tensor]:
         """`progress` sets the learning rate, and `annealed`, which is 1 on the last step, the temperature."""
         dist_env, scale = self.runtime.dist_env, self.scale_at(progress)
+        self._relabel(progress, scale)
         self.move_to(step, annealed)
         factor = lr_factor(self.recipe, progress, step, self.engine.epoch)
         self._optimisers.scale_lr(factor)
@@ -142,7 +161,27 @@ class Trainer:
             images = batch["img"] if scale == 1 else self.batches.at(step)["img"]
             taught = self._teacher.embed_batch(F.interpolate(images, self._teacher.size, mode="bilinear"))
             batch["teacher"] = taught.to(images.device)
+        if self._labels:
+            batch["rivals"] = self._labels.rivals(batch["pid"])
+        if self.recipe.by_camera:
+            batch, sizes = _by_camera(batch)
+            with statistics_by_group(self.network, sizes):
+                return self.engine.forward_backward(batch)
         return self._cuda_graph(batch, factor) if self._cuda_graph else self.engine.forward_backward(batch)
+
+    def _relabel(self, progress: float, scale: float) -> None:
+        labeller, labels = self._labeller, self._labels
+        if not (labeller and labels and (due := bisect(labeller.moments, progress)) > labels.rounds_done):
+            return
+        people, centres = self.runtime.dist_env.on_rank0(lambda: labeller(self.network, self._data, scale))
+        labels.rounds_done = due
+        labels.adopt(people)
+        self._draw_batches_of(labels)
+        assert self.network.classifier is not None
+        self.network.classifier.imprint(torch.from_numpy(centres))
+
+    def _draw_batches_of(self, labels: PseudoLabels) -> None:
+        self.batches = self.runtime.batches(labels.data, self.recipe, self._seed)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._stateful().items()}
@@ -150,7 +189,14 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
+        if self._labels:
+            self._draw_batches_of(self._labels)
 
     def _stateful(self) -> dict[str, Any]:
-        parts = {"network": self.network, "optimisers": self._optimisers, "scaler": self.engine.parts.scaler}
+        parts: dict[str, Any] = {
+            "network": self.network,
+            "optimisers": self._optimisers,
+            "scaler": self.engine.parts.scaler,
+        }
+        parts |= {"labels": self._labels} if self._labels else {}
         return parts | ({"architect": self._gates.optimiser} if self._gates else {})

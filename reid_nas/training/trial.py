@@ -23,6 +23,7 @@ from reid_nas.spec.preprocessing import Size
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.engine import Gates
 from reid_nas.training.loop import TrainingLoop
+from reid_nas.training.pseudo_labels import Labeller
 from reid_nas.training.runtime import Runtime
 from reid_nas.training.trainer import Trainer
 from reid_nas.training.validation import path_of, refresh_statistics, validation_scores
@@ -75,6 +76,7 @@ def run_trial(
     runtime: Runtime,
     folder: RunFolder,
     gates_for: Callable[[Network], Gates] | None = None,
+    labeller: Labeller | None = None,
 ) -> Outcome:
     """Goes on from the checkpoints in `folder`, if there are any."""
     if runtime.dist_env.on_rank0(Checkpoints(folder, trial.recipe.stage).exist) and trial.start:
@@ -84,7 +86,7 @@ def run_trial(
     if from_supernet:
         refresh_statistics(network, data, trial.seed)
     trainer = Trainer(
-        network, data, trial.recipe, runtime, trial.seed, gates_for(network) if gates_for else None
+        network, data, trial.recipe, runtime, trial.seed, gates_for(network) if gates_for else None, labeller
     )
 
     def validate() -> Validation:

@@ -1,0 +1,105 @@
+"""Which tracks show the same person. Two that share a frame never do."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from reid_nas.data.dataset import encode
+from reid_nas.retrieval.rerank import nearest_neighbours
+
+_NEIGHBOURS = 16
+_MOST_PAIRS = 2_000_000
+_CAMERA_PRIOR = 10
+"""A camera's mean feature counts for half once it has this many tracks."""
+FALSE_LINKS_PER_TRACK = 0.3
+
+
+def unit(features: np.ndarray) -> np.ndarray:
+    return (features / np.linalg.norm(features, axis=-1, keepdims=True).clip(1e-12)).astype(np.float32)
+
+
+def mean_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The direction of each group's mean. Groups count from 0."""
+    sums = np.zeros((groups.max() + 1, features.shape[1]), np.float32)
+    np.add.at(sums, groups, unit(features))
+    return unit(sums)
+
+
+@dataclass(frozen=True)
+class Tracks:
+    features: np.ndarray
+    """[tracks, D], of unit length."""
+    cameras: np.ndarray
+    spans: np.ndarray
+    """[tracks, 2]: the first and last frame."""
+
+    @classmethod
+    def of_crops(
+        cls, features: np.ndarray, tracks: np.ndarray, cameras: np.ndarray, spans: np.ndarray
+    ) -> "Tracks":
+        """From one row for each crop. What a camera adds to everyone's features is taken out."""
+        first = np.unique(tracks, return_index=True)[1]
+        means, cameras = mean_features(features, tracks), cameras[first]
+        for camera in np.unique(cameras):
+            own = cameras == camera
+            means[own] -= means[own].sum(0) / (own.sum() + _CAMERA_PRIOR)
+        return cls(unit(means), cameras, spans[first])
+
+    def strangers(self) -> np.ndarray:
+        """[2, pairs]: tracks that share a frame; an even sample of them, where there are very many."""
+        pairs, rng = [], np.random.default_rng(0)
+        most = max(1, _MOST_PAIRS // len(self.cameras))
+        for camera in np.unique(self.cameras):
+            own = np.flatnonzero(self.cameras == camera)
+            own = own[np.argsort(self.spans[own, 0], kind="stable")]
+            ends = np.searchsorted(self.spans[own, 0], self.spans[own, 1], "right")
+            for place, end in enumerate(ends):
+                others = own[place + 1 : end]
+                others = others if len(others) <= most else rng.choice(others, most, replace=False)
+                pairs.append(np.stack([np.full(len(others), own[place]), others]))
+        return np.concatenate(pairs, axis=1)
+
+    def threshold(self, false_links: float = FALSE_LINKS_PER_TRACK) -> float | None:
+        """The cosine that a track's strangers pass `false_links` times. None if no two share a frame."""
+        cosines = cosines_of(self.features, self.strangers())
+        return (
+            float(np.quantile(cosines, max(0.5, 1 - false_links / len(self.cameras))))
+            if len(cosines)
+            else None
+        )
+
+
+def cosines_of(features: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    blocks = np.array_split(pairs, 1 + pairs.shape[1] // 20_000, axis=1)
+    return np.concatenate([np.einsum("nd,nd->n", features[one], features[other]) for one, other in blocks])
+
+
+def associate(tracks: Tracks, threshold: float) -> np.ndarray:
+    """A person for each track, numbered from 0 by first appearance.
+
+    Average linkage along the edges of a nearest-neighbour graph, the strongest first. scikit-learn's
+    agglomerative clustering cannot forbid pairs.
+    """
+    count = len(tracks.cameras)
+    distances, nearest = nearest_neighbours(torch.from_numpy(tracks.features), _NEIGHBOURS, "cosine")
+    ones, ranks = np.nonzero(1 - distances.numpy() >= threshold)
+    order = np.argsort(distances.numpy()[ones, ranks], kind="stable")
+    person, members, sums = np.arange(count), [[track] for track in range(count)], tracks.features.copy()
+    for one, other in zip(ones[order].tolist(), nearest.numpy()[ones, ranks][order].tolist(), strict=True):
+        kept, joined = person[one], person[other]
+        if kept == joined or sums[kept] @ sums[joined] < threshold * len(members[kept]) * len(
+            members[joined]
+        ):
+            continue
+        if not _share_a_frame(tracks, members[kept], members[joined]):
+            person[members[joined]] = kept
+            members[kept] += members[joined]
+            sums[kept] += sums[joined]
+    return encode(person.tolist())
+
+
+def _share_a_frame(tracks: Tracks, some: list[int], others: list[int]) -> bool:
+    (first, last), (other_first, other_last) = tracks.spans[some].T[:, :, None], tracks.spans[others].T
+    same_camera = tracks.cameras[some][:, None] == tracks.cameras[others]
+    return bool((same_camera & (first <= other_last) & (other_first <= last)).any())

@@ -1,0 +1,56 @@
+"""People from tracks or from bare crops, by the features of the network in training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from reid_nas.data.batches import scaled_size
+from reid_nas.data.dataset import encode
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.footage.association import Tracks, associate, mean_features
+from reid_nas.models.network import Network
+from reid_nas.retrieval.embedder import embedder_of
+from reid_nas.system.progress import log
+
+_CROPS_PER_IDENTITY = 3
+
+
+def evenly_chosen(identities: np.ndarray, most: int) -> np.ndarray:
+    """Positions: up to `most` of each identity, spread over its images."""
+    groups = np.split(np.argsort(identities, kind="stable"), np.cumsum(np.bincount(identities))[:-1])
+    return np.concatenate(
+        [own[np.linspace(0, len(own) - 1, min(most, len(own))).round().astype(int)] for own in groups]
+    )
+
+
+def people_of(
+    features: np.ndarray, identities: np.ndarray, cameras: np.ndarray, spans: np.ndarray, false_links: float
+) -> np.ndarray:
+    """For each identity, from one row for each crop. A labelled person, whose span is NaN, stays apart."""
+    people, rows = np.arange(identities.max() + 1), ~np.isnan(spans[:, 0])
+    numbers, own = np.unique(identities[rows], return_inverse=True)
+    if len(numbers) > 1:
+        tracks = Tracks.of_crops(features[rows], own, cameras[rows], spans[rows])
+        if (threshold := tracks.threshold(false_links)) is not None:
+            people[numbers] = len(people) + associate(tracks, threshold)
+    return encode(people.tolist())
+
+
+@dataclass(frozen=True)
+class TrackLabeller:
+    """Learn within each camera, associate across cameras and visits, and learn again."""
+
+    moments: Sequence[float] = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+    false_links: float = 1.0
+
+    def __call__(self, network: Network, data: TrainingSet, scale: float) -> tuple[np.ndarray, np.ndarray]:
+        assert data.spans is not None
+        chosen, size = evenly_chosen(data.pids, _CROPS_PER_IDENTITY), scaled_size(data.size, scale)
+        embedder = embedder_of(network, size, next(network.parameters()).device)
+        features = embedder([data.images[row] for row in data.rows[chosen]])
+        people = people_of(
+            features, data.pids[chosen], data.camids[chosen], data.spans[chosen], self.false_links
+        )
+        log.info(f"{len(people):,} tracks are taken for {people.max() + 1:,} people.")
+        return people[data.pids], mean_features(features, people[data.pids[chosen]])
