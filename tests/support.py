@@ -12,7 +12,7 @@ import torch
 from reid_nas.cli import main
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.planning import pinned, with_validation
+from reid_nas.jobs.pinning import pinned, with_validation
 from reid_nas.models.initialise import new_network
 from reid_nas.nas.architect import Architect
 from reid_nas.spec.architecture import Architecture

@@ -7,7 +7,7 @@ from reid_nas.jobs.planning import plan_of
 from reid_nas.models.cost import count_macs
 from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget
-from reid_nas.nas.candidates import at_like_cost, list_candidates
+from reid_nas.nas.candidates import at_like_cost, candidates_of_supernet
 from reid_nas.nas.verdict import rank_correlation, verdict
 from reid_nas.spec.architecture import load_architecture
 from reid_nas.spec.loading import load_config
@@ -19,10 +19,11 @@ def entry(*scores, estimate=None):
 
 def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypatch):
     trained, run_trial = [], trials.run_trial
+    monkeypatch.setattr(trials, "latency_ms", count_macs)  # which spares an export for each
 
-    def watched(trial, data, validation, *rest):
+    def watched(trial, data, validation, *rest, **options):
         assert not set(data.people) & set(validation.people)
-        trained.append(run_trial(trial, data, validation, *rest))
+        trained.append(run_trial(trial, data, validation, *rest, **options))
         return trained[-1]
 
     monkeypatch.setattr(trials, "run_trial", watched)
@@ -73,8 +74,8 @@ def test_rivals_get_all_the_towers_features():
 def test_pretrained_networks_get_no_rival_from_scratch():
     config = pinned_config(load_config("pretrained"))
     search = plan_of(config, CPU.device, []).search
-    candidates, left_out = list_candidates(search, config.data.size, 0, search.space.first_path(), 1)
-    assert all(one.arch.stem.backbone for one in candidates) and list(left_out) == ["osnet", "osnet_ain"]
+    candidates, left_out = candidates_of_supernet(search, config.data.size, 0, search.space.first_path(), 1)
+    assert all(one.arch.stem.backbone for one in candidates) and {"osnet", "osnet_ain"} <= left_out.keys()
 
 
 @pytest.mark.parametrize("name", ["osnet", "osnet_ain"])

@@ -31,11 +31,11 @@ def test_evaluate_scores_the_split_that_the_run_stored_as_the_run_did(people, tm
     assert cli("run", "--data", folk, "--out", run, *QUICK, *words).status == 0
     again = cli("evaluate", run / "model.safetensors", "--data", folk, "--json")
     assert again.json()["mAP"] == pytest.approx(read_json(run / "metrics.json")["mAP"])
-    assert "was trained on" not in again.err and again.json()["metric"] == "euclidean"
+    assert "The model was trained on" not in again.err and again.json()["metric"] == "euclidean"
     for number in range(9):  # a new draw would now differ
         shutil.copytree(folk / "0001", folk / f"new {number}")
     assert cli("evaluate", run, "--data", folk, "--json").json()["mAP"] == again.json()["mAP"]
-    assert "trained on" in cli("evaluate", run, "--data", folk, "data.split_seed=0").err
+    assert "The model was trained on" in cli("evaluate", run, "--data", folk, "data.split_seed=0").err
 
 
 def test_split_folders_are_not_taken_for_people(people, tmp_path):

@@ -154,7 +154,9 @@ def test_the_presets_spaces():
     assert load_architecture("osnet_ain", "spaces").size() == 4096
     for preset in ("demo", "cpu", "gpu", "cross_domain", "pretrained"):
         config = load_config(preset)
-        space = prune_attention(load_architecture(config.model.space, "spaces"), config.data.size)
+        space = prune_attention(
+            load_architecture(config.model.space.replace("auto", "cpu"), "spaces"), config.data.size
+        )
         assert {"switch", "self_attention", "skip"} <= set(itertools.chain(*space.choices().values()))
 
 

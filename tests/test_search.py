@@ -23,7 +23,9 @@ from torch import nn
 
 from reid_nas import InputError
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.planning import pinned, plan_of, with_validation
+from reid_nas.export.latency import latency_ms
+from reid_nas.jobs.pinning import pinned, with_validation
+from reid_nas.jobs.planning import plan_of
 from reid_nas.models import operations
 from reid_nas.models.cost import count_macs, count_params, training_seconds
 from reid_nas.models.derive import inherit
@@ -243,7 +245,9 @@ def test_a_latency_limit_is_measured_once_and_met(people, tmp_path, monkeypatch)
     )
     refusal = cli(*words, "search.max_latency_ms=1e-6")
     least = float(refusal.err.partition("smallest possible value is ")[2].partition(". ")[0])
+    # Only the finalist is timed again.
     monkeypatch.setattr("reid_nas.export.latency.to_onnx", None)
+    monkeypatch.setattr("reid_nas.nas.supernet.fresh_latency_ms", latency_ms)
     assert cli(*words, f"search.max_latency_ms={least}").status == 0
     assert read_json(tmp_path / "run/search.json")["limits"]["search.max_latency_ms"]["measured"] <= least
 

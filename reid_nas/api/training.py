@@ -8,8 +8,10 @@ from typing import Any
 from reid_nas.api.settings import Locations, listed
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Result
+from reid_nas.spec.architecture import load_architecture
 from reid_nas.spec.config import Config
-from reid_nas.spec.loading import Overrides, keys_given, load_config, override, sets_input_size
+from reid_nas.spec.loading import Overrides, keys_given, load_config, override, presets, sets_input_size
+from reid_nas.spec.preprocessing import Size
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 
@@ -119,14 +121,20 @@ def _default_preset(config: Config, folder: RunFolder) -> str:
     return "gpu" if choose_device(config.device).type == "cuda" else "cpu"
 
 
-def _at_size_of_start(config: Config, overrides: Overrides, folder: RunFolder) -> Config:
-    """A model is fine-tuned at its own input size. A run that has begun does without that file."""
-    from reid_nas.models.file import describe_model
+def _own_size(config: Config, source: PathLike | None, folder: RunFolder) -> Size | None:
+    """That of the model to fine-tune or of the architecture, unless a config file of the user's sets one."""
+    train, is_preset = config.train, os.fspath(source or "cpu") in presets()
+    if train.start_from and not (source and sets_input_size(source)):
+        from reid_nas.models.file import describe_model
 
-    model = Path(str(config.train.start_from))
-    stored = None if model.exists() else folder.read_config()
-    height, width = stored.data.size if stored else describe_model(model)[1]
-    return override(config, {"data.height": height, "data.width": width, **overrides})
+        # A run that has begun does without that file.
+        stored = None if os.path.exists(train.start_from) else folder.read_config()
+        return stored.data.size if stored else describe_model(Path(train.start_from))[1]
+    if train.arch and (is_preset or not (source and sets_input_size(source))):
+        return (
+            load_architecture(train.arch, "architectures") if isinstance(train.arch, str) else train.arch
+        ).input
+    return None
 
 
 def start_job(
@@ -142,8 +150,8 @@ def start_job(
     folder = RunFolder(Path(out) if out else Path("runs", name.removesuffix(".csv")))
     preset = _default_preset(config, folder)
     config = load_config(source or preset, overrides, preset)
-    if config.train.start_from and not (source and sets_input_size(source)):
-        config = _at_size_of_start(config, overrides, folder)
+    if size := _own_size(config, source, folder):
+        config = override(config, {"data.height": size[0], "data.width": size[1], **overrides})
     from reid_nas.jobs.opening import Request
     from reid_nas.jobs.run import run_job
 

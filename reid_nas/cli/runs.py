@@ -1,9 +1,10 @@
 """Commands on runs that exist."""
 
+from pathlib import Path
 from statistics import mean, stdev
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import reid_nas
 from reid_nas.cli.options import (
@@ -13,6 +14,8 @@ from reid_nas.cli.options import (
     overrides_of,
 )
 from reid_nas.cli.printing import Result, say, show, table
+
+Csv = Annotated[Path | None, Option(help="Also write the table to this .csv.")]
 
 
 def compare(
@@ -37,14 +40,78 @@ def report(
     print(reid_nas.write_report(run, images=images))
 
 
+def front(run: Run, csv: Csv = None, as_json: Json = False) -> None:
+    """List the accuracy-latency front that a search by trials found."""
+    show(reid_nas.front(run, csv=csv), as_json, print_front)
+
+
+def derive(
+    run: Run,
+    out: Annotated[Path, Option(help="The .json to write, for `train --arch`.")],
+    words: Words = None,
+    as_json: Json = False,
+) -> None:
+    """Take a search's best network within other limits, with no training.
+
+    Example: reid-nas derive runs/market --out small.json search.max_latency_ms=0.3
+    """
+    show(reid_nas.derive(run, out, overrides=overrides_of(words)), as_json, print_derived)
+
+
+def runs(
+    folders: Annotated[list[Path], Argument(metavar="RUN...")], csv: Csv = None, as_json: Json = False
+) -> None:
+    """Set runs side by side, with the settings that differ."""
+    show(reid_nas.tabulate_runs(folders, csv=csv), as_json, print_runs)
+
+
+_COLUMNS = {
+    "mAP": ("mAP (%)", 100, ".1f"),
+    "rank1": ("rank-1 (%)", 100, ".1f"),
+    "val_mAP": ("validation mAP (%)", 100, ".1f"),
+    "latency_ms": ("latency (ms)", 1, ".3f"),
+    "params": ("parameters (M)", 1e-6, ".2f"),
+    "macs": ("multiply-adds (M)", 1e-6, ".1f"),
+    "epochs": ("epochs", 1, ".1f"),
+}
+
+
+def _cell(row: Result, key: str) -> str:
+    _, factor, form = _COLUMNS[key]
+    return "-" if row[key] is None else format(factor * row[key], form)
+
+
+def print_front(result: Result) -> None:
+    keys = ("latency_ms", "val_mAP", "params", "macs")
+    rows = [[row["arch"], row["input"], *(_cell(row, key) for key in keys)] for row in result["front"]]
+    table([["", "input", *(_COLUMNS[key][0] for key in keys)], *rows])
+    say(f"Each was trained for {result['trial_steps']:,} steps. These are not test scores.")
+
+
+def print_derived(result: Result) -> None:
+    say(f"Wrote {result['arch']}")
+    table([[title, _cell(result, key)] for key, (title, *_) in _COLUMNS.items() if key in result])
+
+
+def print_runs(result: Result) -> None:
+    each = result["runs"]
+    rows = [["", *(run["run"] for run in each)], ["dataset", *(run["dataset"] or "-" for run in each)]]
+    rows += [[title, *(_cell(run, key) for run in each)] for key, (title, *_) in _COLUMNS.items()]
+    table(rows + [[key, *(str(run["settings"][key]) for run in each)] for key in each[0]["settings"]])
+
+
 def print_comparison(result: Result) -> None:
     def points(scores: list[float]) -> str:
         spread = f" ± {100 * stdev(scores):.1f}" if len(scores) > 1 else ""
         return f"{100 * mean(scores):.1f}{spread}" if scores else "-"
 
-    rows = [["", "parameters", "multiply-adds", "validation mAP", "test mAP", "test rank-1"]]
+    rows = [["", "parameters", "multiply-adds", "latency", "validation mAP", "test mAP", "test rank-1"]]
     for entry in (entry for group in ("searched", "random", "plain", "baselines") for entry in result[group]):
-        costs = f"{entry['params'] / 1e6:.2f}M", f"{entry['macs'] / 1e6:.1f}M"
+        costs = (
+            f"{entry['params'] / 1e6:.2f}M",
+            f"{entry['macs'] / 1e6:.1f}M",
+            f"{entry['latency_ms']:.2f} ms",
+        )
         rows.append([entry["name"], *costs, *(points(entry[key]) for key in ("val_mAP", "mAP", "rank1"))])
     table(rows)
     for name, reason in result["left_out"].items():

@@ -124,7 +124,7 @@ def run(words: Sequence[str]) -> None:
     out = settings["data.save_dir"]
     overrides, usual = translate(settings), translate(_DEFAULTS)
     # Each of the user's keys is translated for both stages, and the training's wait in config.yaml.
-    given = [key for key in overrides if key.startswith("search.") and overrides[key] != usual[key]]
+    given = [key for key in overrides if key.startswith("search.") and overrides[key] not in (usual[key], [])]
     print_search(start_job("osnet_ain", overrides, out, trains=False, given=given))
     log.info(f"To train it and score the targets: reid-nas run --config {out}/config.yaml --out {out}")
 
@@ -232,6 +232,7 @@ def translate(settings: dict[str, Any]) -> dict[str, Any]:
         "data.sources": [_location(settings, name) for name in settings["data.sources"]],
         "data.targets": [_location(settings, name) for name in settings["data.targets"]],
         "data.holdout": 0,
+        "data.validation": 0,
         "*.instances": _one_of(settings, "sampler.train_sampler", samplers),
         "*.momentum": settings["sgd.momentum" if optimiser in ("sgd", "rmsprop") else "adam.beta1"],
         "*.beta2": settings["rmsprop.alpha" if optimiser == "rmsprop" else "adam.beta2"],

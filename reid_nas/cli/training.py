@@ -73,6 +73,14 @@ def print_metrics(result: Result) -> None:
 
 
 def print_search(result: Result) -> None:
+    if "winner" in result:
+        say(
+            f"The best of {result['trials']} trials is {result['winner']}, "
+            f"with {100 * result['val_mAP']:.1f} validation mAP."
+        )
+        say(f"{cost_of(result)}, {result['latency_ms']:.2f} ms an image in ONNX Runtime on one thread")
+        say(f"{result['folder']}: arch.json, search.json, report.html. See also `reid-nas front`.")
+        return
     table(
         [
             [choice, pick, f"{result['probabilities'][choice][pick]:.0%}"]

@@ -1,13 +1,19 @@
-"""Latency in ONNX Runtime, for one image on one thread, measured on this machine."""
+"""Latency in ONNX Runtime, for one image on one thread, measured on this machine.
+
+A shared or throttled processor changes its speed from one second to the next. So every network is timed
+in turns with one reference block, and its latency is that ratio times the block's time at its quickest.
+"""
 
 import hashlib
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
-from importlib.metadata import version
+from functools import cache
+from pathlib import Path
 from statistics import median
 
+import numpy as np
+import onnx
 import torch
 from torch import Tensor
 
@@ -15,12 +21,21 @@ from reid_nas.export.graphs import to_onnx
 from reid_nas.models.cost import count_macs
 from reid_nas.models.shapes import CostTarget
 from reid_nas.retrieval.embedder import onnx_session
-from reid_nas.spec.architecture import CellSpec
+from reid_nas.runs.claim import versions
 from reid_nas.system.files import cache_folder, write_text
 from reid_nas.system.hardware import processor_name
+from reid_nas.system.progress import log
 
-_REFERENCE_BLOCK = CostTarget(CellSpec(), (16, 8), 64, 64)
 _TURNS = 21
+_AGREEMENT = 1.25
+"""Two timings of one network are within this factor, unless one of them was disturbed."""
+_REFERENCE_BLOCK = """
+<ir_version: 8, opset_import: ["": 18]>
+block (float[1, 64, 16, 8] images) => (float[1, 64, 16, 8] features) {
+    inner = Conv <pads = [1, 1, 1, 1]> (images, kernel)
+    active = Relu (inner)
+    features = Conv <pads = [1, 1, 1, 1]> (active, kernel)
+}"""
 
 
 def milliseconds(call: Callable[[], object], seconds: float = 0.25) -> float:
@@ -38,35 +53,81 @@ def _call(model: bytes, example: Tensor) -> Callable[[], object]:
     return lambda: session.run(None, feed)
 
 
+@cache
+def _reference_block() -> Callable[[], object]:
+    model, kernel = onnx.parser.parse_model(_REFERENCE_BLOCK), np.full((64, 64, 3, 3), 0.01, np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(kernel, "kernel"))
+    return _call(model.SerializeToString(), torch.ones(1, 64, 16, 8))
+
+
+def _table() -> Path:
+    machine = repr((processor_name(), versions()["onnxruntime"]))
+    return cache_folder(f"latency-2/{hashlib.sha256(machine.encode()).hexdigest()[:16]}")
+
+
+def _stored(entry: Path) -> float | None:
+    with suppress(OSError, ValueError):
+        return float(entry.read_text())
+    return None
+
+
+@cache
+def _unit_ms(table: Path) -> float:
+    """Kept, so that a limit means the same in every run, until the machine shows itself to be quicker."""
+    entry, now = table / "unit", milliseconds(_reference_block())
+    if (stored := _stored(entry)) and stored < _AGREEMENT * now:
+        return stored
+    write_text(entry, repr(now))
+    return now
+
+
+def _ratio(model: bytes, example: Tensor) -> float:
+    call, reference = _call(model, example), _reference_block()
+    return median(milliseconds(call, 0) / milliseconds(reference, 0) for _ in range(_TURNS))
+
+
 def onnx_latency(model: bytes, example: Tensor) -> float:
-    return milliseconds(_call(model, example))
+    return _unit_ms(_table()) * _ratio(model, example)
 
 
-@lru_cache(maxsize=2)
-def _call_of(target: CostTarget) -> Callable[[], object]:
+def _entry(target: CostTarget) -> Path:
+    # The multiply-adds tell apart two operations that were registered under one name.
+    return _table() / hashlib.sha256(repr((target, count_macs(target))).encode()).hexdigest()[:32]
+
+
+def fresh_latency_ms(target: CostTarget) -> float:
     example = torch.rand(target.example().shape, generator=torch.Generator())
-    return _call(to_onnx(target.build(), example, {}), example)
-
-
-def _measure(target: CostTarget) -> float:
-    """As a multiple of a reference block that is timed in turn with it.
-
-    A shared or throttled processor changes its speed from one second to the next, and a table of
-    plain timings would not add up.
-    """
-    if target == _REFERENCE_BLOCK:
-        return milliseconds(_call_of(target))
-    unit, reference_block, call = latency_ms(_REFERENCE_BLOCK), _call_of(_REFERENCE_BLOCK), _call_of(target)
-    return unit * median(milliseconds(call, 0) / milliseconds(reference_block, 0) for _ in range(_TURNS))
+    return onnx_latency(to_onnx(target.build(), example, {}), example)
 
 
 def latency_ms(target: CostTarget) -> float:
-    """Cached by processor and runtime, so that a limit means the same in every run."""
-    # The multiply-adds tell apart two operations that were registered under one name.
-    key = repr((target, count_macs(target), processor_name(), version("onnxruntime")))
-    entry = cache_folder("latency-1") / hashlib.sha256(key.encode()).hexdigest()[:32]
-    with suppress(OSError, ValueError):
-        return float(entry.read_text())
-    measured = _measure(target)
-    write_text(entry, repr(measured))
-    return measured
+    """From this machine's table, into which it is measured if it is new."""
+    entry, unit = _entry(target), _unit_ms(_table())
+    if (ratio := _stored(entry)) is None:
+        write_text(entry, repr(ratio := fresh_latency_ms(target) / unit))
+    return unit * ratio
+
+
+def confirmed_latency_ms(target: CostTarget, measured: float) -> float:
+    """The table's figure, so that a run gives one latency, unless `measured` contradicts it."""
+    entry, unit = _entry(target), _unit_ms(_table())
+    ratio = _stored(entry)
+    if ratio and not contradicts(unit * ratio, measured):
+        return unit * ratio
+    if ratio:
+        discard_table(unit * ratio, measured)
+    write_text(entry, repr(measured / unit))
+    return unit * (measured / unit)
+
+
+def contradicts(expected: float, measured: float) -> bool:
+    return not 1 / _AGREEMENT < expected / measured < _AGREEMENT
+
+
+def discard_table(expected: float, measured: float) -> None:
+    log.warning(
+        f"The stored timings gave {expected:.3g} ms where {measured:.3g} is measured, and are dropped."
+    )
+    for entry in _table().iterdir():
+        if entry.name != "unit":
+            entry.unlink(missing_ok=True)

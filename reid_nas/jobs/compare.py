@@ -4,15 +4,20 @@ import hashlib
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.data.training_set import TrainingSet
+from reid_nas.export.latency import latency_ms
+from reid_nas.footage.labelling import TrackLabeller
 from reid_nas.jobs.opening import working_in
-from reid_nas.jobs.planning import plan_of, precision_for, stored_config
+from reid_nas.jobs.pinning import precision_for, stored_config
+from reid_nas.jobs.planning import plan_of
 from reid_nas.models.file import load_model
-from reid_nas.nas.candidates import Candidate, list_candidates
+from reid_nas.models.shapes import CostTarget
+from reid_nas.nas.candidates import Candidate, Field, candidates_of_supernet, candidates_of_trials
 from reid_nas.nas.verdict import rank_correlation, verdict
 from reid_nas.report.page import write_page
 from reid_nas.retrieval.embedder import embedder_of
@@ -20,6 +25,7 @@ from reid_nas.retrieval.scoring import features_of
 from reid_nas.runs.claim import NO_EFFECT_ON_WEIGHTS, differences, require_same
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Comparison, Result, TrialResult
+from reid_nas.spec.architecture import Picks
 from reid_nas.spec.config import Config
 from reid_nas.spec.effects import Idle, idle_in_training, name_idle_keys
 from reid_nas.spec.loading import Overrides, flattened, keys_given, load_config, override, save_config
@@ -57,14 +63,14 @@ def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) ->
         name_idle_keys(
             given, [_FIXED_BY_THE_RUN, *_IDLE, *idle_in_training(config, folder.read_arch(), device.type)]
         )
+        if folder.read_arch().input:
+            name_idle_keys(
+                given, [Idle(("data.height", "data.width"), "each network has its own input size.")]
+            )
         inputs = once(lambda: open_inputs(config.data))
         require_same(folder, differences(record["fingerprints"], once(lambda: fingerprints(inputs))))
         plan = once(lambda: folder.read_plan() or plan_of(original, device, inputs.sources))
-        assert plan.search is not None
-        search = plan.search
-        candidates, left_out = once(
-            lambda: list_candidates(search, plan.size, plan.seed, searched["picks"], random)
-        )
+        candidates, left_out = once(lambda: _candidates(plan, searched["picks"], folder, random))
         estimates = once(lambda: _estimates(candidates, plan, inputs, folder, device))
         begun = once(lambda: _begun_trials(folder))
         groups: dict[str, list[Result]] = {"searched": [], "random": [], "plain": [], "baselines": []}
@@ -77,7 +83,9 @@ def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) ->
                 own = config.changed(seed=seed, train={"arch": candidate.arch})
                 place = begun.get(_key(own), folder.trial_folder(_key(own)))
                 trials.append(_trial(candidate, own, precision, plan, inputs, runtime, place))
-            groups[candidate.group].append(_entry(candidate, trials, config, estimates.get(candidate.name)))
+            groups[candidate.group].append(
+                once(partial(_entry, candidate, trials, config, estimates.get(candidate.name)))
+            )
         result: Comparison = {
             "searched": groups["searched"],
             "random": groups["random"],
@@ -96,12 +104,21 @@ def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) ->
     return dict(result)
 
 
+def _candidates(plan: Plan, picks: Picks, folder: RunFolder, random: int) -> Field:
+    if plan.trials:
+        return candidates_of_trials(plan.trials, folder.read_arch(), plan.seed, random)
+    assert plan.search is not None
+    return candidates_of_supernet(plan.search, plan.size, plan.seed, picks, random)
+
+
 def _entry(
     candidate: Candidate, trials: Sequence[TrialResult], config: Config, estimate: float | None
 ) -> Result:
+    size = candidate.arch.input or config.data.size
     return {
         "name": candidate.name,
-        **cost_of(candidate.arch, config.data.size),
+        **cost_of(candidate.arch, size),
+        "latency_ms": latency_ms(CostTarget(candidate.arch, size)),
         "mAP": [trial["mAP"] for trial in trials],
         "rank1": [trial["rank1"] for trial in trials],
         "val_mAP": [trial["validation"]["mAP"] for trial in trials if "validation" in trial],
@@ -115,6 +132,8 @@ def _estimates(
     candidates: Sequence[Candidate], plan: Plan, inputs: Inputs, folder: RunFolder, device: torch.device
 ) -> dict[str, float]:
     """Each path's mAP with the supernet's weights, on training identities that those have not seen."""
+    if plan.trials:
+        return {}
     others, validation = TrainingSet.join(inputs.sources, plan.size).set_aside(plan.identities.validation)
     seen, held_out = others.set_aside(plan.identities.logits)
     if (unseen := validation or held_out) is None:
@@ -166,11 +185,11 @@ def _trial(
     log.info(f"Training {candidate.name} with seed {config.seed}.")
     folder.path.mkdir(parents=True, exist_ok=True)
     once(lambda: save_config(config, folder.config_file))
-    data, validation = TrainingSet.join(inputs.sources, config.data.size).set_aside(
+    data, validation = TrainingSet.join(inputs.sources, candidate.arch.input or config.data.size).set_aside(
         plan.identities.validation
     )
     trial = Trial(candidate.arch, training_recipe(config.changed(precision=precision)), config.seed)
-    outcome = run_trial(trial, data, validation, runtime, folder)
+    outcome = run_trial(trial, data, validation, runtime, folder, labeller=TrackLabeller())
     features = features_of(
         embedder_of(outcome.network, data.size, runtime.device), inputs.scored[0], runtime.dist_env
     )

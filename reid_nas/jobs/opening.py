@@ -10,21 +10,23 @@ import torch
 from reid_nas.data.checks import describe
 from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.data.manifest import write_manifest
-from reid_nas.jobs.planning import pinned, plan_of, stored_config, trained_space, with_validation
+from reid_nas.jobs.pinning import pinned, stored_config, trained_space, with_validation
+from reid_nas.jobs.planning import plan_of
 from reid_nas.models.backbone import backbone_pieces
 from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.supernet import MEASURES, limits_of
+from reid_nas.nas.survey import read_survey
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.runs import claim
 from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.config import Config
+from reid_nas.spec.config import Config, limits_in
 from reid_nas.spec.effects import Idle, idle_in_data, idle_in_run, name_idle_keys
 from reid_nas.spec.loading import save_config
 from reid_nas.spec.plan import Identities, Plan, continued
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_json
-from reid_nas.system.hardware import choose_device, describe_hardware, using_threads
+from reid_nas.system.hardware import choose_device, describe_hardware, require_trainable, using_threads
 from reid_nas.system.progress import log
 from reid_nas.training.runtime import Runtime
 from reid_nas.training.trainer import load_teacher
@@ -44,6 +46,7 @@ class Request:
 @contextmanager
 def working_in(folder: RunFolder, config: Config) -> Iterator[Runtime]:
     device = choose_device(config.device)
+    require_trainable(device)
     with using_threads(config.threads), joined_processes(device) as dist_env, ExitStack() as stack:
         dist_env.on_rank0(lambda: stack.enter_context(folder.locked()))
         yield Runtime(device, dist_env)
@@ -89,19 +92,20 @@ def _check_ahead(config: Config, plan: Plan, inputs: Inputs, folder: RunFolder, 
     if plan.evaluation.rerank:
         require_feasible(plan.evaluation.rerank, max(len(d.query) + len(d.gallery) for d in inputs.scored))
     if config.train.inherit and not Path(str(plan.start)).is_file():
-        raise InputError(f"--inherit: there is no {plan.start}. Give a run whose supernet search is done.")
+        raise InputError(f"--inherit: there is no {plan.start}. Give a run whose search is done.")
     if plan.arch:
         first_network(Trial(plan.arch, plan.train, plan.seed, Path(plan.start) if plan.start else None), 2)
-        for key, measure in MEASURES.items():
-            if limit := getattr(config.search, key):
-                cost = measure(CostTarget(plan.arch, plan.size))
-                log.warning(f"search.{key}={limit} binds only a search; this architecture has {cost:,.10g}.")
+        for key, limit in limits_in(config.search).items():
+            cost = MEASURES[key](CostTarget(plan.arch, plan.size))
+            log.warning(f"search.max_{key}={limit} binds only a search; this architecture has {cost:,.10g}.")
+    elif plan.trials:
+        read_survey(plan.trials.survey)
     elif plan.search and not folder.search.exists():
         if plan.search.space.stem.backbone:
             backbone_pieces(plan.search.space, plan.search.recipe.weights)
         if plan.search.recipe.max_latency_ms:
             log.info("Timing each candidate in ONNX Runtime; the table is kept for later runs.")
-        limits_of(plan.search, plan.size)
+        limits_of(plan.search.final_space, limits_in(plan.search.recipe), plan.size)
 
 
 def _begin(folder: RunFolder, request: Request, inputs: Inputs, device: torch.device) -> None:

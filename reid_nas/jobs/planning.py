@@ -1,193 +1,62 @@
-"""From a request to a plan.
+"""From a pinned config to the plan."""
 
-First the config is pinned: it then leaves nothing to the hardware or to other files, so that it repeats the
-run anywhere, and its keys can be compared with those of a run that it continues. The plan follows from that.
-"""
-
-import os
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from reid_nas.data.dataset import Dataset, identities
+from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_set import draw_identities
-from reid_nas.models.backbone import with_backbone
-from reid_nas.models.file import describe_model
-from reid_nas.models.shapes import prune_attention, skeleton
+from reid_nas.jobs.pinning import is_scaled_up, scale_up, trained_space
+from reid_nas.models.cost import training_seconds
+from reid_nas.nas.costs import reference_network, target_of
+from reid_nas.nas.workers import default_workers
 from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.architecture import Architecture, load_architecture
-from reid_nas.spec.budget import time_weight_for, towers_for
-from reid_nas.spec.config import Config, TrainConfig
-from reid_nas.spec.plan import Plan, SearchPlan, supernet_recipe, training_recipe
+from reid_nas.spec.architecture import Architecture
+from reid_nas.spec.budget import TRIAL_STEPS, training_cost_for
+from reid_nas.spec.config import Config, limits_in
+from reid_nas.spec.plan import Plan, SearchPlan, TrialsPlan, supernet_recipe, training_recipe
+from reid_nas.spec.space import ShapeSpace
 from reid_nas.system.errors import InputError
-from reid_nas.system.hardware import has_fast_bf16
 
-_VALIDATION, _FEWEST_TO_VALIDATE = 0.1, 20
-_VALIDATE_SEARCH_EVERY, _VALIDATE_TRAINING_EVERY = 0.25, 0.1
+_FEWEST_TRIALS = 4
 
 
-def precision_for(device: torch.device, arch: Architecture) -> str:
-    if device.type == "cuda":
-        return "bf16" if has_fast_bf16(device) else "fp16"
-    thin = any(cell.operation == ("omni_scale",) for _, cell in arch.cells())  # slower in bf16
-    return "bf16" if has_fast_bf16(device) and not thin else "fp32"
-
-
-def _absolute(location: str | None) -> str | None:
-    return None if location is None else os.path.abspath(os.path.expanduser(location))
-
-
-def _written_space(config: Config) -> Architecture:
-    space = config.model.space
-    return load_architecture(space, "spaces") if isinstance(space, str) else space
-
-
-def _with_chosen_backbone(arch: Architecture, config: Config) -> Architecture:
-    return (
-        with_backbone(arch, config.model.backbone) if config.model.backbone and arch.stem.backbone else arch
+def _trials_plan(config: Config, space: ShapeSpace, device: torch.device, images: int) -> TrialsPlan:
+    search = config.search
+    count, steps = (None if value == "auto" else value for value in (search.trials, search.trial_steps))
+    if total := search.steps or (search.epochs or 0) * math.ceil(images / config.train.batch_size):
+        count = count or (max(1, total // steps) if steps else max(_FEWEST_TRIALS, total // TRIAL_STEPS))
+        steps = steps or max(1, total // count)
+    limits = limits_in(search)
+    if not limits and config.train.minutes and device.type == "cpu":
+        reference = training_seconds(target_of(reference_network()))
+        limits = {"training_seconds": reference * training_cost_for(config.train.minutes)}
+    brief = {"steps": steps or TRIAL_STEPS, "epochs": None, "minutes": None, "validate_every": 0.0}
+    return TrialsPlan(
+        space=space,
+        limits=limits,
+        minutes=search.minutes,
+        trials=count,
+        trial_steps=steps,
+        workers=default_workers(device) if search.workers == "auto" else search.workers,
+        survey=None if search.survey == "none" else search.survey,
+        recipe=training_recipe(config.changed(train=brief, compile=False)),
+        supernet=supernet_recipe(config) if search.supernet else None,
     )
-
-
-def scale_up(arch: Architecture, train: TrainConfig) -> Architecture:
-    return arch.widened(train.widen).in_towers(1 if train.towers == "auto" else train.towers)
-
-
-def is_scaled_up(train: TrainConfig) -> bool:
-    return train.widen != 1 or train.towers not in (1, "auto")
-
-
-def _given_architecture(config: Config, stored: Config | None) -> Architecture | None:
-    train, width = config.train, config.model.width
-    if train.start_from:
-        if train.inherit or isinstance(train.arch, str):
-            raise InputError(
-                "--from takes both architecture and weights from its model. Drop --arch and --inherit."
-            )
-        if width != 1 or config.model.backbone:
-            raise InputError("--from keeps its model's network. Drop model.width and model.backbone.")
-        is_gone = not os.path.exists(train.start_from)
-        known = stored.train.arch if stored and stored.train.start_from and is_gone else None
-        arch = known if isinstance(known, Architecture) else describe_model(Path(train.start_from))[0]
-    elif isinstance(train.arch, str):
-        arch = _with_chosen_backbone(load_architecture(train.arch, "architectures"), config).widened(width)
-    elif train.arch is None:
-        return None
-    else:
-        arch = _with_chosen_backbone(train.arch, config).widened(width)
-    if open_choices := arch.choices():
-        raise InputError(
-            f"--arch must have one candidate in each choice, but {next(iter(open_choices))} has several. "
-            "Search such a space with model.space."
-        )
-    if is_scaled_up(train) and (train.inherit or train.start_from):
-        raise InputError(
-            "Weights cannot be carried into a larger network. Leave train.widen and train.towers at 1."
-        )
-    return prune_attention(scale_up(arch, train), config.data.size)
-
-
-def _as_stored(config: Config, stored: Config) -> Config:
-    """What a run has settled stays so, on other hardware and under another length of training."""
-    settled = {
-        "data": ("validation",),
-        "search": ("time_weight", "validate_every"),
-        "train": ("validate_every",),
-    }
-    changes = {
-        name: {
-            key: getattr(getattr(stored, name), key)
-            for key in keys
-            if getattr(getattr(config, name), key) == "auto"
-        }
-        for name, keys in settled.items()
-    }
-    return config.changed(
-        **changes, precision=stored.precision if config.precision == "auto" else config.precision
-    )
-
-
-def stored_config(folder: RunFolder) -> Config | None:
-    """Pinned, though version 1 left the time weight open."""
-    stored = folder.read_config()
-    return stored and stored.changed(search={"time_weight": time_weight_for(stored)})
-
-
-def pinned(
-    config: Config, device: torch.device, stored: Config | None = None, given: Collection[str] = ()
-) -> Config:
-    """`stored` is the config of the run that this one continues, and `given` the keys that the user set."""
-    if device.type != "cpu" and "search.time_weight" not in given:  # a preset's weight is for a CPU's times
-        config = config.changed(search={"time_weight": "auto"})
-    if stored:
-        config = _as_stored(config, stored)
-    arch = _given_architecture(config, stored)
-    if arch:
-        config = config.changed(train={"arch": arch, "widen": 1.0, "towers": 1})
-    else:
-        written, towers = _written_space(config), config.train.towers
-        if towers == "auto":
-            # A search has derived its result at one size, whatever length of training is asked for later.
-            towers = stored.train.towers if stored else towers_for(config, written)
-        space = prune_attention(
-            _with_chosen_backbone(written, config).widened(config.model.width), config.data.size
-        )
-        if not space.choices():
-            raise InputError("model.space has nothing to choose between. Train it with `train --arch`.")
-        config = config.changed(
-            model={"space": space},
-            train={"towers": towers},
-            search={"time_weight": time_weight_for(config, device.type)},
-        )
-        skeleton(scale_up(space, config.train))
-    weights = config.model.weights
-    return config.changed(
-        precision=precision_for(device, trained_space(config))
-        if config.precision == "auto"
-        else config.precision,
-        data={key: tuple(map(_absolute, getattr(config.data, key))) for key in ("sources", "targets")},
-        model={
-            "width": 1.0,
-            "backbone": None,
-            "weights": weights if weights in ("hub", "none") else _absolute(weights),
-        },
-        loss={"teacher": _absolute(config.loss.teacher)},
-        train={key: _absolute(getattr(config.train, key)) for key in ("inherit", "start_from")},
-    )
-
-
-def trained_space(config: Config) -> Architecture:
-    """The architecture of a pinned config, or the space that it searches."""
-    space = config.train.arch or config.model.space
-    assert isinstance(space, Architecture)
-    return space
-
-
-def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
-    """The last of the pinning, which depends on the data."""
-    share, every, searches = config.data.validation, config.train.validate_every, config.train.arch is None
-    has_own = any(source.validation for source in sources)
-    if every == "auto":
-        every = _VALIDATE_TRAINING_EVERY if (has_own if share == "auto" else share) else 0.0
-    if share == "auto":
-        enough = has_own or sum(len(identities(source.train)) for source in sources) >= _FEWEST_TO_VALIDATE
-        share = _VALIDATION if every or (searches and enough) else 0.0
-    if every and not share:
-        raise InputError("train.validate_every needs people to validate on. Raise data.validation above 0.")
-    if searches and config.search.validate_every == "auto":
-        config = config.changed(search={"validate_every": _VALIDATE_SEARCH_EVERY if share else 0.0})
-    return config.changed(data={"validation": share}, train={"validate_every": every})
 
 
 def plan_of(config: Config, device: torch.device, sources: Sequence[Dataset]) -> Plan:
     """Of a pinned config."""
-    train, data, search = config.train, config.data, None
-    if train.arch is None:
-        space = trained_space(config)
+    train, data, space, search, trials = config.train, config.data, trained_space(config), None, None
+    if isinstance(space, ShapeSpace):
+        trials = _trials_plan(config, space, device, sum(len(source.train) for source in sources))
+    elif train.arch is None:
         search = SearchPlan(space=space, final_space=scale_up(space, train), recipe=supernet_recipe(config))
     assert data.validation != "auto"
-    people = draw_identities(sources, data.validation, data.holdout if search else 0, data.split_seed)
-    if train.validate_every and not people.validation:
+    people = draw_identities(sources, data.validation, 0 if train.arch else data.holdout, data.split_seed)
+    if (train.validate_every or trials) and not people.validation:
         raise InputError(
             "Validation needs two people with two images each, and two to train on. Set data.validation=0."
         )
@@ -198,9 +67,10 @@ def plan_of(config: Config, device: torch.device, sources: Sequence[Dataset]) ->
         size=data.size,
         identities=people,
         search=search,
-        arch=None if search else trained_space(config),
-        start=train.start_from or (train.inherit and str(RunFolder(Path(train.inherit)).supernet_file)),
-        keep_weights=search is not None and train.keep_weights and not is_scaled_up(train),
+        trials=trials,
+        arch=train.arch if isinstance(train.arch, Architecture) else None,
+        start=train.start_from or (train.inherit and str(RunFolder(Path(train.inherit)).searched_weights())),
+        keep_weights=train.arch is None and train.keep_weights and not is_scaled_up(train),
         train=training_recipe(config),
         evaluation=config.evaluation,
     )

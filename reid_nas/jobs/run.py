@@ -4,12 +4,15 @@ from pathlib import Path
 
 from reid_nas.data.inputs import Inputs
 from reid_nas.data.training_set import TrainingSet
+from reid_nas.export.latency import confirmed_latency_ms
 from reid_nas.export.writer import write_onnx
 from reid_nas.footage.labelling import TrackLabeller
 from reid_nas.jobs.opening import Request, open_run, working_in
 from reid_nas.models.file import load_model, save_model
 from reid_nas.models.network import Network
+from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.supernet import search_supernet
+from reid_nas.nas.trials import search_trials
 from reid_nas.report.page import refresh_page
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.scoring import features_of, query_details, scores_of
@@ -36,7 +39,7 @@ def run_job(request: Request, folder: RunFolder) -> Result:
             log.info(f"{folder} is already finished.")
         else:
             if plan.arch is None and not once(folder.search.exists):
-                search_supernet(plan, TrainingSet.join(inputs.sources, plan.size), runtime, folder)
+                (search_trials if plan.trials else search_supernet)(plan, inputs.sources, runtime, folder)
             if request.trains:
                 _train(plan, inputs, runtime, folder)
         once(lambda: refresh_page(folder))
@@ -64,9 +67,9 @@ def _train(plan: Plan, inputs: Inputs, runtime: Runtime, folder: RunFolder) -> N
     once(lambda: arch.save(folder.arch_file))
     # Everyone rejoins for the final training, unless it is to be validated.
     validated = plan.identities.validation if plan.train.validate_every else ()
-    data, validation = TrainingSet.join(inputs.sources, plan.size).set_aside(validated)
+    data, validation = TrainingSet.join(inputs.sources, arch.input or plan.size).set_aside(validated)
     log.info(f"Training on {len(data.pids):,} images of {data.num_identities} people.")
-    start = folder.supernet_file if plan.keep_weights else Path(plan.start) if plan.start else None
+    start = once(folder.searched_weights) if plan.keep_weights else Path(plan.start) if plan.start else None
     outcome = run_trial(
         Trial(arch, plan.train, plan.seed, start), data, validation, runtime, folder, labeller=TrackLabeller()
     )
@@ -75,9 +78,10 @@ def _train(plan: Plan, inputs: Inputs, runtime: Runtime, folder: RunFolder) -> N
     datasets = _score(network, plan, inputs, runtime, folder)
 
     def conclude() -> None:
+        measured = write_onnx(network, data.size, folder.onnx_file)["latency_ms"]
         metrics: Metrics = {
             **cost_of(arch, data.size),
-            "latency_ms": write_onnx(network, data.size, folder.onnx_file)["latency_ms"],
+            "latency_ms": confirmed_latency_ms(CostTarget(arch, data.size), measured),
             "datasets": datasets,
             "train": outcome.length,
             "warnings": list(inputs.warnings),
@@ -90,7 +94,7 @@ def _train(plan: Plan, inputs: Inputs, runtime: Runtime, folder: RunFolder) -> N
 
 
 def _score(network: Network, plan: Plan, inputs: Inputs, runtime: Runtime, folder: RunFolder) -> Result:
-    embedder = embedder_of(network, plan.size, runtime.device)
+    embedder = embedder_of(network, network.arch.input or plan.size, runtime.device)
     metric, rerank = plan.evaluation.metric, plan.evaluation.rerank
     datasets: Result = {}
     for dataset in inputs.scored:

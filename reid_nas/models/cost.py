@@ -92,3 +92,9 @@ def training_seconds(target: CostTarget) -> float:
     """An estimate of one core's time to train on one image. Multiply-adds alone are a poor guide to it."""
     terms = zip(astuple(_measure(target)[1]), _NANOSECONDS_PER_WORK, strict=True)
     return 1e-9 * sum(count * rate for count, rate in terms)
+
+
+def inference_work(target: CostTarget) -> tuple[float, ...]:
+    """The counts that latency roughly adds up from."""
+    parameters, work = _measure(target)
+    return work.macs - work.depthwise_macs, work.depthwise_macs, work.values_written, work.kernels, parameters

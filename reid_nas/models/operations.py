@@ -110,8 +110,11 @@ OPERATIONS: dict[str, Operation] = {
 def register_operation(name: str, operation: Operation) -> None:
     """Make `name` usable as a candidate and as an expert.
 
-    `operation(inputs, outputs, norm)` returns a module from [N, inputs, H, W] to [N, outputs, H, W].
-    It should make its norms with `norm(channels)`, since an expert may not use BatchNorm.
+    Args:
+        name: Lower-case letters, digits and underscores.
+        operation: `operation(inputs, outputs, norm)` returns a module from [N, inputs, H, W] to
+            [N, outputs, H, W]. It should make its norms with `norm(channels)`, since an expert may not
+            use BatchNorm.
     """
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name) or hasattr(nn.ModuleDict(), name):
         raise InputError(
@@ -125,6 +128,6 @@ def build_operation(name: str, inputs: int, outputs: int, norm: NormFactory) -> 
     if name not in OPERATIONS:
         raise InputError(
             f"Unknown operation '{name}'; {did_you_mean(name, [*OPERATIONS, SKIP, SWITCH])} "
-            "An operation of your own needs reid_nas.register_operation first."
+            "An operation of your own needs reid_nas.register_operation first, as in a --plugin."
         )
     return OPERATIONS[name](inputs, outputs, norm)

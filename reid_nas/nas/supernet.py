@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.export.latency import latency_ms
+from reid_nas.export.latency import contradicts, discard_table, fresh_latency_ms, latency_ms
 from reid_nas.models.cost import count_macs, count_params, training_seconds
 from reid_nas.models.derive import derive
 from reid_nas.models.file import save_model
 from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.architect import Architect, TimeCost
-from reid_nas.nas.limits import CostTable, Limit, best_within, require_attainable
+from reid_nas.nas.limits import CostTable, Limit, Scores, best_within, require_attainable
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import SearchResult
 from reid_nas.spec.architecture import SKIP, Architecture, Picks, is_moot
+from reid_nas.spec.config import limits_in
 from reid_nas.spec.plan import Plan, SearchPlan
 from reid_nas.spec.preprocessing import Size
 from reid_nas.system.progress import log
@@ -23,18 +25,17 @@ from reid_nas.training.validation import path_of, refresh_statistics, validation
 
 NEAR_TIE = 0.1
 MEASURES: dict[str, Callable[[CostTarget], float]] = {
-    "max_params": count_params,
-    "max_macs": count_macs,
-    "max_latency_ms": latency_ms,
+    "params": count_params,
+    "macs": count_macs,
+    "latency_ms": latency_ms,
 }
 
 
-def limits_of(plan: SearchPlan, size: Size) -> list[Limit]:
+def limits_of(space: Architecture, wanted: Mapping[str, float], size: Size) -> list[Limit]:
     """Refuses limits that no network meets."""
     limits = [
-        Limit(f"search.{key}", value, CostTable(plan.final_space, size, measure))
-        for key, measure in MEASURES.items()
-        if (value := getattr(plan.recipe, key))
+        Limit(f"search.max_{key}", value, CostTable(space, size, MEASURES[key]))
+        for key, value in wanted.items()
     ]
     require_attainable(limits)
     return limits
@@ -47,7 +48,25 @@ def time_cost_of(plan: SearchPlan, size: Size) -> TimeCost | None:
     return TimeCost(weight, CostTable(plan.final_space, size, training_seconds, charge_skips=True))
 
 
-def search_supernet(plan: Plan, data: TrainingSet, runtime: Runtime, folder: RunFolder) -> None:
+def derive_within(
+    scores: Scores, space: Architecture, wanted: Mapping[str, float], size: Size
+) -> tuple[dict[str, str], list[Limit]]:
+    """The most probable path within the limits. It is timed whole, and a wrong table is made anew."""
+    limits = limits_of(space, wanted, size)
+    picks = best_within(scores, limits)
+    if "latency_ms" in wanted:
+        target = CostTarget(space.derive(picks), size)
+        measured, table = fresh_latency_ms(target), limits[-1].table
+        if wrong := [
+            ms for ms in (table.predicted(picks), table.measured(picks)) if contradicts(ms, measured)
+        ]:
+            discard_table(wrong[0], measured)
+            limits = limits_of(space, wanted, size)
+            picks = best_within(scores, limits)
+    return picks, limits
+
+
+def search_supernet(plan: Plan, sources: Sequence[Dataset], runtime: Runtime, folder: RunFolder) -> None:
     """Leaves `arch.json`, the supernet, and last of all `search.json`."""
     assert plan.search is not None
     space, final_space, recipe, seed = (
@@ -56,6 +75,7 @@ def search_supernet(plan: Plan, data: TrainingSet, runtime: Runtime, folder: Run
         plan.search.recipe,
         plan.seed,
     )
+    data = TrainingSet.join(sources, plan.size)
     others, validation = data.set_aside(plan.identities.validation)
     seen, held_out = others.set_aside(plan.identities.logits)
     if held_out is None and recipe.objective == "heldout":
@@ -63,8 +83,8 @@ def search_supernet(plan: Plan, data: TrainingSet, runtime: Runtime, folder: Run
     log.info(
         f"Searching {space.size():,} networks, on {len(seen.pids):,} images of {seen.num_identities} people."
     )
-    time, search = time_cost_of(plan.search, data.size), plan.search
-    limits = runtime.dist_env.on_rank0(lambda: limits_of(search, data.size))
+    time, wanted = time_cost_of(plan.search, data.size), limits_in(recipe)
+    limits = runtime.dist_env.on_rank0(lambda: limits_of(final_space, wanted, data.size))
     outcome = run_trial(
         Trial(space, recipe, seed),
         seen,
@@ -78,7 +98,9 @@ def search_supernet(plan: Plan, data: TrainingSet, runtime: Runtime, folder: Run
         supernet, choices = outcome.network, outcome.network.choices
         assert choices is not None
         probabilities = choices.by_name(choices.probabilities(outcome.lmda).tolist())
-        picks = best_within(choices.by_name(choices.logits.tolist()), limits)
+        picks, bounds = derive_within(
+            choices.by_name(choices.logits.tolist()), final_space, wanted, data.size
+        )
         arch, ties = final_space.derive(picks), near_ties(probabilities, picks)
         result: SearchResult = {
             **outcome.length,
@@ -93,7 +115,7 @@ def search_supernet(plan: Plan, data: TrainingSet, runtime: Runtime, folder: Run
                     "predicted": limit.table.predicted(picks),
                     "measured": limit.table.measured(picks),
                 }
-                for limit in limits
+                for limit in bounds
             },
         }
         if unseen := validation or held_out:

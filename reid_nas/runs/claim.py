@@ -4,7 +4,7 @@ import platform
 import shlex
 import sys
 from collections.abc import Mapping
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from reid_nas.system.errors import InputError
 
 NO_EFFECT_ON_WEIGHTS = (
     *("threads", "device", "compile", "cuda_graph", "checkpoint.", "report."),
-    *("data.sources", "data.targets", "search.recompute", "train.recompute"),
+    *("data.sources", "data.targets", "search.workers", "search.recompute", "train.recompute"),
 )
 _MAY_CHANGE = (*NO_EFFECT_ON_WEIGHTS, "search.accumulate", "train.accumulate")  # to outlive a lack of memory
 
@@ -26,8 +26,9 @@ def command_line() -> str:
 
 
 def versions() -> dict[str, str]:
+    """From the modules, since ONNX Runtime's builds are installed under several names."""
     own = {"reid-nas": __version__, "python": platform.python_version()}
-    return own | {name: version(name) for name in ("torch", "onnxruntime", "numpy")}
+    return own | {name: str(import_module(name).__version__) for name in ("torch", "onnxruntime", "numpy")}
 
 
 def differences(
@@ -72,6 +73,7 @@ def continued_config(folder: RunFolder, stored: Config, config: Config, prints: 
     if only_searched and config.train.arch in (None, folder.read_arch()):
         # How the result is trained is still open, except for the size at which it was derived.
         fixed = () if config.train.arch else ("widen", "towers")
+        ignored += ("data.height", "data.width") if config.train.arch and folder.read_arch().input else ()
         ignored += tuple(f"train.{key}" for key in TrainConfig.model_fields if key not in fixed)
     changes = differences(flattened(stored), flattened(config), ignored)
     require_same(folder, changes + differences(folder.read_record()["fingerprints"], prints))

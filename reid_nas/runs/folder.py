@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from reid_nas.runs import results
 from reid_nas.runs.metrics_log import MetricsLog
 from reid_nas.runs.results import ResultFile, read_json
+from reid_nas.runs.rounds import Rounds
 from reid_nas.spec.architecture import ARCH_FILE, Architecture, load_architecture
 from reid_nas.spec.config import Config
 from reid_nas.spec.loading import load_config
@@ -35,6 +36,8 @@ class RunFolder:
         self.metrics = ResultFile(path / "metrics.json", results.Metrics)
         self.queries = ResultFile(path / "queries.json", results.Queries)
         self.comparison = ResultFile(path / "compare.json", results.Comparison)
+        self.rounds = ResultFile(path / "rounds.json", Rounds)
+        self.survey_file = path / "survey.jsonl"
         self.trial = ResultFile(path / "trial.json", results.TrialResult)
 
     def __str__(self) -> str:
@@ -65,6 +68,11 @@ class RunFolder:
 
     def trial_folders(self) -> list["RunFolder"]:
         return [RunFolder(path) for path in sorted(self.path.glob("trials/*/"))]
+
+    def searched_weights(self) -> Path:
+        """Those of the search's best trial, or of its supernet."""
+        winner = (self.search.read() or {}).get("winner")
+        return self.trial_folder(str(winner)).model_file if winner else self.supernet_file
 
     def has_record(self) -> bool:
         """Other tools write a run.json too."""

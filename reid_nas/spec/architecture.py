@@ -10,13 +10,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from reid_nas.spec.parsing import Frozen, read_mapping, require_version, validate
 from reid_nas.system.errors import InputError, did_you_mean
 from reid_nas.system.files import shipped_configs, write_json
 
-ARCH_VERSION = 1
+ARCH_VERSION = 2
 ARCH_FILE = "arch.json"
 MAX_CELLS = 256
 MAX_CHANNELS = 16_384
@@ -27,6 +34,7 @@ STEM_CHOICE = "stem.norm"
 SKIP, SWITCH = "skip", "switch"
 
 T = TypeVar("T")
+Shelf = Literal["architectures", "spaces"]
 Picks = Mapping[str, str]
 """The candidate taken in each choice: one path through a space."""
 
@@ -39,6 +47,7 @@ def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
 
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 Channels = Annotated[int, Field(ge=1, le=MAX_CHANNELS)]
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Norm = Literal["batch", "instance"]
 Candidates = Annotated[
     tuple[T, ...],
@@ -106,12 +115,23 @@ class Architecture(Frozen):
     head: HeadSpec = HeadSpec()
     towers: int = Field(default=1, ge=1, le=MAX_TOWERS)
     """The last stage and the head stand this many times side by side, and their features are joined."""
+    input: tuple[Side, Side] | None = None
+    """The height and width that it was chosen for. Since version 2."""
 
     @model_validator(mode="before")
     @classmethod
     def _is_not_from_the_future(cls, content: Any) -> Any:
         if isinstance(content, dict):
             require_version(content.get("version", ARCH_VERSION), ARCH_VERSION, "the architecture")
+            return content | {"version": ARCH_VERSION}
+        return content
+
+    @model_serializer(mode="wrap")
+    def _in_the_oldest_version_that_holds_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        content: dict[str, Any] = dump(self)
+        if self.input is None:
+            content.pop("input", None)
+            content["version"] = 1
         return content
 
     @model_validator(mode="after")
@@ -186,6 +206,10 @@ class Architecture(Frozen):
             content["head"]["features"] = _in_eights(self.head.features / factor)
         return validate(Architecture, content, f"The architecture in {content['towers']} towers")
 
+    def at_size(self, size: tuple[int, int]) -> "Architecture":
+        """One that records its input size records this one instead."""
+        return self.model_copy(update={"input": size}) if self.input else self
+
     def save(self, path: Path) -> None:
         write_json(path, self.model_dump(mode="json"))
 
@@ -208,8 +232,8 @@ def is_moot(choice: str, picks: Picks) -> bool:
     return picks.get(operation_behind(choice)) == SKIP
 
 
-def load_architecture(name_or_path: str, shelf: Literal["architectures", "spaces"]) -> Architecture:
-    """Read a JSON or YAML file, a run folder's `arch.json`, or a shipped file by its name."""
+def locate(name_or_path: str, shelf: Shelf) -> Path:
+    """A JSON or YAML file, a run folder's `arch.json`, or a shipped file by its name."""
     shipped = {path.stem: path for path in (shipped_configs() / shelf).iterdir()}
     path = Path(name_or_path)
     if name_or_path in shipped:
@@ -221,4 +245,9 @@ def load_architecture(name_or_path: str, shelf: Literal["architectures", "spaces
             f"'{name_or_path}' is neither a file nor one of the shipped {shelf}; "
             + did_you_mean(name_or_path, shipped)
         )
+    return path
+
+
+def load_architecture(name_or_path: str, shelf: Shelf) -> Architecture:
+    path = locate(name_or_path, shelf)
     return validate(Architecture, read_mapping(path), str(path))

@@ -1,5 +1,7 @@
 """What follows from the length of training. docs/results.md has the measurements behind these rules."""
 
+import math
+
 from reid_nas.spec.architecture import Architecture, load_architecture
 from reid_nas.spec.config import AugmentConfig, Config, StageConfig
 
@@ -7,6 +9,9 @@ _DEFAULT_LENGTH = {"minutes": 8, "epochs": 15, "steps": 3000}
 _LEAST_ERASE, _MOST_ERASE = 0.2, 0.5
 _MINUTES_PER_TOWER, _MOST_TOWERS = 14, 4
 _TIME_WEIGHT = 0.15
+TRIAL_STEPS = 1000
+"""The length at which the shipped survey was measured."""
+FEWEST_TRIALS_FOR_A_SUPERNET = 6
 
 
 def augmentation_for(augment: AugmentConfig, stage: StageConfig) -> AugmentConfig:
@@ -38,3 +43,11 @@ def time_weight_for(config: Config, device: str = "cpu") -> float:
     if config.search.time_weight != "auto":
         return config.search.time_weight
     return _TIME_WEIGHT if config.train.minutes and device == "cpu" else 0.0
+
+
+def training_cost_for(minutes: float) -> float:
+    """The dearest network that trials may choose for a CPU's minutes, as a multiple of `market_10min`'s step.
+
+    Longer training is shared evenly between more epochs and a larger network.
+    """
+    return math.sqrt(minutes / _DEFAULT_LENGTH["minutes"])

@@ -2,13 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from reid_nas.spec.architecture import MAX_SIDE, MAX_TOWERS, Architecture
 from reid_nas.spec.parsing import Frozen
+from reid_nas.spec.space import ShapeSpace, has_open_shape
 
 CONFIG_VERSION = 2
 LENGTH_KEYS = ("epochs", "steps", "minutes")
+LIMIT_KEYS = ("max_params", "max_macs", "max_latency_ms")
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=10**9)]
@@ -16,6 +18,14 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Locations = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Space = Annotated[
+    Annotated[str, Tag("name")]
+    | Annotated[Architecture, Tag("of cells")]
+    | Annotated[ShapeSpace, Tag("of shapes")],
+    Discriminator(
+        lambda v: "name" if isinstance(v, str) else "of shapes" if has_open_shape(v) else "of cells"
+    ),
+]
 InitMethod = Literal[
     "kaiming",
     "kaiming_normal",
@@ -44,8 +54,8 @@ class DataConfig(Frozen):
     holdout: float = _key(0.1, "Share of training identities that teach a supernet's logits.", ge=0, lt=1)
     validation: Share | Auto = _key(
         "auto",
-        "Share of training identities that neither weights nor logits learn from; `auto` is 0.1, from 20 "
-        "people up. A dataset's own validation split takes its place.",
+        "Share of training identities that neither weights nor logits learn from; `auto` is 0.1 from 20 "
+        "people up, and 0.2 for trials. A dataset's own validation split takes its place.",
     )
     test_share: float = _key(0.3, "Share of people tested, where the data has no split.", gt=0, lt=1)
     split_seed: Seed = _key(0, "Seed of the splits; apart from `seed`, so that runs stay comparable.")
@@ -63,7 +73,10 @@ class DataConfig(Frozen):
 
 
 class ModelConfig(Frozen):
-    space: str | Architecture = _key("cpu", "A shipped space's name, a YAML or JSON file, or a space itself.")
+    space: Space = _key(
+        "auto",
+        "A shipped space's name, a file, or a space itself; `auto` is `cpu`, or for trials, `shapes`.",
+    )
     width: Positive = _key(1.0, "Multiplies the widths of the space, or of a named `--arch`.")
     backbone: str | None = _key(None, "A timm model to put in place of the space's backbone.")
     weights: str = _key("hub", "The backbone's weights: `hub` (timm's download), `none`, or a file.")
@@ -141,7 +154,7 @@ class StageConfig(Frozen):
         return self
 
 
-class SearchConfig(StageConfig):
+class SupernetConfig(StageConfig):
     mode: Literal["dense", "sampled"] = _key("sampled", "Run every candidate, or one drawn path.")
     mc_iter: int | None = _key(None, "Draws on each batch; unset, 1 if dense and 2 if sampled.", ge=1, le=256)
     average_draws: bool = _key(False, "One optimiser step for all draws; always so if sampled.")
@@ -177,11 +190,37 @@ class SearchConfig(StageConfig):
         return self
 
 
+class SearchConfig(SupernetConfig):
+    strategy: Literal["auto", "supernet", "trials"] = _key(
+        "auto",
+        "With `trials`, candidates are also trained and validated; `auto` takes it for a space of shapes.",
+    )
+    trials: Count | Auto = _key("auto", "How many candidates are trained; `auto` fills the search's length.")
+    trial_steps: Count | Auto = _key(
+        "auto", "The length of each; `auto` is 1,000, or less in a short search."
+    )
+    workers: Annotated[int, Field(ge=1, le=1024)] | Auto = _key(
+        "auto",
+        "Trials at once in each process; `auto` is one for each core, or for each 10 GB of GPU memory.",
+    )
+    survey: str = _key(
+        "shipped", "The measured networks that trials start from: `shipped`, `none`, or a file."
+    )
+    supernet: bool = _key(True, "Give one of six or more trials to a supernet, which proposes the cells.")
+
+
+def limits_in(search: SupernetConfig) -> dict[str, float]:
+    """By the name of the cost: `params`, `macs` or `latency_ms`."""
+    return {key.removeprefix("max_"): limit for key in LIMIT_KEYS if (limit := getattr(search, key))}
+
+
 class TrainConfig(StageConfig):
     arch: str | Architecture | None = _key(None, "Train this instead of searching; `--arch` sets this.")
     inherit: str | None = _key(None, "A run whose supernet gives the first weights; `--inherit` sets this.")
     start_from: str | None = _key(None, "A trained model to fine-tune; `--from` sets this.")
-    keep_weights: bool = _key(True, "After a search, start from the supernet's weights.")
+    keep_weights: bool = _key(
+        True, "After a search, start from the weights of its supernet or its best trial."
+    )
     widen: Positive = _key(1.0, "Multiplies the architecture's widths; training then starts afresh.")
     towers: Annotated[int, Field(ge=1, le=MAX_TOWERS)] | Auto = _key(
         "auto", "Multiplies the towers, and also starts afresh; `auto` follows `minutes` in the `cpu` space."

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from reid_nas.spec.architecture import SWITCH, Architecture
-from reid_nas.spec.config import Config, SearchConfig, StageConfig
+from reid_nas.spec.budget import FEWEST_TRIALS_FOR_A_SUPERNET
+from reid_nas.spec.config import LENGTH_KEYS, LIMIT_KEYS, Config, SearchConfig, StageConfig, SupernetConfig
+from reid_nas.spec.space import ShapeSpace
 from reid_nas.system.errors import InputError
 
 log = logging.getLogger("reid_nas")
@@ -34,6 +36,7 @@ KEYS_OF_COMMAND = {
     ),
     "embed": _EMBEDDING,
     "query": (*_EMBEDDING, "evaluation.metric"),
+    "link": (*_EMBEDDING, "data.labels"),
     "export": ("threads",),
     "export --int8": (*_READING_IMAGES, *_OPENING_DATA),
     "data": ("threads", *_OPENING_DATA),
@@ -68,13 +71,13 @@ def idle_in_command(command: str, given: Iterable[str]) -> Iterator[Idle]:
     yield Idle([key for key in known if key not in own], reason)
 
 
-def idle_in_training(config: Config, arch: Architecture, device: str) -> Iterator[Idle]:
+def idle_in_training(config: Config, arch: Architecture | ShapeSpace, device: str) -> Iterator[Idle]:
     """`arch` is the space or the architecture that is trained."""
     loss, init = config.loss, config.init
     yield from _idle_in_stage("train", config.train)
     if loss.teacher is None:
         yield Idle(["loss.distill", "loss.teacher_torchreid"], "no loss.teacher is given.")
-    if not any(SWITCH in cell.operation for _, cell in arch.cells()):
+    if not any(SWITCH in cell.operation for stage in arch.stages for cell in stage.cells):
         yield Idle(["loss.balance"], "the network has no switch.")
     if not init.mup:
         yield Idle(["init.mup_scale", "init.mup_base_width"], "init.mup is false.")
@@ -88,16 +91,20 @@ def idle_in_training(config: Config, arch: Architecture, device: str) -> Iterato
         yield Idle(["cuda_graph"], "this run is not on a CUDA device.")
 
 
-def idle_in_run(config: Config, arch: Architecture, device: str, trains: bool) -> Iterator[Idle]:
+def idle_in_run(config: Config, arch: Architecture | ShapeSpace, device: str, trains: bool) -> Iterator[Idle]:
     """Of `run` and `train`, or with `trains` false, of `search`."""
     train, search = config.train, config.search
     if train.arch or train.start_from:
-        limits = [f"search.{key}" for key in ("max_params", "max_macs", "max_latency_ms")]
+        limits = [f"search.{key}" for key in LIMIT_KEYS]
         others = [f"search.{key}" for key in SearchConfig.model_fields if f"search.{key}" not in limits]
         yield Idle([*others, "model.space", "data.holdout", "train.keep_weights"], "nothing is searched.")
         if train.validate_every == 0:
             yield Idle(["data.validation"], "train.validate_every is 0, so everyone is trained on.")
+    elif isinstance(arch, ShapeSpace):
+        yield from _idle_in_trials(config)
     else:
+        of_trials = SearchConfig.model_fields.keys() - {*SupernetConfig.model_fields, "strategy"}
+        yield Idle([f"search.{key}" for key in of_trials], "search.strategy is not `trials`.")
         yield from _idle_in_supernet(config)
         if train.widen != 1 or train.towers not in (1, "auto"):
             yield Idle(["train.keep_weights"], "a network with more width or towers starts afresh.")
@@ -107,9 +114,31 @@ def idle_in_run(config: Config, arch: Architecture, device: str, trains: bool) -
     if not trains:
         sizing = ("minutes", "widen", "towers") if search.time_weight == "auto" else ("widen", "towers")
         later = [f"train.{key}" for key in type(train).model_fields if key not in sizing]
-        later += ["evaluation.", "compile", "loss.teacher", "loss.teacher_torchreid", "loss.distill"]
+        later += ["loss.teacher", "loss.teacher_torchreid", "loss.distill"]
+        if isinstance(arch, ShapeSpace):  # trials follow the training's recipe
+            later = ["train.steps", "train.epochs", "train.validate_every", "train.keep_weights"]
+        later += ["evaluation.", "compile"]
         yield Idle(later, "`search` stops before the training. They are kept in config.yaml for it.")
     yield from idle_in_training(config, arch, device)
+
+
+def _idle_in_trials(config: Config) -> Iterator[Idle]:
+    search = config.search
+    resized = config.train.widen != 1 or config.train.towers not in (1, "auto")
+    yield Idle(
+        ["train.widen", "train.towers"], "trials choose the size. List it in the space.", refused=resized
+    )
+    yield Idle(["search.time_weight"], "trials are bounded by limits instead.")
+    if "auto" not in (search.trials, search.trial_steps):
+        yield Idle(
+            [f"search.{key}" for key in LENGTH_KEYS], "search.trials and search.trial_steps set the length."
+        )
+    if search.supernet and (search.trials == "auto" or search.trials >= FEWEST_TRIALS_FOR_A_SUPERNET):
+        yield from _idle_in_supernet(config)
+    else:
+        shared = (*LENGTH_KEYS, *LIMIT_KEYS)
+        own = [f"search.{key}" for key in SupernetConfig.model_fields if key not in shared]
+        yield Idle([*own, "data.holdout"], "no supernet is trained, and trials follow the `train` keys.")
 
 
 def _idle_in_supernet(config: Config) -> Iterator[Idle]:

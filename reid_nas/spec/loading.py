@@ -14,10 +14,15 @@ from reid_nas.system.errors import InputError, did_you_mean
 from reid_nas.system.files import PathLike, shipped_configs, write_text
 
 _PATH_KEYS = (
-    *("data.sources", "data.targets", "model.space", "model.weights", "loss.teacher"),
+    *("data.sources", "data.targets", "model.space", "model.weights", "loss.teacher", "search.survey"),
     *("train.arch", "train.inherit", "train.start_from"),
 )
-_SINCE_VERSION_1 = {"data.validation": 0, "search.validate_every": 0, "train.validate_every": 0}
+_SINCE_VERSION_1 = {
+    "data.validation": 0,
+    "search.validate_every": 0,
+    "train.validate_every": 0,
+    "search.strategy": "supernet",
+}
 """The later keys, at the values under which a file of version 1 means what it did."""
 Overrides = Mapping[str, Any]
 """Values by dotted key, in the order in which they were given."""
@@ -99,8 +104,8 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     if key in _PATH_KEYS and isinstance(value, list):
         return [_anchored(one, folder, key) if isinstance(one, str) else one for one in value]
     if key in _PATH_KEYS and isinstance(value, str):
-        names = {"hub", "none", *(path.stem for path in shipped_configs().glob("*/*"))}
-        is_name = value in names and key.startswith(("model.", "train.arch"))
+        names = {"hub", "none", "auto", "shipped", *(path.stem for path in shipped_configs().glob("*/*"))}
+        is_name = value in names and key.startswith(("model.", "train.arch", "search.survey"))
         return str(folder / value) if value and not is_name and os.path.exists(folder / value) else value
     if isinstance(value, dict) and "." not in key:
         return {name: _anchored(one, folder, f"{key}.{name}".lstrip(".")) for name, one in value.items()}

@@ -10,11 +10,12 @@ from reid_nas.spec.config import (
     EvaluationConfig,
     InitConfig,
     LossConfig,
-    SearchConfig,
     StageConfig,
+    SupernetConfig,
 )
 from reid_nas.spec.parsing import Frozen
 from reid_nas.spec.preprocessing import Size
+from reid_nas.spec.space import ShapeSpace
 
 PLAN_VERSION = 1
 FREE_TO_CHANGE = ("accumulate", "recompute", "compile", "cuda_graph", "checkpoint_seconds")
@@ -42,7 +43,7 @@ class Recipe(StageConfig):
         return "train"
 
 
-class SupernetRecipe(Recipe, SearchConfig):
+class SupernetRecipe(Recipe, SupernetConfig):
     mc_iter: int
     time_weight: float
     lmda_decay_step: int | None  # type: ignore[assignment]
@@ -67,6 +68,21 @@ class SearchPlan(Frozen):
     recipe: SupernetRecipe
 
 
+class TrialsPlan(Frozen):
+    space: ShapeSpace
+    limits: dict[str, float]
+    """On `params`, `macs`, `latency_ms` and `training_seconds`."""
+    minutes: float | None
+    trials: int | None
+    """None: as many as the minutes buy."""
+    trial_steps: int | None
+    """None: what suits the minutes, which shows only once a step has been timed."""
+    workers: int
+    survey: str | None
+    recipe: Recipe
+    supernet: SupernetRecipe | None
+
+
 class Plan(Frozen):
     version: int = PLAN_VERSION
     seed: int
@@ -75,6 +91,7 @@ class Plan(Frozen):
     size: Size
     identities: Identities
     search: SearchPlan | None
+    trials: TrialsPlan | None
     arch: Architecture | None
     """What is trained, unless a search decides it."""
     start: str | None
@@ -93,7 +110,7 @@ def training_recipe(config: Config) -> Recipe:
 
 def supernet_recipe(config: Config) -> SupernetRecipe:
     search = config.search
-    own = search.model_dump() | {
+    own = search.model_dump(include=set(SupernetConfig.model_fields)) | {
         "mc_iter": search.draws,
         "average_draws": search.average_draws or search.mode == "sampled",
         "lmda_decay_step": None if search.lmda_decay_step == "auto" else search.lmda_decay_step,
@@ -122,5 +139,11 @@ def continued(stored: Plan, fresh: Plan, training_has_begun: bool) -> Plan:
     search = stored.search
     if search and fresh.search:
         search = search.model_copy(update={"recipe": _continued_recipe(search.recipe, fresh.search.recipe)})
+    trials = stored.trials
+    if trials and fresh.trials:
+        recipe = _continued_recipe(trials.recipe, fresh.trials.recipe)
+        trials = trials.model_copy(update={"workers": fresh.trials.workers, "recipe": recipe})
     train = _continued_recipe(stored.train, fresh.train) if training_has_begun else fresh.train
-    return fresh.model_copy(update={"identities": stored.identities, "search": search, "train": train})
+    return fresh.model_copy(
+        update={"identities": stored.identities, "search": search, "trials": trials, "train": train}
+    )

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from reid_nas.system.errors import InputError
 PathLike = str | os.PathLike[str]
 RUN_RECORD = "run.json"
 """The file that marks a run folder."""
+FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
 
 
@@ -125,3 +127,8 @@ def shipped_configs() -> Path:
     """`configs/` lies inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent.parent
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def as_cell(text: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running text as a formula."""
+    return f"'{text}" if FORMULA.match(text) else text

@@ -1,0 +1,31 @@
+"""`--plugin` imports a user's operations. It is taken out of any command line, before the command runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from reid_nas.system.errors import InputError, first_line
+
+
+def import_plugins(words: Sequence[str]) -> list[str]:
+    """Returns the other words."""
+    parser = argparse.ArgumentParser(prog="reid-nas", add_help=False, allow_abbrev=False)
+    parser.add_argument("--plugin", action="append", default=[])
+    found, others = parser.parse_known_args(words)
+    for plugin in found.plugin:
+        file = Path(plugin).resolve() if plugin.endswith(".py") else None
+        if file and not file.is_file():
+            raise InputError(f"--plugin {plugin}: there is no such file. Check the path.")
+        # By name even from a file, so that the processes which run trials can import it too.
+        sys.path.append(str(file.parent if file else Path.cwd()))
+        try:
+            module = import_module(file.stem if file else plugin)
+        except Exception as error:  # it is the user's code, and may raise anything
+            raise InputError(f"--plugin {plugin} cannot be imported: {first_line(error)}") from None
+        if file and Path(getattr(module, "__file__", None) or "").resolve() != file:
+            raise InputError(
+                f"--plugin {plugin}: another module is already called {file.stem}. Rename the file."
+            )
+    return others
