@@ -3,10 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format docs
+.PHONY: demo demo-lowest test lint format docs
 
 demo: $(READY)
 	$(BIN)/reid-nas run
+
+# The demo, with each dependency at the lowest version that pyproject.toml allows.
+demo-lowest:
+	$(PYTHON) -m venv $(VENV)-lowest
+	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\).*/\1~=\2.0/p' pyproject.toml > $(VENV)-lowest/lowest.txt
+	$(VENV)-lowest/bin/pip install --constraint $(VENV)-lowest/lowest.txt .
+	rm -rf $(VENV)-lowest/demo
+	$(VENV)-lowest/bin/reid-nas run --out $(VENV)-lowest/demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 2

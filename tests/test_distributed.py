@@ -75,3 +75,10 @@ def test_a_time_budget_ends_all_ranks_together(people, tmp_path):
         )
     )
     assert read_json(tmp_path / "search.json")["steps"] >= 2
+
+
+def test_a_slow_rank_is_waited_for_and_a_faulty_one_is_heard(people, tmp_path):
+    process = torchrun(ROOT / "tests/uneven_worker.py", people, tmp_path)
+    errors = process.communicate(timeout=300)[1]
+    assert (tmp_path / "slow/search.json").exists() and "deprecated" not in errors
+    assert process.returncode != 0 and "Rank 1: Error: an image is missing on this machine" in errors

@@ -14,7 +14,7 @@ from reid_nas.bench import baseline
 from reid_nas.data.dataset import Dataset, identities, labels_of
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.planning import pinned, with_validation
+from reid_nas.jobs.pinning import pinned, with_validation
 from reid_nas.models.cost import count_macs
 from reid_nas.models.shapes import CostTarget, reference_path
 from reid_nas.nas.architect import Architect

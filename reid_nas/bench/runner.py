@@ -115,7 +115,9 @@ def figures_of(work: str, of: Result) -> dict[str, float]:
     def rate(name: str, key: str) -> float:
         return of[name]["operations"] / of[name][key]
 
-    figures = {"speed-up": ratio(BASELINE, OURS), "share of the memory": ratio(OURS, BASELINE, "peak_bytes")}
+    figures = {"speed-up": ratio(BASELINE, OURS)}
+    if of[OURS]["peak_bytes"]:
+        figures["share of the memory"] = ratio(OURS, BASELINE, "peak_bytes")
     if work == "search":
         figures["sampled draw against its path's step"] = ratio("sampled draw", "its path's step")
     if work == "train":

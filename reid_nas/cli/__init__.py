@@ -5,16 +5,22 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
-from reid_nas.system.errors import InputError, RunError
+from reid_nas.system.errors import RELAYED, InputError, RunError
 from reid_nas.system.signals import raising_on_signals
 
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)  # rich redirects it above a bar
+        try:
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)  # rich redirects it above a bar
+        except BrokenPipeError:  # as under `| head`: nobody reads any more, but the work is still wanted
+            for stream in (sys.stdout, sys.stderr):
+                if os.path.sameopenfile(stream.fileno(), sys.stderr.fileno()):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _take_over_process() -> None:
@@ -22,6 +28,7 @@ def _take_over_process() -> None:
     from reid_nas.system.allocator import keep_freed_memory
 
     keep_freed_memory()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # our users handle pictures of people
     os.environ.setdefault(
         "PYDANTIC_DISABLE_PLUGINS", "__all__"
     )  # looking for them reads every package's metadata
@@ -33,15 +40,19 @@ def _take_over_process() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
-def _stop(status: int, message: str) -> NoReturn:
-    if os.environ.get("RANK", "0") == "0" or status == 1:
-        print(message, file=sys.stderr)
+def _stop(status: int, message: str, told_by_rank0: bool = False) -> NoReturn:
+    rank = os.environ.get("RANK", "0")
+    if rank == "0" or not told_by_rank0:
+        with suppress(BrokenPipeError):
+            print(message if rank == "0" else f"Rank {rank}: {message}", file=sys.stderr, flush=True)
     sys.exit(status)
 
 
 def _dispatch(words: list[str]) -> None:
     from reid_nas.cli import torchreid_style
+    from reid_nas.cli.plugins import import_plugins
 
+    words = import_plugins(words)
     if torchreid_style.is_meant(words):
         torchreid_style.run(words)
     else:
@@ -64,12 +75,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except BaseException as error:
             # Libraries wrap or swallow an interruption, so what was received decides, not what was raised.
             if received:
-                _stop(128 + received[0], "Interrupted. The same command continues from here.")
+                _stop(
+                    128 + received[0],
+                    "Interrupted. The same command continues from here.",
+                    told_by_rank0=True,
+                )
+            relayed = RELAYED in getattr(error, "__notes__", ())
             if isinstance(error, InputError):
-                _stop(2, f"Error: {error}")
+                _stop(2, f"Error: {error}", relayed)
             if isinstance(error, RunError):
-                _stop(1, f"Error: {error}")
+                _stop(1, f"Error: {error}", relayed)
             if isinstance(error, OSError) and error.strerror:
                 where = f" ({error.filename})" if error.filename else ""
-                _stop(1, f"Error: {error.strerror}{where}. Once that is mended, the same command continues.")
+                _stop(
+                    1,
+                    f"Error: {error.strerror}{where}. Once that is mended, the same command continues.",
+                    relayed,
+                )
+            if isinstance(error, RuntimeError) and "by peer" in str(error):  # gloo has no class for it
+                _stop(1, "Error: another process has ended. Its own message gives the cause.")
             raise

@@ -51,7 +51,7 @@ def print_benchmark(result: Result) -> None:
             [
                 name,
                 *(f"{of[key]:#.3g}" for key in ("median", "fastest", "slowest")),
-                f"{of['peak_bytes'] / 1e6:.0f}",
+                f"{of['peak_bytes'] / 1e6:.0f}" if of["peak_bytes"] else "-",
             ]
         )
     table(rows)

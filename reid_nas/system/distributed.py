@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from reid_nas.system.errors import InputError, RunError
+from reid_nas.system.errors import RELAYED, InputError, RunError, first_line
 
 T = TypeVar("T")
+_LONG_WAIT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class DistEnv:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group)
         return tensor.tolist()
+
+    def wait_for_all(self) -> None:
+        """For hours if need be. The collectives of a step would give up on a slow machine after minutes."""
+        self.maximum([0])
 
     def mean(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
@@ -72,15 +77,17 @@ class DistEnv:
                 outcome = error
         outcome = self.gather(outcome)[0]
         if isinstance(outcome, Exception):
+            if not self.is_rank0:
+                outcome.add_note(RELAYED)
             raise outcome
         return outcome
 
     def replicated(self, model: nn.Module, has_unused_weights: bool) -> DistributedDataParallel | None:
         if self.size == 1:
             return None
-        return DistributedDataParallel(
-            model, broadcast_buffers=False, find_unused_parameters=has_unused_weights
-        )
+        renamed = torch.__version__ >= "2.13"
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        return DistributedDataParallel(model, find_unused_parameters=has_unused_weights, **options)
 
     def broadcast_buffers(self, model: nn.Module) -> None:
         """Each rank's BatchNorm has seen other images; the leader's are the ones that are saved."""
@@ -100,12 +107,16 @@ def joined_processes(device: torch.device) -> Iterator[DistEnv]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     ours = not dist.is_initialized()
-    if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        # The others wait here while the leader decodes a dataset or exports.
-        host_group = dist.new_group(backend="gloo", timeout=timedelta(hours=2))
-        yield DistEnv(dist.get_rank(), dist.get_world_size(), host_group)
-    finally:
         if ours:
-            dist.destroy_process_group()
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        host_group = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
+    except RuntimeError as error:
+        raise RunError(
+            f"The processes cannot reach each other ({first_line(error)}). On several machines, set "
+            "GLOO_SOCKET_IFNAME on each to the network interface that joins them."
+        ) from None
+    yield DistEnv(dist.get_rank(), dist.get_world_size(), host_group)
+    # Not after an error: under NCCL this waits for the other ranks, which wait for this one.
+    if ours:
+        dist.destroy_process_group()

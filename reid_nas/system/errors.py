@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+RELAYED = "Raised on rank 0."
+"""The note on an error that another rank has only been told of."""
+
 
 class InputError(ValueError):
     """The input is at fault. The message names the file or key, and the remedy."""

@@ -79,6 +79,7 @@ def run_trial(
     labeller: Labeller | None = None,
 ) -> Outcome:
     """Goes on from the checkpoints in `folder`, if there are any."""
+    runtime.dist_env.wait_for_all()  # each machine has decoded the images for itself
     if runtime.dist_env.on_rank0(Checkpoints(folder, trial.recipe.stage).exist) and trial.start:
         trial = Trial(trial.arch, trial.recipe.model_copy(update={"weights": "none"}), trial.seed)
     network, from_supernet = first_network(trial, data.num_identities)
