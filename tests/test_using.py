@@ -14,7 +14,7 @@ from support import ROOT, SIZE, cli, images, read_json
 from torchvision.transforms import functional
 
 from reid_nas import Embedder, InputError, load_network
-from reid_nas.export import writer
+from reid_nas.retrieval import embedder
 from reid_nas.system import torchreid_parts as torchreid
 
 
@@ -143,7 +143,9 @@ def test_int8_keeps_the_features(finished, people, paths, tmp_path):
 
 
 def test_a_wrong_export_is_not_written(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "onnx_forward", lambda _: lambda batch: 1.01 * load_network(finished)(batch))
+    monkeypatch.setattr(
+        embedder, "onnx_forward", lambda _: lambda batch: 1.01 * load_network(finished)(batch)
+    )
     outcome = cli("export", finished, "--out", tmp_path / "m.onnx")
     assert outcome.status == 1 and "differs" in outcome.err and not list(tmp_path.iterdir())
 

@@ -6,29 +6,48 @@ from typing import Annotated
 from typer import Option
 
 import reid_nas
-from reid_nas.cli.options import (
-    Model,
-    Words,
-    overrides_of,
-)
+from reid_nas.cli.options import Model, Torchreid, Words, overrides_of
 from reid_nas.cli.printing import Result, say
+from reid_nas.spec.preprocessing import InputKind
+
+_TAKES = {
+    "normalised": "RGB normalised by ImageNet's mean and deviation, as boxmot supplies. "
+    "Ultralytics needs an .onnx with --input rgb01",
+    "rgb01": "RGB in [0, 1], as Ultralytics supplies",
+    "bgr255": "BGR in [0, 255], as OpenCV reads it",
+}
 
 
 def export(
     model: Model,
     out: Annotated[Path, Option(help="A name ending in .onnx, .pt2 or .json.")],
     words: Words = None,
+    input: Annotated[
+        InputKind | None,
+        Option(
+            help="What the ONNX file takes: normalised (the default; boxmot), rgb01 (Ultralytics) "
+            "or bgr255 (OpenCV, OpenVINO)."
+        ),
+    ] = None,
     int8: Annotated[bool, Option("--int8", help="Quantise the ONNX file to 8 bits.")] = False,
     data: Annotated[
         Path | None, Option(help="With --int8, the dataset whose training crops calibrate.")
     ] = None,
+    torchreid: Torchreid = None,
 ) -> None:
     """Export a model, after checking the export against it."""
-    print_export(reid_nas.export_model(model, out, int8=int8, data=data, overrides=overrides_of(words)))
+    print_export(
+        reid_nas.export_model(
+            model, out, input=input, int8=int8, data=data, torchreid=torchreid, overrides=overrides_of(words)
+        )
+    )
 
 
 def print_export(result: Result) -> None:
     say(f"Wrote {result['path']}")
+    if "input" in result:
+        height, width = result["size"]
+        say(f"It takes crops {height} high and {width} wide: {_TAKES[result['input']]}.")
     if "error" in result:
         say(f"It matches its source at several batch sizes, to {result['error']:.0e} of the features' size.")
     if "cosine" in result:

@@ -61,8 +61,20 @@ def to_onnx(module: nn.Module, example: Tensor, metadata: Mapping[str, str]) -> 
     return bytes(model.SerializeToString())
 
 
+def _detach_from_this_machine(program: torch.export.ExportedProgram) -> None:
+    """Tracing records source paths, asserts the device at each cast, and keeps a switch's unused loss."""
+    for node in list(program.graph.nodes):
+        node.meta.pop("stack_trace", None)
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            program.graph.erase_node(node)
+    program.graph.eliminate_dead_code()
+    program.graph_module.recompile()
+
+
 def to_pt2(module: nn.Module, example: Tensor, metadata: Mapping[str, str]) -> bytes:
     buffer = io.BytesIO()
     with quietly():
-        torch.export.save(_traced(module, example), buffer, extra_files=dict(metadata))
+        program = _traced(module, example)
+        _detach_from_this_machine(program)
+        torch.export.save(program, buffer, extra_files=dict(metadata))
     return buffer.getvalue()

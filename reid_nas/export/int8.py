@@ -1,12 +1,17 @@
 """Static 8-bit quantisation of an ONNX model."""
 
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import onnx
 from torch import Tensor
 
 from reid_nas.export.graphs import quietly
+
+_LINEAR = ["Gemm", "MatMul"]
+_LEAST_LINEAR_WEIGHTS = 16_384
 
 
 class _Calibration:
@@ -18,8 +23,22 @@ class _Calibration:
         return None if batch is None else {"images": batch.contiguous().numpy()}
 
 
+def is_quantised(model: bytes) -> bool:
+    return any(node.op_type == "DequantizeLinear" for node in onnx.load_from_string(model).graph.node)
+
+
+def _small_products(graph: onnx.GraphProto) -> list[str]:
+    """Routers, channel gates and attention's scores: they hold few weights or none, and are sensitive."""
+    weights = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    return [
+        node.name
+        for node in graph.node
+        if node.op_type in _LINEAR and weights.get(node.input[1], 0) < _LEAST_LINEAR_WEIGHTS
+    ]
+
+
 def quantised(model: bytes, images: Tensor) -> bytes:
-    """Only the convolutions and what joins them: routers, attention and the neck are cheap and sensitive."""
+    """The convolutions, what joins them, and the large linear layers. `images` are as `model` takes them."""
     from onnxruntime import quantization
 
     with tempfile.TemporaryDirectory() as folder, quietly():
@@ -29,7 +48,10 @@ def quantised(model: bytes, images: Tensor) -> bytes:
             source,
             target,
             _Calibration(images),
-            op_types_to_quantize=["Conv", "Relu", "MaxPool", "AveragePool"],
+            op_types_to_quantize=["Conv", "Relu", "MaxPool", "AveragePool", *_LINEAR],
+            nodes_to_exclude=_small_products(onnx.load_from_string(model).graph),
+            # The BNNeck scales each feature on its own, and would magnify the rounding of the small ones.
+            extra_options={"OpTypesToExcludeOutputQuantization": _LINEAR},
             per_channel=True,
             reduce_range=True,  # full 8-bit weights saturate on processors without VNNI
             activation_type=quantization.QuantType.QUInt8,

@@ -1,21 +1,21 @@
 """An export is written only after it has been run and compared with its source."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from reid_nas.export.graphs import quietly, to_onnx, to_pt2
 from reid_nas.export.int8 import quantised
 from reid_nas.export.latency import milliseconds, onnx_latency
 from reid_nas.models.metadata import metadata_of
 from reid_nas.models.network import Network
-from reid_nas.retrieval.embedder import onnx_forward, onnx_session
-from reid_nas.spec.preprocessing import Size
+from reid_nas.retrieval.embedder import convert_input, onnx_embedder
+from reid_nas.spec.preprocessing import InputKind, Size
 from reid_nas.system.errors import RunError
 from reid_nas.system.files import write_bytes
 from reid_nas.system.hardware import using_threads
@@ -45,20 +45,25 @@ def _verify(exported: Forward, source: Forward, size: Size) -> float:
     return error
 
 
-def verified_onnx(network: Network, size: Size) -> tuple[bytes, float]:
-    model = to_onnx(network, _probes(size)[:1], metadata_of(network.arch, size))
-    return model, _verify(onnx_forward(onnx_session(model)), network.eval(), size)
+def onnx_of(module: nn.Module, size: Size, metadata: Mapping[str, str]) -> bytes:
+    return to_onnx(module, _probes(size)[:1], metadata)
+
+
+def write_float(model: bytes, source: Forward, path: Path) -> dict[str, float]:
+    """`source` takes normalised images, whatever `model` takes."""
+    exported = onnx_embedder(model)
+    error = _verify(exported.embed_batch, source, exported.size)
+    write_bytes(path, model)
+    return {"error": error, "latency_ms": onnx_latency(model, _probes(exported.size)[:1])}
 
 
 def write_onnx(network: Network, size: Size, path: Path) -> dict[str, float]:
-    model, error = verified_onnx(network, size)
-    write_bytes(path, model)
-    return {"error": error, "latency_ms": onnx_latency(model, _probes(size)[:1])}
+    return write_float(onnx_of(network, size, metadata_of(network.arch, size)), network.eval(), path)
 
 
-def write_pt2(network: Network, size: Size, path: Path) -> dict[str, float]:
+def write_pt2(network: nn.Module, size: Size, metadata: Mapping[str, str], path: Path) -> dict[str, float]:
     example = _probes(size)[:1]
-    content = to_pt2(network, example, metadata_of(network.arch, size))
+    content = to_pt2(network, example, metadata)
     with quietly():
         module = torch.export.load(io.BytesIO(content)).module()
     error = _verify(module, network.eval(), size)
@@ -67,12 +72,14 @@ def write_pt2(network: Network, size: Size, path: Path) -> dict[str, float]:
         return {"error": error, "latency_ms": milliseconds(lambda: module(example))}
 
 
-def write_int8(model: bytes, crops: Tensor, path: Path) -> dict[str, float]:
+@torch.no_grad()
+def write_int8(model: bytes, kind: InputKind, source: Forward, crops: Tensor, path: Path) -> dict[str, float]:
     """Calibrated on the normalised `crops`, except for a few that it is then checked on."""
     unseen = sum(_BATCH_SIZES) * 4
     checks, calibration = crops[:unseen], crops[unseen:] if len(crops) > 2 * unseen else crops
-    small = quantised(model, calibration)
-    source, exported = (onnx_forward(onnx_session(content)) for content in (model, small))
+    _verify(onnx_embedder(model).embed_batch, source, (crops.shape[2], crops.shape[3]))
+    small = quantised(model, convert_input(calibration, kind))
+    exported = onnx_embedder(small).embed_batch
     found = torch.cat([exported(batch) for batch in checks.tensor_split([1, 3, 10]) if len(batch)])
     cosine = float(F.cosine_similarity(found, source(checks)).mean())
     if not cosine >= _LEAST_INT8_COSINE:

@@ -53,11 +53,13 @@ class SelfAttention(nn.Module):
     def _waves(self, height: int, width: int) -> Tensor:
         like = self.position.weight
 
+        def count_to(last: int) -> Tensor:
+            # `arange` would write its device into an exported graph.
+            return like.new_ones(last, dtype=torch.float32).cumsum(0)
+
         def along(side: int) -> Tensor:
-            centres = (torch.arange(side, device=like.device) + 0.5) / side
-            return torch.cos(
-                math.pi * centres[:, None] * torch.arange(1, _FREQUENCIES + 1, device=like.device)
-            )
+            centres = (count_to(side) - 0.5) / side
+            return torch.cos(math.pi * centres[:, None] * count_to(_FREQUENCIES))
 
         rows, columns = along(height)[:, None].expand(-1, width, -1), along(width).expand(height, -1, -1)
         return torch.cat([rows, columns], dim=2).flatten(0, 1).to(like.dtype)

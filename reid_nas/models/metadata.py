@@ -8,41 +8,56 @@ from pydantic import Field
 
 from reid_nas.spec.architecture import MAX_SIDE, Architecture
 from reid_nas.spec.parsing import MAX_DOCUMENT_BYTES, Frozen, parse_json, require_version, validate
-from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
+from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INPUTS, InputKind, Size
 from reid_nas.system.errors import InputError
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2
 
 
 class Preprocessing(Frozen):
+    """What the caller does to a crop. `channels`, `mean` and `std` spell `input` out for other programs."""
+
     height: int = Field(ge=1, le=MAX_SIDE)
     width: int = Field(ge=1, le=MAX_SIDE)
-    channels: Literal["RGB"] = "RGB"
+    input: InputKind = "normalised"
+    channels: Literal["RGB", "BGR"] = "RGB"
     resize: Literal["cv2.INTER_LINEAR"] = "cv2.INTER_LINEAR"
     mean: tuple[float, float, float] = IMAGENET_MEAN
     std: tuple[float, float, float] = IMAGENET_STD
 
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+
+def input_metadata(size: Size, kind: InputKind = "normalised") -> dict[str, str]:
+    """The entries that every model file has, whatever its network."""
+    preprocessing = Preprocessing(height=size[0], width=size[1], input=kind, **INPUTS[kind]._asdict())
+    return {"reid_nas_version": str(MODEL_VERSION), "preprocessing": preprocessing.model_dump_json()}
+
 
 def metadata_of(arch: Architecture, size: Size) -> dict[str, str]:
     """The same entries go into the ONNX file."""
-    return {
-        "reid_nas_version": str(MODEL_VERSION),
-        "architecture": arch.model_dump_json(),
-        "preprocessing": Preprocessing(height=size[0], width=size[1]).model_dump_json(),
-    }
+    return input_metadata(size) | {"architecture": arch.model_dump_json()}
+
+
+def _entry(metadata: Mapping[str, str], key: str, source: object) -> object:
+    if key not in metadata or len(metadata[key]) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{source} is not a reid-nas model: its metadata has no usable '{key}'.")
+    return parse_json(metadata[key], f"{source}, {key}")
+
+
+def parse_preprocessing(metadata: Mapping[str, str], source: object) -> Preprocessing:
+    require_version(_entry(metadata, "reid_nas_version", source), MODEL_VERSION, source)
+    found = validate(Preprocessing, _entry(metadata, "preprocessing", source), str(source))
+    if (found.channels, found.mean, found.std) != INPUTS[found.input]:
+        raise InputError(
+            f"{source} asks for a normalisation other than that of '{found.input}' input, which is not "
+            "supported. Export it again."
+        )
+    return found
 
 
 def parse_metadata(metadata: Mapping[str, str], source: Path) -> tuple[Architecture, Size]:
-    def entry(key: str) -> object:
-        if key not in metadata or len(metadata[key]) > MAX_DOCUMENT_BYTES:
-            raise InputError(f"{source} is not a reid-nas model: its metadata has no usable '{key}'.")
-        return parse_json(metadata[key], f"{source}, {key}")
-
-    require_version(entry("reid_nas_version"), MODEL_VERSION, source)
-    preprocessing = validate(Preprocessing, entry("preprocessing"), str(source))
-    if (preprocessing.mean, preprocessing.std) != (IMAGENET_MEAN, IMAGENET_STD):
-        raise InputError(f"{source} asks for a normalisation other than ImageNet's, which is not supported.")
-    return validate(Architecture, entry("architecture"), str(source)), (
-        preprocessing.height,
-        preprocessing.width,
-    )
+    size = parse_preprocessing(metadata, source).size
+    return validate(Architecture, _entry(metadata, "architecture", source), str(source)), size

@@ -1,6 +1,7 @@
 """Weights that other programs wrote, read without running any code from them."""
 
 import pickle
+import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from reid_nas.models.torchreid_zoo import make_portable
 from reid_nas.system.errors import InputError, first_line
 
 MAX_FILE_BYTES = 8 * 2**30
@@ -33,8 +35,10 @@ def read_torch_file(path: Path) -> Any:
                     raise ValueError(f"it unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
                 if archive.testzip():  # torch writes checksums, but does not check them
                     raise ValueError("a checksum does not match")
-        with torch.serialization.safe_globals(_numpy_scalars()):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_numpy_scalars()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "pickle_load_args only works")  # `encoding` does work
+            # Python 2 pickled bytes as text, and only Latin-1 gives every byte back.
+            return torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is not a checkpoint of plain tensors, and opening it could run code. "
@@ -101,4 +105,5 @@ def load_torchreid_model(name: str, path: Path) -> nn.Module:
     except KeyError as error:
         raise InputError(f"--torchreid: {error.args[0]}") from None
     load_exactly(model, state, path)
+    make_portable(model, name)
     return model.eval()

@@ -1,7 +1,6 @@
 """Images to features, with any model that reid-nas can open."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reid_nas.data.images import in_parallel, normalise, read_image, resize
+from reid_nas.data.images import in_parallel, normalise, resize
 from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.folding import fold_batch_norm
-from reid_nas.models.metadata import parse_metadata
+from reid_nas.models.metadata import parse_preprocessing
+from reid_nas.models.torchreid_zoo import TORCHREID_SIZE as TORCHREID_SIZE
+from reid_nas.models.torchreid_zoo import require_size, usual_size
 from reid_nas.models.weights_io import load_torchreid_model
-from reid_nas.spec.preprocessing import Size
+from reid_nas.retrieval.pixels import Image, as_rgb, list_images
+from reid_nas.spec.preprocessing import InputKind, Size, conversion
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import PathLike
 from reid_nas.system.hardware import choose_device
 from reid_nas.system.progress import Progress, log
 
-Image = PathLike | np.ndarray
-TORCHREID_SIZE = (256, 128)
 _PIXELS_PER_CPU_BATCH = 16 * 256 * 128  # keeps a layer's output in the processor's cache
 _GPU_BATCH = 256
 
@@ -39,21 +39,29 @@ class Embedder:
     def load(
         cls, model: PathLike, *, device: str = "auto", torchreid: str | None = None, size: Size | None = None
     ) -> "Embedder":
-        """Open a run folder, a .safetensors or an .onnx; or with `torchreid`, a checkpoint of that model.
+        """Open a model.
 
-        `size` is the height and width for a torchreid checkpoint, which does not record them.
+        Args:
+            model: A run folder, a .safetensors, or an .onnx from `export_model` with any `input`.
+            device: `auto`, `cpu`, `cuda` or `mps`. An .onnx always runs on the CPU.
+            torchreid: The architecture's name, if `model` is a torchreid checkpoint.
+            size: The height and width for a torchreid checkpoint, which does not record them.
+                By default 256x128, or 160x64 for `hacnn`.
+
+        Returns:
+            An embedder, to be called with images.
         """
         path, chosen = locate_model(Path(model)), choose_device(device)
         if torchreid:
-            return embedder_of(load_torchreid_model(torchreid, path), size or TORCHREID_SIZE, chosen)
+            module, size = load_torchreid_model(torchreid, path), size or usual_size(torchreid)
+            require_size(module, torchreid, size)
+            return embedder_of(module, size, chosen)
         if size is not None:
             raise InputError(
                 f"{path} records its input size. data.height and data.width are for --torchreid."
             )
         if path.suffix.lower() == ".onnx":
-            session = onnx_session(path)
-            _, size = parse_metadata(session.get_modelmeta().custom_metadata_map, path)
-            return cls(onnx_forward(session), size, torch.device("cpu"))
+            return onnx_embedder(path)
         network, size = load_model(path)
         if network.choices is not None:
             log.warning(f"{path} is a supernet. Its features and scores are not those of a trained network.")
@@ -62,15 +70,19 @@ class Embedder:
     def __call__(
         self, images: Image | Iterable[Image], *, bgr: bool = False, batch_size: int | None = None
     ) -> np.ndarray:
-        """Return float32 [n, D] for file paths, or for uint8 arrays [H, W, 3] of any size.
+        """The features of some crops.
 
-        Arrays are taken as RGB. Pass `bgr=True` for arrays from OpenCV; it does not affect files.
+        Args:
+            images: One image or several, of any sizes. Each is a file's path, a PIL image, or a uint8
+                array or tensor: [H, W, 3], [3, H, W] or grey [H, W]. Put a lone [3, H, W] in a list,
+                since it could also be three grey images.
+            bgr: The arrays are BGR, as OpenCV's are. It does not affect files or PIL images.
+            batch_size: Images in one pass; by default what suits the device.
+
+        Returns:
+            float32 [n, D], not of unit length. Compare the rows by cosine.
         """
-        if isinstance(images, str | os.PathLike) or (
-            isinstance(images, np.ndarray) and _is_one_image(images)
-        ):
-            images = [images]
-        items: Sequence[Any] = list(images)
+        items = list_images(images)
         if batch_size is None:
             on_cpu = max(1, _PIXELS_PER_CPU_BATCH // (self.size[0] * self.size[1]))
             batch_size = min(on_cpu, 64) if self._device.type == "cpu" else _GPU_BATCH
@@ -89,9 +101,9 @@ class Embedder:
                 progress.update(done / len(items))
         return features
 
-    def _by_batch(self, items: Sequence[Any], bgr: bool, batch_size: int) -> Iterator[np.ndarray]:
-        def pixels_of(image: Any) -> np.ndarray:
-            return resize(_as_rgb(image, bgr), self.size)
+    def _by_batch(self, items: Sequence[Image], bgr: bool, batch_size: int) -> Iterator[np.ndarray]:
+        def pixels_of(image: Image) -> np.ndarray:
+            return resize(as_rgb(image, bgr), self.size)
 
         def embedded(pixels: Iterable[np.ndarray]) -> np.ndarray:
             return self.embed_batch(normalise(np.stack(list(pixels)))).cpu().numpy()
@@ -109,35 +121,10 @@ class Embedder:
         return self._forward(images.to(self._device))
 
 
-def _is_one_image(array: np.ndarray) -> bool:
-    return array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)
-
-
-def _as_rgb(image: Any, bgr: bool) -> np.ndarray:
-    if isinstance(image, str | os.PathLike):
-        return read_image(os.fspath(image))
-    array = np.asarray(image)
-    if array.dtype != np.uint8 or not _is_one_image(array) or array.size == 0:
-        raise InputError(
-            f"An image must be a path, or a uint8 array [height, width, 3]; "
-            f"got {array.dtype} of shape {array.shape}."
-        )
-    array = np.atleast_3d(array)
-    return np.ascontiguousarray(
-        array[:, :, [0, 0, 0] if array.shape[2] < 3 else [2, 1, 0] if bgr else [0, 1, 2]]
-    )
-
-
 def embedder_of(model: nn.Module, size: Size, device: torch.device) -> Embedder:
     """An embedder of a frozen copy of `model`."""
     example = torch.zeros(1, 3, *size, device=next(model.parameters()).device)
-    try:
-        folded = fold_batch_norm(model, example)
-    except RuntimeError as error:
-        raise InputError(
-            f"The model cannot take {size[0]}x{size[1]} images ({first_line(error)}). "
-            "Check data.height and data.width."
-        ) from None
+    folded = fold_batch_norm(model, example)
     return Embedder(folded.to(device, memory_format=torch.channels_last), size, device)  # type: ignore[call-overload]
 
 
@@ -161,6 +148,33 @@ def onnx_forward(session: Any) -> Callable[[Tensor], Tensor]:
     return lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
 
 
+def convert_input(images: Tensor, kind: InputKind) -> Tensor:
+    """Normalised images [N, 3, H, W] as a file of that kind takes them."""
+    if kind == "normalised":
+        return images
+    order, scale, shift = conversion("normalised", kind)
+    return images[:, order] * images.new_tensor(scale).view(3, 1, 1) + images.new_tensor(shift).view(3, 1, 1)
+
+
+def onnx_embedder(model: Path | bytes) -> Embedder:
+    """It feeds the file what the file's metadata asks for."""
+    session = onnx_session(model)
+    name = model if isinstance(model, Path) else "The export"
+    wants = parse_preprocessing(session.get_modelmeta().custom_metadata_map, name)
+    forward = onnx_forward(session)
+    return Embedder(
+        lambda images: forward(convert_input(images, wants.input)), wants.size, torch.device("cpu")
+    )
+
+
 def load_network(model: PathLike) -> nn.Module:
-    """A trained model as a PyTorch module, from normalised RGB [N, 3, H, W] to features [N, D]."""
+    """A trained model as a PyTorch module.
+
+    Args:
+        model: A run folder or a .safetensors.
+
+    Returns:
+        The network, on the CPU and in evaluation mode. It maps RGB [N, 3, H, W], normalised by
+        ImageNet's mean and deviation, to features [N, D].
+    """
     return load_model(Path(model))[0]

@@ -1,6 +1,34 @@
 """What a network expects of an image."""
 
+from typing import Literal, NamedTuple
+
 Size = tuple[int, int]
 """Height, then width."""
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+
+InputKind = Literal["normalised", "rgb01", "bgr255"]
+
+
+class Scaling(NamedTuple):
+    """An input is `(pixels / 255 - mean) / std`, with its channels in this order."""
+
+    channels: Literal["RGB", "BGR"]
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+INPUTS: dict[InputKind, Scaling] = {
+    "normalised": Scaling("RGB", IMAGENET_MEAN, IMAGENET_STD),
+    "rgb01": Scaling("RGB", (0, 0, 0), (1, 1, 1)),
+    "bgr255": Scaling("BGR", (0, 0, 0), (1 / 255, 1 / 255, 1 / 255)),
+}
+
+
+def conversion(given: InputKind, wanted: InputKind) -> tuple[list[int], list[float], list[float]]:
+    """The `order`, `scale` and `shift` for which channel c is `images[:, order[c]] * scale[c] + shift[c]`."""
+    old, new = INPUTS[given], INPUTS[wanted]
+    order = [old.channels.index(colour) for colour in new.channels]
+    scale = [old.std[source] / new.std[c] for c, source in enumerate(order)]
+    shift = [(old.mean[source] - new.mean[c]) / new.std[c] for c, source in enumerate(order)]
+    return order, scale, shift

@@ -1,0 +1,44 @@
+"""What torchreid's models assume of their input's size, memory layout and device."""
+
+import torch
+from torch import Tensor, nn
+
+from reid_nas.spec.preprocessing import Size
+from reid_nas.system.errors import InputError, first_line
+
+TORCHREID_SIZE = (256, 128)
+_OWN_SIZES = {"hacnn": (160, 64)}
+# These models flatten a layer's maps with `view`, which fails in channels-last.
+_FLATTENED_LAYERS = {"pcb_p4": "parts_avgpool", "pcb_p6": "parts_avgpool", "mudeep": "block5"}
+
+
+def usual_size(name: str) -> Size:
+    return _OWN_SIZES.get(name, TORCHREID_SIZE)
+
+
+def make_portable(model: nn.Module, name: str) -> None:
+    """Let the model run in channels-last and on any device. Its results stay the same."""
+    if name in _FLATTENED_LAYERS:
+        layer = model.get_submodule(_FLATTENED_LAYERS[name])
+        layer.register_forward_hook(lambda _layer, _inputs, maps: maps.contiguous())
+    if name == "hacnn":
+        model.transform_theta = _region_transform  # type: ignore[assignment]
+
+
+def _region_transform(shift: Tensor, _region: int) -> Tensor:
+    """[N, 2, 3] for a region of full width and a quarter of the height. HACNN's own is made on the CPU."""
+    x, y = shift.unbind(1)
+    one, zero = torch.ones_like(x), torch.zeros_like(x)
+    return torch.stack([one, zero, x, zero, one / 4, y], dim=1).view(-1, 2, 3)
+
+
+@torch.no_grad()
+def require_size(model: nn.Module, name: str, size: Size) -> None:
+    try:
+        model(torch.zeros(1, 3, *size))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        height, width = usual_size(name)
+        raise InputError(
+            f"{name} cannot take {size[0]}x{size[1]} images ({first_line(error)}). "
+            f"Check data.height and data.width; its usual size is {height}x{width}."
+        ) from None

@@ -1,0 +1,105 @@
+"""Exports as their clients use them."""
+
+import io
+import json
+import shutil
+import zipfile
+
+import cv2
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from support import ROOT, SIZE, STORED, arch_of, cli, images, network_of
+from torchvision.transforms.functional import normalize
+
+from reid_nas import Embedder, InputError, export_model, load_network
+from reid_nas.export.graphs import to_pt2
+from reid_nas.models.file import save_model
+
+RUN, PEOPLE = STORED / "v1/finished", STORED / "v1/people"
+PATHS = sorted(PEOPLE.glob("query/*"))
+
+
+def as_clients_feed(size=SIZE):
+    crops = [cv2.resize(cv2.imread(str(path)), size[::-1]) for path in PATHS]
+    rgb01 = cv2.dnn.blobFromImages(crops, 1 / 255, swapRB=True)
+    normalised = normalize(torch.from_numpy(rgb01), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    return {"normalised": normalised.numpy(), "rgb01": rgb01, "bgr255": cv2.dnn.blobFromImages(crops)}
+
+
+def run_onnx(path, batch):
+    return onnxruntime.InferenceSession(path).run(None, {"images": batch})[0]
+
+
+@pytest.fixture(scope="module")
+def wanted():
+    return load_network(RUN)(torch.from_numpy(as_clients_feed()["normalised"])).detach().numpy()
+
+
+def test_a_file_takes_the_input_that_it_records(wanted, tmp_path):
+    source = RUN / "model.onnx"
+    for kind in ("bgr255", "rgb01", "normalised"):  # each is made from the one before
+        out, fed = tmp_path / f"{kind}.onnx", as_clients_feed()[kind]
+        assert cli("export", source, "--out", out, "--input", kind).status == 0
+        onnx.checker.check_model(out, full_check=True)
+        net = cv2.dnn.readNetFromONNX(str(out))
+        net.setInput(fed)
+        for found in (run_onnx(out, fed), net.forward(), Embedder.load(out)(PATHS)):
+            np.testing.assert_allclose(found, wanted, atol=2e-3)
+
+        said = json.loads(
+            {entry.key: entry.value for entry in onnx.load(out).metadata_props}["preprocessing"]
+        )
+        pixels = as_clients_feed()["rgb01"][:, ["RGB".index(colour) for colour in said["channels"]]]
+        assert said["input"] == kind
+        np.testing.assert_allclose(normalize(torch.tensor(pixels), said["mean"], said["std"]), fed, atol=1e-4)
+        source = out
+
+
+def test_8_bits_keep_the_input_of_their_source(wanted, tmp_path):
+    export_model(RUN / "model.onnx", tmp_path / "bgr.onnx", input="bgr255")
+    small = tmp_path / "small.onnx"
+    assert export_model(tmp_path / "bgr.onnx", small, int8=True, data=PEOPLE)["input"] == "bgr255"
+    for found in (run_onnx(small, as_clients_feed()["bgr255"]), Embedder.load(small)(PATHS)):
+        assert torch.cosine_similarity(torch.tensor(found), torch.tensor(wanted)).median() > 0.99
+    assert cli("export", small, "--out", tmp_path / "m.onnx", "--int8", "--data", PEOPLE).refused("already")
+
+
+def test_8_bits_take_under_half_the_room(tmp_path):
+    head = {"channels": 128, "stripes": 4, "features": 256}  # most of the weights are the projection's
+    network = network_of(arch_of({"operation": "residual"}, width=32, head=head))
+    save_model(network, SIZE, tmp_path / "m.safetensors")
+    full, small = tmp_path / "full.onnx", tmp_path / "small.onnx"
+    export_model(tmp_path / "m.safetensors", full, input="rgb01")
+    fed = as_clients_feed()
+    features = network(torch.from_numpy(fed["normalised"])).detach()
+    np.testing.assert_allclose(run_onnx(full, fed["rgb01"]), features, atol=2e-3)
+    assert export_model(full, small, int8=True, data=PEOPLE)["cosine"] > 0.99
+    assert small.stat().st_size < 0.4 * full.stat().st_size
+
+
+def test_requests_that_cannot_be_met_are_refused(tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    assert cli("export", run, "--out", run / "model.onnx", "--input", "rgb01").refused("own files")
+    assert cli("export", run, "--out", run / "m.pt2", "--input", "rgb01").refused(".onnx", "--input")
+    assert cli("export", run / "model.onnx", "--out", run / "m.pt2").refused(".safetensors")
+    assert cli("export", run, "--out", run / "m.onnx", "data.height=256").refused("records its input size")
+    with pytest.raises(InputError, match="rgb01, bgr255"):
+        export_model(run, run / "m.onnx", input="rgb")
+
+
+def test_a_pt2_belongs_to_no_machine():
+    network = network_of(arch_of({"operation": "switch", "attention": "self_attention"}))
+    content = to_pt2(network, images(1), {})
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        stored = b"".join(archive.read(name) for name in archive.namelist())
+    assert not any(str(path).encode() in stored for path in (ROOT, torch.__path__[0]))
+
+    module, x = torch.export.load(io.BytesIO(content)).module(), images(5)
+    features = network(x)
+    torch.testing.assert_close(module(x), features, atol=1e-4, rtol=1e-4)
+    # The meta device forgives some operands from the CPU, which a GPU would not.
+    assert not [node for node in module.graph.nodes if "device" in node.kwargs]
+    assert module.to("meta")(x.to("meta")).shape == features.shape
