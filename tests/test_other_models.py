@@ -34,7 +34,7 @@ class Python2Pickler(pickle._Pickler):
 def test_a_python_2_checkpoint_opens(tmp_path):
     python2 = types.ModuleType("python2")
     python2.Pickler, python2.dump = Python2Pickler, pickle.dump
-    saved = {"state_dict": {"weight": torch.randn(3)}, "rank1": np.float32(0.9)}
+    saved = {"state_dict": {"weight": torch.randn(3)}, "rank1": np.float32(0.88)}
     torch.save(saved, tmp_path / "m.pth", python2, _use_new_zipfile_serialization=False)
     with pytest.raises(UnicodeDecodeError):
         torch.load(tmp_path / "m.pth", weights_only=False)
@@ -47,7 +47,7 @@ def test_a_python_2_checkpoint_opens(tmp_path):
 def test_models_that_flatten_their_maps_embed_as_in_torchreid(name):
     with torch.device("meta"):
         model = built(name)
-    model.fc = torch.nn.Identity()  # MuDeep's has 134 million weights
+    model.fc = model.classifier = torch.nn.Identity()  # MuDeep has 134 million weights there
     for part in model.to_empty(device="cpu").modules():
         if hasattr(part, "reset_parameters"):
             part.reset_parameters()
