@@ -64,18 +64,23 @@ def test_8_bits_keep_the_input_of_their_source(wanted, tmp_path):
     assert export_model(tmp_path / "bgr.onnx", small, int8=True, data=PEOPLE)["input"] == "bgr255"
     for found in (run_onnx(small, as_clients_feed()["bgr255"]), Embedder.load(small)(PATHS)):
         assert torch.cosine_similarity(torch.tensor(found), torch.tensor(wanted)).median() > 0.99
+    assert small.stat().st_size < (RUN / "model.onnx").stat().st_size  # though its layers are tiny
     assert cli("export", small, "--out", tmp_path / "m.onnx", "--int8", "--data", PEOPLE).refused("already")
 
 
-def test_8_bits_take_under_half_the_room(tmp_path):
+def test_a_network_exports_for_its_clients_and_in_under_half_the_room(tmp_path):
     head = {"channels": 128, "stripes": 4, "features": 256}  # most of the weights are the projection's
-    network = network_of(arch_of({"operation": "residual"}, width=32, head=head))
+    network = network_of(
+        arch_of({"operation": "switch", "experts": ["pointwise", "residual"]}, width=32, head=head)
+    )
     save_model(network, SIZE, tmp_path / "m.safetensors")
     full, small = tmp_path / "full.onnx", tmp_path / "small.onnx"
     export_model(tmp_path / "m.safetensors", full, input="rgb01")
     fed = as_clients_feed()
     features = network(torch.from_numpy(fed["normalised"])).detach()
     np.testing.assert_allclose(run_onnx(full, fed["rgb01"]), features, atol=2e-3)
+    (route,) = [node for node in onnx.load(full).graph.node if node.op_type == "ArgMax"]
+    assert onnx.helper.get_node_attr_value(route, "keepdims") == 1  # the only form that OpenCV 4 gets right
     assert export_model(full, small, int8=True, data=PEOPLE)["cosine"] > 0.99
     assert small.stat().st_size < 0.4 * full.stat().st_size
 

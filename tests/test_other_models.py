@@ -51,6 +51,9 @@ def test_models_that_flatten_their_maps_embed_as_in_torchreid(name):
     for part in model.to_empty(device="cpu").modules():
         if hasattr(part, "reset_parameters"):
             part.reset_parameters()
+        else:
+            for weight in part.parameters(recurse=False):
+                weight.data.uniform_()
     size = (96, 64)
     x = images(2, size)
     wanted = model(x).detach()

@@ -37,6 +37,22 @@ def _small_products(graph: onnx.GraphProto) -> list[str]:
     ]
 
 
+def _with_short_names(model: onnx.ModelProto) -> bytes:
+    """The quantiser adds a dozen long names to each layer: a third of the file, if the layers are small."""
+    graph = model.graph
+    names = {"": ""} | {value.name: value.name for value in (*graph.input, *graph.output)}
+
+    def short(name: str) -> str:
+        return names.setdefault(name, f"t{len(names)}")
+
+    for value in (*graph.initializer, *graph.value_info):
+        value.name = short(value.name)
+    for number, node in enumerate(graph.node):
+        node.name = f"n{number}"
+        node.input[:], node.output[:] = [*map(short, node.input)], [*map(short, node.output)]
+    return bytes(model.SerializeToString())
+
+
 def quantised(model: bytes, images: Tensor) -> bytes:
     """The convolutions, what joins them, and the large linear layers. `images` are as `model` takes them."""
     from onnxruntime import quantization
@@ -57,4 +73,4 @@ def quantised(model: bytes, images: Tensor) -> bytes:
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
         )
-        return target.read_bytes()
+        return _with_short_names(onnx.load(target))

@@ -61,7 +61,8 @@ class SwitchGate(nn.Module):
                 x = x * torch.empty_like(x).uniform_(1 - self.switch_eps, 1 + self.switch_eps)
             logits = F.linear(x, self.router.weight.to(x.dtype), self.router.bias.to(x.dtype))
             probabilities = logits.softmax(dim=1)
-        weight, index = probabilities.max(dim=1)
+        # Without `keepdim`, OpenCV 4 loads the exported ArgMax and returns arbitrary memory from it.
+        weight, index = (column.view(-1) for column in probabilities.max(dim=1, keepdim=True))
 
         routed = index[:, None] == torch.arange(self.experts, device=x.device)
         items = routed.sum().clamp_min(1)
