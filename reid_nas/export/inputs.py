@@ -16,7 +16,7 @@ def with_input(content: bytes, kind: InputKind) -> bytes:
     if before.input == kind:
         return content
     order, scale, shift = conversion(kind, before.input)
-    steps = [
+    steps: list[tuple[str, np.ndarray, dict[str, int]]] = [
         (operation, np.array(values, np.float32).reshape(1, 3, 1, 1), {})
         for operation, values in (("Mul", scale), ("Add", shift))
     ]
