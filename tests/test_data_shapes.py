@@ -232,7 +232,7 @@ def test_validation_people_are_neither_training_people_nor_drawn_for_the_test(ro
 def test_folders_without_a_split_give_people_and_cameras(tmp_path, place, layout):
     dataset = opened(tree(tmp_path / "set", place, TRAIN))
     crops = {crop.path: crop for crops in dataset.splits().values() for crop in crops}
-    read = {(p, c, *crops[str(tmp_path / "set" / place(s, p, c, n))][1:]) for s, p, c, n in TRAIN}
+    read = {(p, c, *crops[str(tmp_path / "set" / place(s, p, c, n))][1:3]) for s, p, c, n in TRAIN}
     assert len({(p, pid) for p, _, pid, _ in read}) == len(identities(crops.values())) == 6
     assert len({(c, camid) for _, c, _, camid in read}) == len({crop.camid for crop in crops.values()}) == 2
     assert (dataset.layout, people_in(dataset)) == (layout, [4, 0, 2, 2])
@@ -240,7 +240,7 @@ def test_folders_without_a_split_give_people_and_cameras(tmp_path, place, layout
 
 def test_free_names_in_split_folders(tmp_path):
     dataset = opened(tree(tmp_path, lambda s, p, c, n: f"{s}/person {p}/IMG_{c}{n}.png"))
-    assert people_in(dataset) == [6, 0, 3, 3] and dataset.query[0][1:] == ("person 7", "")
+    assert people_in(dataset) == [6, 0, 3, 3] and dataset.query[0][1:3] == ("person 7", "")
 
 
 @pytest.mark.parametrize(

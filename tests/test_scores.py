@@ -74,7 +74,7 @@ def test_ranking_matches_a_naive_evaluator_ties_included(seed, queries, gallery,
 @given(st.integers(0, 9999), st.sampled_from(["cosine", "euclidean"]))
 def test_scores_match_torchreids(seed, metric):
     features = clustered(seed, 10, 90, 8)
-    query_pids, query_camids, gallery_pids, gallery_camids = features.labels
+    query_pids, query_camids, gallery_pids, gallery_camids = features.labels[:4]
     matrix = cdist(features.query, features.gallery, metric)
     cmc, mean_ap = torchreid.metrics.evaluate_rank(
         matrix, query_pids, gallery_pids, query_camids, gallery_camids

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from reid_nas.data.content import content_digest
-from reid_nas.data.dataset import Crop, Dataset, identities, labels_of
+from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, identities
 from reid_nas.data.duplicates import count_queries_in_gallery, duplicate_warnings
 from reid_nas.data.images import find_images, in_parallel, read_image
+from reid_nas.data.split import TRACKS_PER_CAMERA
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import cache_folder
 from reid_nas.system.progress import log
@@ -68,12 +69,17 @@ def without_unreadable(dataset: Dataset, skip: bool) -> Dataset:
     return replace(dataset, train=train, query=query, gallery=gallery, validation=validation)
 
 
-def why_unscorable(dataset: Dataset) -> str | None:
+def why_unscorable(dataset: Dataset, min_gap: float = MIN_GAP) -> str | None:
     if not dataset.query or not dataset.gallery:
+        if dataset.needs_split and dataset.tracks:
+            return (
+                f"a split needs a camera with {TRACKS_PER_CAMERA} tracks, two of which have several crops. "
+                "Add more footage."
+            )
         if dataset.needs_split:
             return "nobody has two images, so no query can have a match. Add images."
         return f"the {'gallery' if dataset.query else 'query'} split has no images. Add some."
-    if reason := labels_of(dataset.query, dataset.gallery, dataset.same_camera).why_no_match():
+    if reason := dataset.labels(min_gap).why_no_match():
         if count_queries_in_gallery(dataset)[0]:
             return "no query has a match but a duplicate of itself. Add other images of those people."
         return reason
@@ -89,15 +95,15 @@ def why_unscorable(dataset: Dataset) -> str | None:
     return None
 
 
-def require_scorable(dataset: Dataset) -> None:
-    if reason := why_unscorable(dataset):
+def require_scorable(dataset: Dataset, min_gap: float = MIN_GAP) -> None:
+    if reason := why_unscorable(dataset, min_gap):
         raise InputError(f"{dataset.root}: {reason}")
 
 
-def concerns(dataset: Dataset) -> list[str]:
+def concerns(dataset: Dataset, min_gap: float = MIN_GAP) -> list[str]:
     """What does not stop a run, but bears on its scores."""
     found = []
-    unmatched = int((~labels_of(dataset.query, dataset.gallery, dataset.same_camera).matched()).sum())
+    unmatched = int((~dataset.labels(min_gap).matched()).sum())
     if unmatched:
         found.append(f"{unmatched} of {len(dataset.query)} queries have no match, and are not scored.")
     shared = sorted(identities(dataset.train) & identities(dataset.query))
@@ -113,7 +119,9 @@ def concerns(dataset: Dataset) -> list[str]:
             found.append(
                 f"{split} has {len(crops):,} images; the official {dataset.layout} has {official:,}."
             )
-    return found + duplicate_warnings(dataset) + _imbalance(dataset.train) + _lookalikes(dataset)
+    # A track is as long as its person stayed.
+    imbalance = [] if dataset.tracks else _imbalance(dataset.train)
+    return found + duplicate_warnings(dataset) + imbalance + _lookalikes(dataset)
 
 
 def _imbalance(train: Sequence[Crop]) -> list[str]:
@@ -159,6 +167,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "path": str(dataset.root),
         "layout": dataset.layout,
         "generated": dataset.generated,
+        "tracks": dataset.tracks,
         **{split: _counts(crops) for split, crops in dataset.parts().items()},
         "junk": dataset.junk,
         "distractors": dataset.distractors,

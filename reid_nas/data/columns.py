@@ -24,7 +24,12 @@ LABELS = {
     "camid": Column(r"cam(era)?(s|ids?|name|no|num|number|index|idx)?"),
     "split": Column(r"splits|(data)?split(name)?|(sub)?set|partition"),
 }
-REQUIRED = ("path", "pid")
+FOOTAGE = {
+    "track": Column(r"track(let|er)?(s|ids?|no|num|number)?"),
+    "frame": Column(r"frame(id|no|num|number|index|idx)?"),
+    "seconds": Column(r"sec(ond)?s?|time(stamp)?(in)?(s|secs?|seconds)"),
+}
+_NAMED = LABELS | FOOTAGE
 _BOX = "(?:b?box|bb)?"
 EDGES = {
     "left": Column(f"{_BOX}(x1|xmin|minx|xtl|left)", f"{_BOX}x"),
@@ -41,29 +46,39 @@ _BOX_FORMS = (("left", "top", "right", "bottom"), ("left", "top", "width", "heig
 def _candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
     plain = [re.sub(r"[\W_]", "", cell) for cell in header]
     # A column's own name outranks its aliases.
-    exact = name if name in LABELS else None
+    exact = name if name in _NAMED else None
     for pattern, cells in ((exact, header), (column.aliases, plain), (column.last_resort, plain)):
         if found := [n for n, cell in enumerate(cells) if pattern and re.fullmatch(pattern, cell)]:
             return found
     return []
 
 
-def is_header(header: Sequence[str]) -> bool:
-    return all(_candidates(name, LABELS[name], header) for name in REQUIRED)
+def is_header(header: Sequence[str], needs_labels: bool = True) -> bool:
+    path, pid, track = (_candidates(name, _NAMED[name], header) for name in ("path", "pid", "track"))
+    return bool(path and (pid or track or not needs_labels))
 
 
 def positions_of(header: Sequence[str], source: Path) -> dict[str, int]:
     """Where each known column stands. `header` is in lower case."""
-    found = {name: _candidates(name, column, header) for name, column in (LABELS | EDGES).items()}
+    found = {name: _candidates(name, column, header) for name, column in (_NAMED | EDGES).items()}
+    if found["track"]:  # beside a track, an `id` numbers the rows and a `label` is the detector's class
+        found["pid"] = _candidates("pid", Column(LABELS["pid"].aliases), header)
     box = next((form for form in _BOX_FORMS if all(found[edge] for edge in form)), ())
-    for name in (*LABELS, *box):
+    for name in (*_NAMED, *box):
         if len(found[name]) > 1:
             first, second = (header[n] for n in found[name][:2])
             if first == second:
                 raise InputError(f"{source} has the column '{first}' twice. Keep one.")
-            remedy = f"Call the right one '{name}'." if name in LABELS else "Rename the other."
+            remedy = f"Call the right one '{name}'." if name in _NAMED else "Rename the other."
             raise InputError(f"{source}: both '{first}' and '{second}' could be the {name}. {remedy}")
-    return {name: found[name][0] for name in (*LABELS, *box) if found[name]}
+    return {name: found[name][0] for name in (*_NAMED, *box) if found[name]}
+
+
+def number_of(cell: str, delimiter: str = ",") -> float:
+    """NaN unless it is one. Between semicolons a comma is decimal; elsewhere it might group thousands."""
+    comma = r",\d+" if delimiter == ";" else r",(?!\d{3}$)\d+"
+    number = re.fullmatch(rf"[-+]?\d{{1,15}}(\.\d*|{comma})?([eE][-+]?0*\d)?", cell, re.ASCII)
+    return float(cell.replace(",", ".")) if number else math.nan
 
 
 def box_of(cells: Mapping[str, str], where: str) -> Box | None:
@@ -73,10 +88,8 @@ def box_of(cells: Mapping[str, str], where: str) -> Box | None:
         return None
     at = {}
     for name, cell in edges.items():
-        # A comma before three digits might group thousands.
-        number = re.fullmatch(r"[-+]?\d{1,8}(\.\d*|,(?!\d{3}$)\d+)?([eE][-+]?0*\d)?", cell, re.ASCII)
-        at[name] = float(cell.replace(",", ".")) if number else math.inf
-        if abs(at[name]) > 1e8:
+        at[name] = number_of(cell)
+        if not abs(at[name]) <= 1e8:
             raise InputError(
                 f"{where}: the box's {name} is {cell!r:.40}. Give a number of pixels, like 12.5."
             )

@@ -15,6 +15,8 @@ from reid_nas.data.names import JUNK
 from reid_nas.data.own_layouts import recognise_flat, recognise_people
 from reid_nas.data.split import with_drawn_split
 from reid_nas.data.torchreid_layouts import recognise_torchreid
+from reid_nas.data.tracks import track_of, with_tracks
+from reid_nas.data.unlabelled import recognise_unlabelled
 from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import RUN_RECORD, PathLike
@@ -25,7 +27,7 @@ _EXPECTED = """Expected, there or a few levels below, one of:
   one folder of images with such names
   a layout of MSMT17, CUHK01, CUHK02, CUHK03, VIPeR or VeRi-776
   one sub-folder of images for each person, perhaps inside train/  val/  test/
-  a CSV manifest with the columns path,pid,camid,split
+  a CSV manifest with the columns path,pid,camid,split, or with track in place of pid
 reid-nas never downloads a dataset."""
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
@@ -34,24 +36,40 @@ _VIDEOS = (".mkv", ".m4v", ".mts", ".ts", ".flv", ".wmv", ".h264")  # beyond tho
 Found = dict[Path, Reader]
 
 
-def open_dataset(location: PathLike, options: DataConfig, *, needs_test: bool = True) -> Dataset:
-    """Without `needs_test`, a dataset that is all training data stays whole."""
+def open_dataset(
+    location: PathLike, options: DataConfig, *, needs_test: bool = True, needs_labels: bool = True
+) -> Dataset:
+    """Without `needs_test`, a dataset that is all training data stays whole.
+
+    Without `needs_labels` either, so does one that has no split, and its crops' `pid` may be empty.
+    """
     path = Path(os.path.abspath(os.path.expanduser(location)))
     if os.path.isfile(path):
         if advice := _advice_on(path):
             raise InputError(advice)
-        dataset = read_manifest(path)
+        dataset = read_manifest(path, options.labels == "camera", needs_labels)
     elif os.path.isdir(path):
-        dataset = _only_dataset_below(path, options)
+        dataset = _only_dataset_below(path, options, needs_labels)
     else:
         raise InputError(f"{location} does not exist. {_EXPECTED}")
     dataset = replace(dataset, same_camera=options.same_camera)
-    if any(crop.pid == JUNK for crops in dataset.splits().values() for crop in crops):
+    crops = [crop for split in dataset.splits().values() for crop in split]
+    if any(track_of(crop) == JUNK for crop in crops):
         dataset = dataset.noting(
             "Here -1 is an identity like any other. If it marks junk, remove those images."
         )
-    if dataset.needs_split or (needs_test and not dataset.query and not dataset.gallery):
-        return with_drawn_split(dataset, options.test_share, options.split_seed)
+    labelled = all(crop.pid for crop in crops)
+    if options.labels == "camera" and labelled and not dataset.tracks:
+        dataset = with_tracks(dataset)
+    if not labelled or not (needs_test or needs_labels):
+        dataset = replace(dataset, needs_split=False)
+    elif dataset.needs_split or (needs_test and not dataset.query and not dataset.gallery):
+        dataset = with_drawn_split(dataset, options.test_share, options.split_seed)
+    if dataset.tested_on_tracks and dataset.query:
+        dataset = replace(dataset, same_camera=True).noting(
+            "The test is on tracks, so it is scored within each camera, and another track of the same "
+            "person counts as wrong."
+        )
     return dataset
 
 
@@ -64,18 +82,22 @@ def _advice_on(file: Path) -> str | None:
         return f"{file} is a spreadsheet workbook. Save its sheet as CSV, and give that file."
     if suffix in _VIDEOS or mimetypes.types_map.get(suffix, "").startswith("video/"):
         return (
-            f"{file} is a video, and a dataset is images of single people. Save its frames as images, "
-            "and list each person's box in a CSV manifest with the columns path,pid,camid,x,y,w,h."
+            f"{file} is a video, and a dataset is images of single people. Cut them out by a tracker's "
+            "boxes with: reid-nas crops VIDEO --tracks MOT.txt --out DIR"
         )
     if is_image_name(file.name):
         return f"{file} is a single image. Give the dataset's folder."
     return None
 
 
-def _only_dataset_below(top: Path, options: DataConfig) -> Dataset:
+def _only_dataset_below(top: Path, options: DataConfig, needs_labels: bool) -> Dataset:
     def manifests(folder: Path, by_alias: bool = True) -> Found:
         tables = [Path(e.path) for e in entries(folder) if e.name.lower().endswith((".csv", ".tsv"))]
-        return {table: partial(read_manifest, table) for table in tables if is_manifest(table, by_alias)}
+        return {
+            table: partial(read_manifest, table, options.labels == "camera", needs_labels)
+            for table in tables
+            if is_manifest(table, by_alias, needs_labels)
+        }
 
     def described(folder: Path) -> Found:
         return {folder: reader} if (reader := recognise(folder, options)) else manifests(folder, False)
@@ -84,7 +106,10 @@ def _only_dataset_below(top: Path, options: DataConfig) -> Dataset:
         return lambda folder: {folder: reader} if (reader := recogniser(folder)) else {}
 
     # From the surest sign of a dataset to the weakest. Many a table has columns like `image` and `label`.
-    for look in (described, by(recognise_torchreid), by(recognise_people), manifests, by(recognise_flat)):
+    weaker = [by(recognise_people), manifests, by(recognise_flat)]
+    if not needs_labels:
+        weaker = [manifests, by(_recognise_site), by(recognise_flat)]
+    for look in (described, by(recognise_torchreid), *weaker):
         found = _search(top, look, set())
         if len(found) > 1:
             listing = "".join(f"\n  {path}" for path in found)
@@ -101,6 +126,10 @@ def _only_dataset_below(top: Path, options: DataConfig) -> Dataset:
     files = (Path(entry.path) for entry in entries(top) if not is_image_name(entry.name))
     advice = next(filter(None, map(_advice_on, files)), None)
     raise InputError(f"No dataset was found in {top}. " + (f"{advice}\n" if advice else "") + _EXPECTED)
+
+
+def _recognise_site(folder: Path) -> Reader | None:
+    return recognise_unlabelled(folder) or recognise_people(folder)
 
 
 def _search(folder: Path, look: Callable[[Path], Found], visited: set[str], depth: int = 0) -> Found:

@@ -8,11 +8,12 @@ from itertools import product
 
 from reid_nas.data.checks import concerns, require_scorable, why_unscorable, without_unreadable
 from reid_nas.data.content import content_digest
-from reid_nas.data.dataset import Crop, Dataset, identities
+from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, identities
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.duplicates import count_trained_on
 from reid_nas.data.generated import demo_dataset
 from reid_nas.data.names import DISTRACTOR
+from reid_nas.data.tracks import as_track
 from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log
@@ -35,7 +36,7 @@ def _distinct(datasets: Sequence[Dataset]) -> list[Dataset]:
     return list({dataset.name: dataset for dataset in datasets}.values())
 
 
-def open_inputs(options: DataConfig) -> Inputs:
+def open_inputs(options: DataConfig, min_gap: float = MIN_GAP) -> Inputs:
     if not options.sources:
         log.info("No --data was given, so this is the demo, on generated pedestrians.")
     opened: dict[str, Dataset] = {}
@@ -52,7 +53,7 @@ def open_inputs(options: DataConfig) -> Inputs:
             taken = [other.name for other in opened.values()]
             name = f"{dataset.name}-{len(taken) + 1}" if dataset.name in taken else dataset.name
             opened[place] = without_unreadable(replace(dataset, name=name), options.skip_unreadable)
-            for concern in (*opened[place].notes, *concerns(opened[place])):
+            for concern in (*opened[place].notes, *concerns(opened[place], min_gap)):
                 warn(name, concern)
         return opened[place]
 
@@ -68,13 +69,14 @@ def open_inputs(options: DataConfig) -> Inputs:
     for source in sources:
         has_test = bool(source.query or source.gallery)
         # A source may be for training alone, as long as something is scored.
-        if (source is sources[0] and (has_test or not targets)) or not (reason := why_unscorable(source)):
+        must_score = source is sources[0] and (has_test or not targets)
+        if must_score or not (reason := why_unscorable(source, min_gap)):
             tested.append(source)
         elif has_test:
             warn(source.name, f"It is not scored: {reason}")
     scored = _distinct([*tested, *targets])
     for dataset in scored:
-        require_scorable(dataset)
+        require_scorable(dataset, min_gap)
     if options.combine_all:
         for source in tested:
             warn(
@@ -97,7 +99,9 @@ def open_inputs(options: DataConfig) -> Inputs:
 def _combined(source: Dataset) -> Dataset:
     tested = dict.fromkeys([*source.query, *source.gallery])
     people = [crop for crop in tested if not (source.distractors and crop.pid == DISTRACTOR)]
-    if source.numbered_apart:
+    if source.tracks and not source.tested_on_tracks:
+        people = [as_track(crop, f"test-{crop.pid}") for crop in people]
+    elif source.numbered_apart:
         people = [crop._replace(pid=f"test-{crop.pid}") for crop in people]
     return replace(source, train=[*source.train, *people])
 

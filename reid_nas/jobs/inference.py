@@ -41,9 +41,10 @@ def settings_of(run: RunFolder, location: Path) -> dict[str, Any]:
     keys = ["test_share", "split_seed"]
     own = (*stored.data.sources, *stored.data.targets, *map(str, run.split_files()))
     if os.path.realpath(location) in map(os.path.realpath, own):
-        keys += ["same_camera", "distractors", "skip_unreadable"]
+        keys += ["same_camera", "distractors", "skip_unreadable", "labels"]
     return {f"data.{key}": getattr(stored.data, key) for key in keys} | {
-        "evaluation.metric": stored.evaluation.metric
+        "evaluation.metric": stored.evaluation.metric,
+        "evaluation.min_gap_seconds": stored.evaluation.min_gap_seconds,
     }
 
 
@@ -82,22 +83,23 @@ def evaluate_model(
 ) -> Result:
     """`run` is the folder that the model lies in. Its split is used, unless `given` asks for another."""
     device, rerank = choose_device(config.device), config.evaluation.rerank
-    dataset = open_dataset(location, config.data)
+    dataset, gap = open_dataset(location, config.data), config.evaluation.min_gap_seconds
     splits = [read_manifest(path) for path in run.split_files() if is_manifest(path)]
     name_idle_keys(given, idle_in_data(dataset.needs_split))
     if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
         dataset = _as_split_before(dataset, splits)
     warnings = [
-        f"{dataset.name}: {text}" for text in (*dataset.notes, *concerns(dataset), *_leaks(dataset, splits))
+        f"{dataset.name}: {text}"
+        for text in (*dataset.notes, *concerns(dataset, gap), *_leaks(dataset, splits))
     ]
     for warning in warnings:
         log.warning(warning)
-    require_scorable(dataset)
+    require_scorable(dataset, gap)
     if rerank:
         require_feasible(rerank, len(dataset.query) + len(dataset.gallery))
     dataset = without_unreadable(replace(dataset, train=[]), config.data.skip_unreadable)
     with joined_processes(device) as dist_env:
-        features = features_of(embedder, dataset, dist_env)
+        features = features_of(embedder, dataset, dist_env, gap)
         scores = dist_env.on_rank0(lambda: scores_of(features, config.evaluation.metric, rerank, device)[0])
     return scores | {"dataset": dataset.name, "generated": dataset.generated, "warnings": warnings}
 

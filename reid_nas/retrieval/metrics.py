@@ -46,21 +46,16 @@ def rank(distances: Iterable[np.ndarray], labels: Labels) -> Ranking:
     """
     if reason := labels.why_no_match():
         raise InputError(f"Cannot score: {reason}")
-    by_person = np.argsort(labels.gallery_pids, kind="stable")
-    starts, ends = (
-        np.searchsorted(labels.gallery_pids[by_person], labels.query_pids, side).tolist()
-        for side in ("left", "right")
-    )
+    people = list(labels.people())
     # Allocated once: small arrays that outlive each block would pin the freed blocks' memory.
-    wrong_ahead, filled = np.empty(sum(ends) - sum(starts), np.int64), 0
-    counts = np.zeros(len(starts), np.int64)
+    wrong_ahead, filled = np.empty(sum(map(len, people)), np.int64), 0
+    counts = np.zeros(len(people), np.int64)
     for query, row in enumerate(itertools.chain.from_iterable(distances)):
-        person = by_person[starts[query] : ends[query]]
-        matches = row[person[labels.gallery_camids[person] != labels.query_camids[query]]]
+        matches = row[labels.matches(query, people[query])]
         if len(matches):
             matches.sort()
-            near = row <= matches[-1]
-            near[person] = False
+            near = labels.strangers(query, people[query])
+            near &= row <= matches[-1]
             wrong = row.compress(near)
             wrong.sort()
             wrong_ahead[filled : filled + len(matches)] = wrong.searchsorted(matches, "right")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from reid_nas.data.dataset import Crop, Dataset, Labels, labels_of
+from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Labels
 from reid_nas.retrieval.distances import CPU, Metric, distance_rows
 from reid_nas.retrieval.embedder import Embedder
 from reid_nas.retrieval.features import Features
@@ -16,15 +16,16 @@ from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 _EXAMPLES, _MATCHES, _CMC_RANKS = 4, 8, 20
 
 
-def features_of(embedder: Embedder, dataset: Dataset, dist_env: DistEnv = SINGLE_PROCESS) -> Features:
+def features_of(
+    embedder: Embedder, dataset: Dataset, dist_env: DistEnv = SINGLE_PROCESS, min_gap: float = MIN_GAP
+) -> Features:
     """Each rank embeds its share of the images, and every rank gets them all."""
 
     def embedded(crops: Sequence[Crop]) -> np.ndarray:
         shares = dist_env.gather(embedder([crop.path for crop in crops[dist_env.share(len(crops))]]))
         return shares[0] if dist_env.size == 1 else np.concatenate(shares)
 
-    labels = labels_of(dataset.query, dataset.gallery, dataset.same_camera)
-    return Features(embedded(dataset.query), embedded(dataset.gallery), labels)
+    return Features(embedded(dataset.query), embedded(dataset.gallery), dataset.labels(min_gap))
 
 
 def scores_of(
@@ -33,6 +34,8 @@ def scores_of(
     """The scores, and the plain ranking behind them."""
     ranking = features.ranking(metric, device)
     scores: Result = ranking.scores() | {"metric": metric}
+    if (footage := features.labels.footage) and footage.min_gap:
+        scores["min_gap_seconds"] = footage.min_gap
     if rerank:
         scores |= {"rerank": rerank, "reranked": features.ranking(metric, device, rerank).scores()}
     return scores, ranking
@@ -75,10 +78,14 @@ def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric
 
 def _example(dataset: Dataset, labels: Labels, query: int, distances: np.ndarray) -> Result:
     correct = labels.gallery_pids == labels.query_pids[query]
-    counted = ~(correct & (labels.gallery_camids == labels.query_camids[query]))
+    person = np.flatnonzero(correct)
+    counted = labels.strangers(query, person)
+    counted[labels.matches(query, person)] = True
     order = np.lexsort((correct, distances))
-    matches = [
-        {"path": dataset.gallery[i].path, "correct": bool(correct[i])}
-        for i in order[counted[order]][:_MATCHES]
-    ]
-    return {"path": dataset.query[query].path, "matches": matches}
+    order = order[counted[order]]
+    first = int(correct[order].argmax())
+    return {
+        "path": dataset.query[query].path,
+        "matches": [{"path": dataset.gallery[i].path, "correct": bool(correct[i])} for i in order[:_MATCHES]],
+        "true_match": {"path": dataset.gallery[order[first]].path, "rank": first + 1},
+    }
