@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from reid_nas.system.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
+    from reid_nas.api.crops import crops
     from reid_nas.api.datasets import inspect_data
     from reid_nas.api.export import export_model
     from reid_nas.api.inference import embed, evaluate, query
@@ -28,6 +29,7 @@ __all__ = [
     "Interrupted",
     "RunError",
     "compare_run",
+    "crops",
     "embed",
     "evaluate",
     "export_model",
@@ -42,6 +44,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.crops": ("crops",),
     "api.datasets": ("inspect_data",),
     "api.export": ("export_model",),
     "api.inference": ("embed", "evaluate", "query"),

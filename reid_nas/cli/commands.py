@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from reid_nas import __version__
-from reid_nas.cli import bench, datasets, export, inference, runs, training
+from reid_nas.cli import bench, crops, datasets, export, inference, runs, training
 
 app = typer.Typer(
     add_completion=False,
@@ -31,7 +31,7 @@ def _top(
 
 
 for command in (
-    *(training.run, training.search, training.train, datasets.data),
+    *(training.run, training.search, training.train, datasets.data, crops.crops),
     *(inference.evaluate, inference.embed, inference.query, export.export),
     *(runs.compare, runs.report, bench.bench),
 ):

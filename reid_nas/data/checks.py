@@ -12,7 +12,8 @@ from typing import Any
 from reid_nas.data.content import content_digest
 from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, identities
 from reid_nas.data.duplicates import count_queries_in_gallery, duplicate_warnings
-from reid_nas.data.images import find_images, in_parallel, read_image
+from reid_nas.data.images import in_parallel, read_image
+from reid_nas.data.listing import find_images
 from reid_nas.data.split import TRACKS_PER_CAMERA
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import cache_folder

@@ -1,12 +1,12 @@
 """What the columns of a manifest mean, under the names that people give them."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from reid_nas.data.boxes import Box
+from reid_nas.data.cells import number_of
 from reid_nas.system.errors import InputError
 
 
@@ -43,7 +43,7 @@ EDGES = {
 _BOX_FORMS = (("left", "top", "right", "bottom"), ("left", "top", "width", "height"))
 
 
-def _candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
+def candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
     plain = [re.sub(r"[\W_]", "", cell) for cell in header]
     # A column's own name outranks its aliases.
     exact = name if name in _NAMED else None
@@ -54,15 +54,15 @@ def _candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
 
 
 def is_header(header: Sequence[str], needs_labels: bool = True) -> bool:
-    path, pid, track = (_candidates(name, _NAMED[name], header) for name in ("path", "pid", "track"))
+    path, pid, track = (candidates(name, _NAMED[name], header) for name in ("path", "pid", "track"))
     return bool(path and (pid or track or not needs_labels))
 
 
 def positions_of(header: Sequence[str], source: Path) -> dict[str, int]:
     """Where each known column stands. `header` is in lower case."""
-    found = {name: _candidates(name, column, header) for name, column in (_NAMED | EDGES).items()}
+    found = {name: candidates(name, column, header) for name, column in (_NAMED | EDGES).items()}
     if found["track"]:  # beside a track, an `id` numbers the rows and a `label` is the detector's class
-        found["pid"] = _candidates("pid", Column(LABELS["pid"].aliases), header)
+        found["pid"] = candidates("pid", Column(LABELS["pid"].aliases), header)
     box = next((form for form in _BOX_FORMS if all(found[edge] for edge in form)), ())
     for name in (*_NAMED, *box):
         if len(found[name]) > 1:
@@ -72,13 +72,6 @@ def positions_of(header: Sequence[str], source: Path) -> dict[str, int]:
             remedy = f"Call the right one '{name}'." if name in _NAMED else "Rename the other."
             raise InputError(f"{source}: both '{first}' and '{second}' could be the {name}. {remedy}")
     return {name: found[name][0] for name in (*_NAMED, *box) if found[name]}
-
-
-def number_of(cell: str, delimiter: str = ",") -> float:
-    """NaN unless it is one. Between semicolons a comma is decimal; elsewhere it might group thousands."""
-    comma = r",\d+" if delimiter == ";" else r",(?!\d{3}$)\d+"
-    number = re.fullmatch(rf"[-+]?\d{{1,15}}(\.\d*|{comma})?([eE][-+]?0*\d)?", cell, re.ASCII)
-    return float(cell.replace(",", ".")) if number else math.nan
 
 
 def box_of(cells: Mapping[str, str], where: str) -> Box | None:

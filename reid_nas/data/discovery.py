@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from reid_nas.data.dataset import Dataset, Reader
-from reid_nas.data.images import entries, is_image_name
 from reid_nas.data.layouts import recognise
+from reid_nas.data.listing import entries, is_image_name
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.data.names import JUNK
 from reid_nas.data.own_layouts import recognise_flat, recognise_people

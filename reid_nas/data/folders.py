@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from reid_nas.data.dataset import Crop
-from reid_nas.data.images import entries, find_images, is_image_name
+from reid_nas.data.listing import entries, find_images, is_image_name
 from reid_nas.data.names import JUNK, is_named, parse_name
 from reid_nas.system.errors import InputError
 

@@ -16,7 +16,7 @@ from filelock import FileLock
 from reid_nas.data.layouts import GENERATED_MARK
 from reid_nas.system.files import cache_folder
 
-_HEIGHT, _WIDTH = 128, 64
+HEIGHT, WIDTH = 128, 64
 _CLOTHES = (
     *((40, 40, 45), (225, 225, 225), (130, 130, 130), (45, 45, 190), (170, 80, 40)),
     *((60, 150, 60), (50, 200, 215), (150, 70, 150), (50, 90, 140), (200, 190, 90)),
@@ -27,7 +27,7 @@ Colour = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _Person:
+class Person:
     top: Colour
     trim: Colour
     bottom: Colour
@@ -40,7 +40,7 @@ class _Person:
     build: int
 
     @classmethod
-    def draw(cls, rng: np.random.Generator) -> "_Person":
+    def draw(cls, rng: np.random.Generator) -> "Person":
         top, trim, bottom, shoes, bag = (_CLOTHES[i] for i in rng.integers(len(_CLOTHES), size=5))
         skin, hair = _SKIN[rng.integers(len(_SKIN))], _HAIR[rng.integers(len(_HAIR))]
         pattern, shorts, build = int(rng.integers(4)), rng.random() < 0.35, int(rng.integers(10, 15))
@@ -50,13 +50,13 @@ class _Person:
 
 
 def _box(image: np.ndarray, rng: np.random.Generator, top: int) -> None:
-    x, y = int(rng.integers(-20, _WIDTH)), int(rng.integers(top, _HEIGHT))
+    x, y = int(rng.integers(-20, WIDTH)), int(rng.integers(top, HEIGHT))
     far = (x + int(rng.integers(15, 45)), y + int(rng.integers(15, 60)))
     cv2.rectangle(image, (x, y), far, rng.integers(30, 226, 3).tolist(), cv2.FILLED)
 
 
-def _figure(image: np.ndarray, person: _Person, rng: np.random.Generator) -> None:
-    x, y = _WIDTH // 2 + int(rng.integers(-7, 8)), int(rng.integers(-5, 6))
+def draw_figure(image: np.ndarray, person: Person, rng: np.random.Generator) -> None:
+    x, y = WIDTH // 2 + int(rng.integers(-7, 8)), int(rng.integers(-5, 6))
     half, stride = round(person.build * rng.uniform(0.8, 1.1)), int(rng.integers(0, 11))
     for side in (-1, 1):
         hip, knee, foot = ((x + side * (5 + stride * part // 2), y + 68 + 24 * part) for part in range(3))
@@ -81,17 +81,17 @@ def _figure(image: np.ndarray, person: _Person, rng: np.random.Generator) -> Non
     cv2.ellipse(image, (x, y + 14), (9, 8), 0, 180, 360, person.hair, cv2.FILLED)
 
 
-def _photograph(person: _Person, camera: int, rng: np.random.Generator) -> np.ndarray:
+def _photograph(person: Person, camera: int, rng: np.random.Generator) -> np.ndarray:
     look = np.random.default_rng(camera)
-    image = np.full((_HEIGHT, _WIDTH, 3), look.integers(60, 200, 3), np.uint8)
+    image = np.full((HEIGHT, WIDTH, 3), look.integers(60, 200, 3), np.uint8)
     for _ in range(5):
         _box(image, rng, top=-30)
-    _figure(image, person, rng)
+    draw_figure(image, person, rng)
     if rng.random() < 0.25:
-        _box(image, rng, top=_HEIGHT // 2)
+        _box(image, rng, top=HEIGHT // 2)
     light = look.uniform(0.8, 1.15, 3) * look.uniform(0.7, 1.1) * rng.uniform(0.85, 1.15)
     blurred = cv2.GaussianBlur(image, (0, 0), look.uniform(0.5, 1.5))
-    return np.clip(blurred * light + rng.normal(0, 5, (_HEIGHT, _WIDTH, 1)), 0, 255).astype(np.uint8)
+    return np.clip(blurred * light + rng.normal(0, 5, (HEIGHT, WIDTH, 1)), 0, 255).astype(np.uint8)
 
 
 def generate(root: Path, train: int, test: int, cameras: int = 4, shots: int = 3, seed: int = 0) -> None:
@@ -100,7 +100,7 @@ def generate(root: Path, train: int, test: int, cameras: int = 4, shots: int = 3
     for folder in ("bounding_box_train", "query", "bounding_box_test"):
         (root / folder).mkdir(parents=True)
     for pid in range(1, train + test + 1):
-        person = _Person.draw(rng)
+        person = Person.draw(rng)
         for camera in range(1, cameras + 1):
             for shot in range(shots):
                 folder = "bounding_box_train" if pid <= train else "bounding_box_test" if shot else "query"

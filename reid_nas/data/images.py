@@ -1,11 +1,9 @@
-"""Finding and decoding image files."""
+"""Image files as arrays, and as the network's input."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from pathlib import Path
 from typing import TypeVar
 
 import cv2
@@ -21,43 +19,8 @@ from reid_nas.system.hardware import using_threads
 
 MAX_PIXELS = 80_000_000
 
-# HEIC cannot be decoded. It is listed so that it is reported rather than passed over.
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
-)
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
-
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
-
-
-def entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's contents by name, without what operating systems and notebooks leave there."""
-    try:
-        with os.scandir(folder) as listing:
-            found = [e for e in listing if not e.name.startswith(".") and e.name.lower() not in _LITTER]
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
-    return sorted(found, key=lambda entry: entry.name)
-
-
-def find_images(folder: Path | str, _ancestors: frozenset[str] = frozenset()) -> list[str]:
-    """Every image below `folder`, following links but not their loops."""
-    real = os.path.realpath(folder)
-    if any(Path(ancestor).is_relative_to(real) for ancestor in _ancestors):
-        return []
-    found = []
-    for entry in entries(folder):
-        if os.path.isdir(entry):
-            found += find_images(entry.path, _ancestors | {real})
-        elif is_image_name(entry.name):
-            found.append(entry.path)
-    return found
 
 
 def read_image(path: str) -> np.ndarray:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reid_nas.data.dataset import Crop, Dataset, Reader, identities, in_order
 from reid_nas.data.folders import crops_of_splits
-from reid_nas.data.images import entries
+from reid_nas.data.listing import entries
 from reid_nas.data.names import DISTRACTOR, is_named, unpadded
 from reid_nas.data.split import SPLIT_WORDS, from_parts
 from reid_nas.spec.config import DataConfig

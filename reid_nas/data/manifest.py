@@ -4,18 +4,18 @@ import csv
 import io
 import math
 import os
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
 from reid_nas.data.boxes import Box, join_box
-from reid_nas.data.columns import EDGES, LABELS, box_of, is_header, number_of, positions_of
+from reid_nas.data.cells import clean, guard, number_of, unguard
+from reid_nas.data.columns import EDGES, LABELS, box_of, is_header, positions_of
 from reid_nas.data.dataset import Crop, Dataset
 from reid_nas.data.images import read_image
+from reid_nas.data.layouts import GENERATED_MARK
 from reid_nas.data.split import SPLIT_WORDS, from_parts
 from reid_nas.data.tracks import as_track, track_of
 from reid_nas.system.errors import InputError
@@ -27,7 +27,6 @@ COLUMNS = tuple(LABELS)
 _HEADER_WITHIN_ROWS = 20
 _BOXES_PROBED = 8
 _TIMES = {"frame": "a whole number", "seconds": "a number of seconds, like 12.5"}
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 class _Row(NamedTuple):
@@ -37,10 +36,6 @@ class _Row(NamedTuple):
     box: Box | None
     track: str
     times: dict[str, str]
-
-
-def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.replace("\xa0", " ").strip().strip("\ufeff\u200b"))
 
 
 def _rows(text: str, delimiter: str, source: Path) -> Iterator[tuple[int, list[str]]]:
@@ -56,7 +51,7 @@ def _find_header(text: str, source: Path, needs_labels: bool) -> tuple[str, int,
     """The delimiter, the header's line and its names. Titles and a `sep=` line may stand above it."""
     for labelled, delimiter in product((True, needs_labels), ",;\t|"):
         for line, row in islice(_rows(text[:65_536], delimiter, source), _HEADER_WITHIN_ROWS):
-            names = [_clean(cell).lower() for cell in row]
+            names = [clean(cell).lower() for cell in row]
             if is_header(names, labelled):
                 return delimiter, line, names
     return None
@@ -92,7 +87,7 @@ def read_manifest(path: Path, prefers_tracks: bool = False, needs_labels: bool =
     rows: list[_Row] = []
     filled: set[int] = set()
     for line, raw in _rows(text, delimiter, path):
-        cells = [_clean(cell) for cell in raw]
+        cells = [clean(cell) for cell in raw]
         if line <= header_line or not any(cells) or [cell.lower() for cell in cells] == names:
             continue
         if any(cells[len(names) :]):
@@ -107,7 +102,10 @@ def read_manifest(path: Path, prefers_tracks: bool = False, needs_labels: bool =
     if _are_cut_out(rows):
         rows = [row._replace(box=None) for row in rows]
         positions = {name: position for name, position in positions.items() if name not in EDGES}
-    dataset = Dataset(path.stem, path, "manifest", [], [], [], needs_split="split" not in positions)
+    is_of_crops = path.stem == "manifest" and "pid" not in positions  # every site's has this name
+    title = path.parent.name if is_of_crops else path.stem
+    dataset = Dataset(title, path, "manifest", [], [], [], needs_split="split" not in positions)
+    dataset = replace(dataset, generated=path.with_name(GENERATED_MARK).exists())
     for name in filter(positions.__contains__, _TIMES):
         try:
             rows = [_timed(row, name, delimiter, path) for row in rows]
@@ -130,7 +128,7 @@ def read_manifest(path: Path, prefers_tracks: bool = False, needs_labels: bool =
 def _read_row(raw: list[str], positions: dict[str, int], source: Path, line: int) -> _Row:
     where = f"{source}, line {line}"
     written = {name: raw[position] if position < len(raw) else "" for name, position in positions.items()}
-    cells = {name: _clean(cell) for name, cell in written.items()}
+    cells = {name: clean(cell) for name, cell in written.items()}
     for name in LABELS:
         if cells.get(name) == "" and not (name == "pid" and "track" in cells):
             raise InputError(f"{where}: '{name}' is empty. Fill it in, or remove the row.")
@@ -140,7 +138,7 @@ def _read_row(raw: list[str], positions: dict[str, int], source: Path, line: int
     file = os.path.join(source.parent, written["path"].strip())
     if "\\" in file and not os.path.exists(file):
         file = os.path.join(source.parent, written["path"].strip().replace("\\", "/"))
-    pid, camid, track = (_unguard(cells.get(name, "")) for name in ("pid", "camid", "track"))
+    pid, camid, track = (unguard(cells.get(name, "")) for name in ("pid", "camid", "track"))
     crop = Crop(os.path.normpath(file) if ".." not in file else file, pid, camid)
     times = {name: cells[name] for name in _TIMES if cells.get(name)}
     return _Row(line, crop, SPLIT_WORDS[split], box_of(cells, where), track, times)
@@ -209,37 +207,20 @@ def _by_split(rows: list[_Row], source: Path) -> dict[str, list[Crop]]:
     return {split: list(crops.values()) for split, crops in splits.items()}
 
 
-def _guard(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a label as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
-
-
-def _unguard(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
-
-
-def row_of(crop: Crop, is_track: bool) -> dict[str, object]:
-    label = {"track": _guard(track_of(crop))} if is_track else {"pid": _guard(crop.pid)}
+def _row_of(crop: Crop, is_track: bool) -> dict[str, object]:
+    label = {"track": guard(track_of(crop))} if is_track else {"pid": guard(crop.pid)}
     return {
         "path": crop.path,
         **label,
-        "camid": _guard(crop.camid),
+        "camid": guard(crop.camid),
         "frame": crop.frame,
         "seconds": crop.seconds,
     }
 
 
-def write_rows(rows: Iterable[Mapping[str, object]], columns: Sequence[str], path: Path) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, extrasaction="ignore")
-    writer.writeheader()
-    writer.writerows(rows)
-    write_text(path, text.getvalue())
-
-
 def write_manifest(dataset: Dataset, path: Path) -> None:
     rows = [
-        row_of(crop, dataset.tracks if split in ("train", "validation") else dataset.tested_on_tracks)
+        _row_of(crop, dataset.tracks if split in ("train", "validation") else dataset.tested_on_tracks)
         | {"split": split}
         for split, crops in dataset.parts().items()
         for crop in crops
@@ -249,4 +230,8 @@ def write_manifest(dataset: Dataset, path: Path) -> None:
         for name in ("path", "pid", "track", "camid", *_TIMES, "split")
         if (all if name == "camid" else any)(row.get(name) not in (None, "") for row in rows)
     ]
-    write_rows(rows, columns, path)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_text(path, text.getvalue())

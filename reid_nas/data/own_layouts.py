@@ -13,7 +13,7 @@ from reid_nas.data.folders import (
     instead_of_people,
     subfolders,
 )
-from reid_nas.data.images import find_images
+from reid_nas.data.listing import find_images
 from reid_nas.data.names import is_named, parse_name
 from reid_nas.data.split import SPLIT_WORDS, from_parts
 from reid_nas.system.errors import InputError

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from reid_nas.data.dataset import Crop, Dataset, Reader, in_order
 from reid_nas.data.folders import CAMERA_NAME, SPLIT_NAME, images_in, instead_of_people, subfolders
-from reid_nas.data.images import find_images
+from reid_nas.data.listing import find_images
 from reid_nas.data.names import is_named
 from reid_nas.system.errors import InputError
 
