@@ -1,9 +1,16 @@
 import csv
+import json
+import os
+import re
 import shutil
 from html.parser import HTMLParser
 
 import pytest
-from support import TINY, cli, read_json
+from scipy.spatial import distance
+from support import STORED, TINY, cli, read_json
+
+from reid_nas import Embedder
+from reid_nas.report.published import published_scores
 
 MARKUP = "<script>$x^$ & \"é'"
 
@@ -27,7 +34,7 @@ class Page(HTMLParser):
 
 def test_the_report_is_complete_and_self_contained(finished):
     page, search = Page(finished), read_json(finished / "search.json")
-    assert all(link.startswith("data:") for link in page.links) and page.photographs() == 80
+    assert all(link.startswith("data:") for link in page.links) and page.photographs() == 84
     for words in (
         "Architecture",
         "CMC",
@@ -90,3 +97,36 @@ def test_names_stay_text_and_the_data_may_move_away(people, tmp_path):
     assert "script" not in Page(run).tags and f"{MARKUP}2" in Page(run).text
     shutil.rmtree(tmp_path / "crops")
     assert cli("report", run).status == 0 and Page(run).photographs() == 0
+
+
+def test_the_report_gives_the_threshold(finished):
+    cosine = read_json(finished / "metrics.json")["thresholds"]["0.01"]["cosine"]
+    assert f"cosine >= {cosine:.3f}" in Page(finished).text and "too few pairs" in Page(finished).text
+    shares = read_json(finished / "queries.json")["cosines"]
+    assert [sum(shares["matches"]), sum(shares["strangers"])] == pytest.approx([1, 1])
+
+
+def test_each_worst_query_has_its_true_match(finished):
+    for query in read_json(finished / "queries.json")["worst"]:
+        asked, found = (os.path.basename(path) for path in (query["path"], query["true_match"]["path"]))
+        assert asked[:4] == found[:4] and asked[6] != found[6]
+        ahead = query["matches"][: query["true_match"]["rank"] - 1]
+        assert not any(match["correct"] for match in ahead)
+        assert f"true match at rank {query['true_match']['rank']}" in Page(finished).text
+
+
+def test_a_first_version_run_gets_published_scores_and_a_snippet_that_runs(people, tmp_path, monkeypatch):
+    run = shutil.copytree(STORED / "v1" / "finished", tmp_path / MARKUP)
+    record = read_json(run / "run.json")
+    dataset = record["datasets"][0]
+    dataset["layout"] = "Market-1501"
+    assert not published_scores(dataset)  # only a part of it
+    dataset["query"]["images"], dataset["gallery"]["images"] = 3_368, 15_913
+    (run / "run.json").write_text(json.dumps(record))
+    assert cli("report", run).status == 0 and "LightMBN" in Page(run).text
+
+    monkeypatch.chdir(tmp_path)
+    pair = list(map(shutil.copy, sorted(people.glob("query/*")), ["a.png", "b.png"]))
+    names = {}
+    exec(re.search(r"from reid_nas import.*?\*\* 0.5", Page(run).text, re.DOTALL)[0], names)
+    assert names["cosine"] == pytest.approx(1 - distance.cosine(*Embedder.load(run)(pair)), abs=1e-5)

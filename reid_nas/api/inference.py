@@ -34,7 +34,8 @@ def evaluate(
         overrides: Config values by dotted key, such as `{"data.same_camera": True}`.
 
     Returns:
-        The scores as fractions: `mAP`, `rank1` and others.
+        The scores as fractions: `mAP`, `rank1` and others. `thresholds` has, for the false-accept rates
+        `"0.01"` and `"0.001"`, the `cosine` and the `true_accept` rate; None where strangers are too few.
     """
     if not ((model and data and not features) or (features and not (model or data or torchreid))):
         raise InputError("Give either MODEL and --data DIR, or --features F.npz.")
@@ -90,6 +91,7 @@ def query(
     gallery: PathLike,
     *,
     top: int = 10,
+    threshold: float | None = None,
     sheet: PathLike | None = None,
     metric: str = "cosine",
     torchreid: str | None = None,
@@ -102,20 +104,24 @@ def query(
         image: A crop of the person.
         gallery: A folder of crops, or an .npz from `embed`.
         top: How many matches to return.
+        threshold: The least cosine at which a match passes as the same person.
         sheet: A .png or .jpg in which to draw them.
         metric: `cosine` or `euclidean`.
         torchreid: The architecture's name, if `model` is a torchreid checkpoint.
         overrides: Config values by dotted key, such as `{"device": "cpu"}`.
 
     Returns:
-        `matches`, nearest first, each with its `rank`, `path` and `distance`.
+        `matches`, nearest first, each with its `rank`, `path`, `distance` and `cosine`. With a threshold,
+        each also has `passes`, and `passing` counts those that do in the whole gallery.
     """
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}.")
+    if threshold is not None and not -1 <= threshold <= 1:
+        raise InputError(f"--threshold is a cosine, so it must be from -1 to 1, not {threshold}.")
     overrides = {"evaluation.metric": metric} | dict(overrides or {})
     with model_settings("query", overrides) as settings:
         from reid_nas.jobs import inference
 
         embedder = open_embedder(model, torchreid, settings, overrides)
         drawn = Path(sheet) if sheet else None
-        return inference.query(embedder, Path(image), Path(gallery), top, drawn, settings)
+        return inference.query(embedder, Path(image), Path(gallery), top, drawn, settings, threshold)

@@ -29,6 +29,8 @@ def print_dataset(result: Result) -> None:
     shown = ["train", *["validation"] * bool(result["validation"]["images"]), "query", "gallery"]
     splits = [[split, *(f"{result[split][key]:,}" for key in columns)] for split in shown]
     table([["", *columns], *splits])
+    if result["tracks"]:
+        say("Each training identity is a track of one camera.")
     say(
         f"{result['junk']:,} junk images are left out; the gallery has {result['distractors']:,} distractors."
     )

@@ -64,6 +64,9 @@ def query(
     gallery: Annotated[Path, Option(help="A folder of crops, or an .npz from `embed`.")],
     words: Words = None,
     top: Annotated[int, Option(min=1, help="How many matches to show.")] = 10,
+    threshold: Annotated[
+        float | None, Option(help="The least cosine at which a match passes as the same person.")
+    ] = None,
     sheet: Annotated[Path | None, Option(help="Draw the matches in this .png.")] = None,
     metric: Metric = "cosine",
     torchreid: Torchreid = None,
@@ -75,6 +78,7 @@ def query(
         image,
         gallery,
         top=top,
+        threshold=threshold,
         sheet=sheet,
         metric=metric,
         torchreid=torchreid,
@@ -88,5 +92,14 @@ def print_evaluation(result: Result) -> None:
 
 
 def print_matches(result: Result) -> None:
+    threshold = result["threshold"]
+    say(f"Rank  Distance   Cosine  {'' if threshold is None else 'Passes  '}Image")
     for match in result["matches"]:
-        say(f"{match['rank']:>3}  {match['distance']:.4f}  {match['path']}")
+        mark = "" if threshold is None else f"{'yes' if match['passes'] else 'no':>6}  "
+        say(f"{match['rank']:>4}  {match['distance']:>8.4f}  {match['cosine']:>7.4f}  {mark}{match['path']}")
+    if threshold is not None:
+        limit = f"the threshold, a cosine of {threshold:.3f}"
+        if result["passing"]:
+            say(f"{result['passing']:,} of the gallery's images pass {limit}.")
+        else:
+            say(f"Nothing passes {limit}: nobody in the gallery seems to be this person.")

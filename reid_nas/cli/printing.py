@@ -43,11 +43,29 @@ def print_scores(datasets: dict[str, Result]) -> None:
             label = f"  re-ranked ({scores['rerank']})"
             rows.append([label, *(f"{100 * scores['reranked'][key]:.1f}" for key in _SCORES)])
     table(rows)
+    _print_thresholds(datasets)
     for name, scores in datasets.items():
+        if gap := scores.get("min_gap_seconds"):
+            say(
+                f"{name}: a match from the same camera within {gap:g} seconds is not counted "
+                "(evaluation.min_gap_seconds)."
+            )
         if scores["queries_without_match"]:
             say(f"{name}: {scores['queries_without_match']} of {scores['queries']} queries have no match.")
     if any(scores.get("generated") for scores in datasets.values()):
         say("The data is generated, so these scores say nothing about real people.")
+
+
+def _print_thresholds(datasets: dict[str, Result]) -> None:
+    rows = [
+        [name, f"{100 * float(rate):g}%"]
+        + ([f"{at['cosine']:.3f}", f"{at['true_accept']:.1%}"] if at else ["-", "too few pairs"])
+        for name, scores in datasets.items()
+        for rate, at in scores.get("thresholds", {}).items()
+    ]
+    if rows:
+        say("")
+        table([["Thresholds", "False accepts", "Cosine", "True accepts"], *rows])
 
 
 def cost_of(result: Result) -> str:

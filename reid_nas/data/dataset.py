@@ -13,6 +13,7 @@ from reid_nas.spec.config import EvaluationConfig
 
 SPLITS = ("train", "query", "gallery")
 MIN_GAP = EvaluationConfig().min_gap_seconds
+_ALL = slice(None)
 _CLOCK_ERROR = 1e-6  # so that 2.033 - 0.033 is two seconds
 
 
@@ -120,13 +121,11 @@ class Labels(NamedTuple):
             )
         return person[counts]
 
-    def strangers(self, query: int, person: np.ndarray) -> np.ndarray:
-        """A mask of the gallery's rows that count as wrong."""
-        if self.footage and self.footage.within_camera:
-            wrong = self.footage.gallery_cameras == self.footage.query_cameras[query]
-        else:
-            wrong = np.ones(len(self.gallery_pids), bool)
-        wrong[person] = False
+    def strangers(self, queries: int | slice, rows: slice | np.ndarray = _ALL) -> np.ndarray:
+        """Whether each of these rows of the gallery counts as wrong, for a query or for each of several."""
+        wrong = np.not_equal.outer(self.query_pids[queries], self.gallery_pids[rows])
+        if (seen := self.footage) and seen.within_camera:
+            wrong &= np.equal.outer(seen.query_cameras[queries], seen.gallery_cameras[rows])
         return wrong
 
     def matched(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -168,10 +169,16 @@ def _rows(path: Path, warnings: list[str]) -> Iterator[list[float]]:
     if above:
         warnings.append(f"{len(above)} lines at the top of {path.name} are not boxes, and are passed over.")
     positions = _positions(header, path, warnings) if header else None
+    has_decimal_commas = delimiter != "," and any(re.search(r"\d,\d", line) for line in head[start:])
     for line, cells in enumerate(_table(chain(head[start:], lines), delimiter), start + 1):
         if cells == header or not any(map(clean, cells)) or cells[0].startswith("#"):
             continue
         named = cells if positions is None else [cells[n] if 0 <= n < len(cells) else "" for n in positions]
+        if has_decimal_commas and any("." in cell for cell in named):
+            raise InputError(
+                f"{path}, line {line}: the file has both commas and points in its numbers. "
+                "Save it without thousands separators."
+            )
         row = _numbers(named[:_COLUMNS], delimiter)
         if not (
             len(row) >= _REQUIRED

@@ -15,7 +15,7 @@ from reid_nas.data.checks import (
 from reid_nas.data.dataset import Crop, Dataset, identities, in_order
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
-from reid_nas.retrieval.distances import nearest
+from reid_nas.retrieval.distances import cosines_to, nearest
 from reid_nas.retrieval.embedder import Embedder
 from reid_nas.retrieval.features import read_features
 from reid_nas.retrieval.gallery import probe_image, read_embeddings, write_embeddings
@@ -124,7 +124,13 @@ def embed(
 
 
 def query(
-    embedder: Embedder, image: Path, gallery: Path, top: int, sheet: Path | None, config: Config
+    embedder: Embedder,
+    image: Path,
+    gallery: Path,
+    top: int,
+    sheet: Path | None,
+    config: Config,
+    threshold: float | None = None,
 ) -> Result:
     metric, skip = config.evaluation.metric, config.data.skip_unreadable
     if sheet:
@@ -135,12 +141,18 @@ def query(
     else:
         paths, root = readable_images([gallery], skip), Path()
         features = embedder(paths)
-    matches = [(paths[row], distance) for row, distance in nearest(wanted[0], features, metric, top)]
+    cosines = cosines_to(wanted[0], features)
+    matches: list[Result] = [
+        {"rank": rank, "path": paths[row], "distance": distance, "cosine": float(cosines[row])}
+        for rank, (row, distance) in enumerate(nearest(wanted[0], features, metric, top), 1)
+    ]
+    result: Result = {"query": str(image), "metric": metric, "threshold": threshold, "matches": matches}
+    if threshold is not None:
+        result["passing"] = int((cosines >= threshold).sum())
+        for match in matches:
+            match["passes"] = match["cosine"] >= threshold
     if sheet:
         if os.path.realpath(sheet) in map(os.path.realpath, (image, *(root / path for path in paths))):
             raise InputError(f"--sheet {sheet} is one of the images, and would be lost. Choose another name.")
-        draw_sheet(str(image), [(str(root / path), distance) for path, distance in matches], sheet)
-    listed = [
-        {"rank": rank, "path": path, "distance": distance} for rank, (path, distance) in enumerate(matches, 1)
-    ]
-    return {"query": str(image), "metric": metric, "matches": listed}
+        draw_sheet(str(image), matches, root, sheet)
+    return result

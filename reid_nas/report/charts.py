@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from reid_nas.runs.results import Result
+from reid_nas.runs.results import Distributions, Result
 
 Curve = Mapping[int, float]
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7f7f7f")  # Okabe and Ito's
@@ -72,6 +72,19 @@ def probabilities(curves: Sequence[Curve], temperature: Curve) -> str:
         beside.grid(False)
 
     return _chart(draw, "step", "probability", height=2.0, right=0.86)
+
+
+def cosines(shares: Distributions, thresholds: Sequence[float]) -> str:
+    def draw(axes: Axes) -> None:
+        for number, values in enumerate((shares["matches"], shares["strangers"])):
+            axes.stairs(
+                [100 * v for v in values], shares["edges"], fill=True, alpha=0.6, color=colour(number)
+            )
+        for cosine in thresholds:
+            axes.axvline(cosine, color="#1b222c", linestyle=":", linewidth=1)
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+
+    return _chart(draw, "cosine", "share of pairs (%)")
 
 
 def cost_against_accuracy(groups: Sequence[Sequence[Result]]) -> str:

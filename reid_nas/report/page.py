@@ -1,6 +1,7 @@
 """report.html, from whatever a run folder holds so far."""
 
 import os
+import shlex
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
@@ -9,6 +10,7 @@ import jinja2
 
 from reid_nas.models.file import load_model
 from reid_nas.report import charts, pictures
+from reid_nas.report.published import published_scores
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.metrics_log import Curves
 from reid_nas.runs.results import Result
@@ -57,6 +59,9 @@ def write_page(run: RunFolder, images: bool | None = None) -> Path:
         queries=queries,
         cmc=queries
         and charts.lines([{n: 100 * v for n, v in enumerate(queries["cmc"], 1)}], "matched (%)", "rank"),
+        cosines=_cosines(dict(queries or {}), dict(metrics or {})),
+        published={dataset["name"]: published_scores(dataset) for dataset in record["datasets"]},
+        folder=run.path.resolve().as_posix(),
         examples=_examples(run, dict(queries))
         if config.report.images and queries and run.model_file.exists()
         else None,
@@ -80,6 +85,8 @@ def _template() -> jinja2.Template:
         "words": lambda name: name.replace("_", " "),
         "count": lambda number: f"{number:,}",
         "colour": charts.colour,
+        "python": repr,
+        "shell": shlex.quote,
         "mean": mean,
         "stdev": stdev,
     }
@@ -153,6 +160,13 @@ def _experts(curves: Curves, stage: str) -> list[dict[str, Any]]:
     return cells
 
 
+def _cosines(queries: Result, metrics: Result) -> str | None:
+    if "cosines" not in queries:
+        return None
+    thresholds = metrics.get("thresholds", {}).values()
+    return charts.cosines(queries["cosines"], [at["cosine"] for at in thresholds if at])
+
+
 def _examples(run: RunFolder, queries: Result) -> dict[str, list[Result]]:
     network, size = load_model(run.model_file)
 
@@ -164,6 +178,9 @@ def _examples(run: RunFolder, queries: Result) -> dict[str, list[Result]]:
             shown(query)
             | {
                 "matches": list(map(shown, query["matches"])),
+                "true_match": shown(query["true_match"])
+                if kind == "worst" and "true_match" in query
+                else None,
                 "looks": pictures.activation(network, size, query["path"]),
             }
             for query in queries[kind]

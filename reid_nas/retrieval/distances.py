@@ -98,6 +98,11 @@ def distance_rows(query: np.ndarray, gallery: np.ndarray, metric: Metric, device
     )
 
 
+def cosines_to(query: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+    """Between one feature and each row of `gallery`."""
+    return (1 - next(distance_rows(query[None], gallery, "cosine"))[0].astype(np.float64)).clip(-1, 1)
+
+
 def nearest(query: np.ndarray, gallery: np.ndarray, metric: Metric, count: int) -> list[tuple[int, float]]:
     """The rows of `gallery` that are nearest to one feature, with their distances."""
     row = next(distance_rows(query[None], gallery, metric))[0]

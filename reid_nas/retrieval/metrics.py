@@ -54,8 +54,11 @@ def rank(distances: Iterable[np.ndarray], labels: Labels) -> Ranking:
         matches = row[labels.matches(query, people[query])]
         if len(matches):
             matches.sort()
-            near = labels.strangers(query, people[query])
-            near &= row <= matches[-1]
+            near = row <= matches[-1]
+            if labels.footage:
+                near &= labels.strangers(query)
+            else:  # the same, without a pass over the gallery's labels
+                near[people[query]] = False
             wrong = row.compress(near)
             wrong.sort()
             wrong_ahead[filled : filled + len(matches)] = wrong.searchsorted(matches, "right")

@@ -10,6 +10,7 @@ from reid_nas.retrieval.distances import CPU, Metric, distance_rows
 from reid_nas.retrieval.embedder import Embedder
 from reid_nas.retrieval.features import Features
 from reid_nas.retrieval.metrics import Ranking
+from reid_nas.retrieval.thresholds import distributions_of, pair_cosines, thresholds_of
 from reid_nas.runs.results import Queries, Result
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 
@@ -33,7 +34,10 @@ def scores_of(
 ) -> tuple[Result, Ranking]:
     """The scores, and the plain ranking behind them."""
     ranking = features.ranking(metric, device)
-    scores: Result = ranking.scores() | {"metric": metric}
+    scores: Result = ranking.scores() | {
+        "metric": metric,
+        "thresholds": thresholds_of(pair_cosines(features)),
+    }
     if (footage := features.labels.footage) and footage.min_gap:
         scores["min_gap_seconds"] = footage.min_gap
     if rerank:
@@ -71,6 +75,7 @@ def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric
         "dataset": dataset.name,
         "cmc": cmc,
         "cameras": by_camera,
+        "cosines": distributions_of(pair_cosines(features)),
         "best": examples(order[::-1]),
         "worst": examples(order),
     }
@@ -79,7 +84,7 @@ def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric
 def _example(dataset: Dataset, labels: Labels, query: int, distances: np.ndarray) -> Result:
     correct = labels.gallery_pids == labels.query_pids[query]
     person = np.flatnonzero(correct)
-    counted = labels.strangers(query, person)
+    counted = labels.strangers(query)
     counted[labels.matches(query, person)] = True
     order = np.lexsort((correct, distances))
     order = order[counted[order]]

@@ -7,11 +7,13 @@ import cv2
 import numpy as np
 
 from reid_nas.data.images import read_image, resize
+from reid_nas.runs.results import Result
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import require_writable_file, write_bytes
 
 _TILE = (192, 96)
 _PER_ROW = 11
+_PASSED = (150, 225, 190)
 
 
 def require_sheet_path(path: Path) -> None:
@@ -20,15 +22,25 @@ def require_sheet_path(path: Path) -> None:
     require_writable_file(path)
 
 
-def _tile(path: str, caption: str) -> np.ndarray:
+def _tile(path: str, caption: str, passes: bool = False) -> np.ndarray:
     tile = np.pad(resize(read_image(path), _TILE), ((4, 24), (4, 4), (0, 0)), constant_values=255)
+    if passes:
+        tile[-24:, 4:-4] = _PASSED
     cv2.putText(tile, caption, (4, len(tile) - 7), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
     return tile
 
 
-def draw_sheet(query: str, matches: Sequence[tuple[str, float]], path: Path) -> None:
+def draw_sheet(query: str, matches: Sequence[Result], root: Path, path: Path) -> None:
+    """`matches` are as `query` lists them, with paths that start from `root`."""
     tiles = [_tile(query, "query")]
-    tiles += [_tile(match, f"{rank}: {distance:.3f}") for rank, (match, distance) in enumerate(matches, 1)]
+    tiles += [
+        _tile(
+            str(root / match["path"]),
+            f"{match['rank']}: cos {match['cosine']:.2f}",
+            match.get("passes", False),
+        )
+        for match in matches
+    ]
     if len(tiles) > _PER_ROW:
         tiles += [np.full_like(tiles[0], 255)] * (-len(tiles) % _PER_ROW)
     sheet = np.vstack(

@@ -51,6 +51,20 @@ class SearchResult(Length, Cost):
     held_out: NotRequired[dict[str, float]]
 
 
+class Threshold(TypedDict):
+    cosine: float
+    true_accept: float
+    """The share of matching pairs that reach it."""
+
+
+class Distributions(TypedDict):
+    """The shares of pairs whose cosine lies between each two edges."""
+
+    edges: list[float]
+    matches: list[float]
+    strangers: list[float]
+
+
 class Metrics(Cost):
     """The first dataset's scores also stand at the top level."""
 
@@ -67,6 +81,7 @@ class Queries(TypedDict):
     cameras: dict[str, dict[str, float]]
     best: list[Result]
     worst: list[Result]
+    cosines: NotRequired[Distributions]
 
 
 class TrialResult(Length):
