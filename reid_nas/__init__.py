@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from reid_nas.api.crops import crops
     from reid_nas.api.datasets import inspect_data
     from reid_nas.api.export import export_model
+    from reid_nas.api.footage import adapt, link
     from reid_nas.api.inference import embed, evaluate, query
-    from reid_nas.api.runs import compare_run, write_report
+    from reid_nas.api.runs import compare_run, derive, front, tabulate_runs, write_report
     from reid_nas.api.training import run, search, train
     from reid_nas.models.operations import register_operation
     from reid_nas.retrieval.embedder import Embedder, load_network
@@ -28,17 +29,22 @@ __all__ = [
     "InputError",
     "Interrupted",
     "RunError",
+    "adapt",
     "compare_run",
     "crops",
+    "derive",
     "embed",
     "evaluate",
     "export_model",
+    "front",
     "inspect_data",
+    "link",
     "load_network",
     "query",
     "register_operation",
     "run",
     "search",
+    "tabulate_runs",
     "train",
     "write_report",
 ]
@@ -47,8 +53,9 @@ _HOMES = {
     "api.crops": ("crops",),
     "api.datasets": ("inspect_data",),
     "api.export": ("export_model",),
+    "api.footage": ("adapt", "link"),
     "api.inference": ("embed", "evaluate", "query"),
-    "api.runs": ("compare_run", "write_report"),
+    "api.runs": ("compare_run", "derive", "front", "tabulate_runs", "write_report"),
     "api.training": ("run", "search", "train"),
     "models.operations": ("register_operation",),
     "retrieval.embedder": ("Embedder", "load_network"),

@@ -115,7 +115,8 @@ def test_recomputation_gives_the_same_gradients():
         images(6),
     )
     outputs = []
-    for network.trunk.recompute in (False, True):
+    for recompute in (False, True):
+        network.trunk.set_recompute(recompute)
         torch.manual_seed(1)
         outputs.append(network(x).logits)
     assert_same_function(*outputs, list(network.parameters()))
@@ -145,15 +146,16 @@ def test_muon_steps_as_torchs_does():
     assert (kernel.flatten(1) - matrix).norm() < 0.05 * (matrix - start).norm()  # theirs is in bf16
 
 
-def test_augmentation_is_the_same_by_opencv_and_by_torch():
+@pytest.mark.parametrize("pad", [0, 10])
+def test_augmentation_is_the_same_by_opencv_and_by_torch(pad):
     rng = np.random.default_rng(0)
     store, rows = rng.integers(0, 256, (9, *SIZE, 3), np.uint8), np.array([3, 3, 8, 0, 1, 5])
-    config = AugmentConfig(erase=0.5, brightness=0.3, contrast=0.3, saturation=0.3, tint=0.2)
+    config = AugmentConfig(pad=pad, erase=0.5, brightness=0.3, contrast=0.3, saturation=0.3, tint=0.2)
     plan = draw_plan(config, len(rows), SIZE, rng)
     for size in (SIZE, (48, 24)):
         on_cpu, on_device = (
             apply_with_opencv(store, rows, plan, size),
-            apply_with_torch(store, rows, plan, size, torch.device("cpu")),
+            apply_with_torch(torch.from_numpy(store[rows]), torch.from_numpy(plan.packed()), size),
         )
         torch.testing.assert_close(on_cpu, on_device, atol=0.04, rtol=0)
 
@@ -167,7 +169,7 @@ def test_normalising_by_table_is_imagenets_formula():
 def test_recomputation_counts_a_batch_once_in_the_statistics():
     plain, x = network_of(arch_of({"inner": ["batch", "instance"]}, {})).train(), images(6)
     checkpointed, noise = copy.deepcopy(plain), torch.zeros(2)
-    checkpointed.trunk.recompute = True
+    checkpointed.trunk.set_recompute(True)
     for network in (plain, checkpointed):
         network(x, noise=noise).logits.square().sum().backward()
     torch.testing.assert_close(checkpointed.state_dict(), plain.state_dict(), rtol=0, atol=0)

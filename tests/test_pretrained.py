@@ -4,8 +4,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import TINY, cli, images
 
-from reid_nas.models.backbone import with_backbone
 from reid_nas.models.initialise import new_network
+from reid_nas.models.on_backbones import with_backbone
 from reid_nas.spec.architecture import load_architecture
 from reid_nas.spec.config import InitConfig
 
@@ -20,7 +20,7 @@ def saved(name, path):
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_with_nothing_chosen_it_is_the_backbone(tmp_path, name):
     model, x = saved(name, tmp_path / "w.safetensors"), images(2)
-    space = with_backbone(load_architecture("pretrained", "spaces"), name)
+    space = with_backbone(load_architecture("pretrained", "spaces"), name, (256, 128))
     network = new_network(
         space.derive(space.first_path()), 3, InitConfig(), 0, weights=str(tmp_path / "w.safetensors")
     )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from reid_nas.api.settings import model_settings
+from reid_nas.api.settings import model_settings, torchreid_size
 from reid_nas.runs.results import Result
 from reid_nas.spec.loading import Overrides
 from reid_nas.spec.preprocessing import INPUTS, InputKind
@@ -18,6 +18,7 @@ def export_model(
     int8: bool = False,
     data: PathLike | None = None,
     torchreid: str | None = None,
+    camera: str | None = None,
     overrides: Overrides | None = None,
 ) -> Result:
     """Write a model for another runtime, after checking the export against it.
@@ -30,6 +31,7 @@ def export_model(
         int8: Quantise the .onnx to 8 bits.
         data: With `int8`, the dataset whose training crops calibrate the ranges.
         torchreid: The architecture's name, if `model` is a torchreid checkpoint.
+        camera: For an adapted model, the camera whose statistics go into the file.
         overrides: Config values by dotted key, such as `{"data.height": 384}` for a torchreid checkpoint.
 
     Returns:
@@ -40,13 +42,12 @@ def export_model(
         raise InputError("--int8 and --data go together: the training crops calibrate the 8-bit ranges.")
     if input is not None and input not in INPUTS:
         raise InputError(f"--input {input} is not known. Choose one of {', '.join(INPUTS)}.")
-    with model_settings("export", overrides) as settings:
+    command = "export --int8" if int8 else "export"
+    with model_settings(command, overrides) as settings:
         from reid_nas.export.source import open_source
         from reid_nas.jobs.export import export
 
-        height, width = (
-            side if key in (overrides or {}) else None
-            for key, side in zip(("data.height", "data.width"), settings.data.size, strict=True)
+        source = open_source(
+            Path(model), torchreid, torchreid_size(torchreid, settings, overrides or {}), camera
         )
-        source = open_source(Path(model), torchreid, height, width)
         return export(source, Path(out), Path(data) if data else None, settings.data, input)

@@ -60,6 +60,7 @@ def embed(
     out: PathLike,
     *,
     batch_size: int | None = None,
+    camera: str | None = None,
     torchreid: str | None = None,
     overrides: Overrides | None = None,
 ) -> Result:
@@ -70,6 +71,7 @@ def embed(
         images: Image files, and folders that are searched for them.
         out: The .npz to write, with `paths` and `features`.
         batch_size: Images in one pass; by default what suits the device.
+        camera: For an adapted model, the camera that the images come from.
         torchreid: The architecture's name, if `model` is a torchreid checkpoint.
         overrides: Config values by dotted key, such as `{"device": "cpu"}`.
 
@@ -79,7 +81,7 @@ def embed(
     with model_settings("embed", overrides) as settings:
         from reid_nas.jobs import inference
 
-        embedder = open_embedder(model, torchreid, settings, overrides or {})
+        embedder = open_embedder(model, torchreid, settings, overrides or {}, camera)
         places = [Path(place) for place in listed(images)]
         count = inference.embed(embedder, places, Path(out), batch_size, settings.data.skip_unreadable)
     return {"path": os.fspath(out), "images": count}
@@ -92,6 +94,7 @@ def query(
     *,
     top: int = 10,
     threshold: float | None = None,
+    camera: str | None = None,
     sheet: PathLike | None = None,
     metric: str = "cosine",
     torchreid: str | None = None,
@@ -104,7 +107,9 @@ def query(
         image: A crop of the person.
         gallery: A folder of crops, or an .npz from `embed`.
         top: How many matches to return.
-        threshold: The least cosine at which a match passes as the same person.
+        threshold: The least cosine at which a match passes as the same person; by default an adapted
+            model's own.
+        camera: For an adapted model, the camera of `image`, and of `gallery` if that is a folder.
         sheet: A .png or .jpg in which to draw them.
         metric: `cosine` or `euclidean`.
         torchreid: The architecture's name, if `model` is a torchreid checkpoint.
@@ -122,6 +127,6 @@ def query(
     with model_settings("query", overrides) as settings:
         from reid_nas.jobs import inference
 
-        embedder = open_embedder(model, torchreid, settings, overrides)
+        embedder = open_embedder(model, torchreid, settings, overrides, camera)
         drawn = Path(sheet) if sheet else None
         return inference.query(embedder, Path(image), Path(gallery), top, drawn, settings, threshold)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from reid_nas.spec.config import Config
 from reid_nas.spec.effects import idle_in_command, name_idle_keys
 from reid_nas.spec.loading import Overrides, keys_given, load_config
+from reid_nas.spec.preprocessing import Size
 from reid_nas.system.files import PathLike
 
 if TYPE_CHECKING:
@@ -26,18 +27,25 @@ def model_settings(command: str, overrides: Overrides | None) -> Iterator[Config
         yield settings
 
 
-def open_embedder(
-    model: PathLike, torchreid: str | None, settings: Config, overrides: Overrides
-) -> "Embedder":
-    from reid_nas.retrieval.embedder import TORCHREID_SIZE, Embedder
+def torchreid_size(torchreid: str | None, settings: Config, overrides: Overrides) -> Size | None:
+    """What the user asked for, if anything, completed by the model's usual size."""
+    from reid_nas.models.torchreid_zoo import usual_size
 
     keys = ("data.height", "data.width")
     height, width = (
         side if key in overrides else usual
-        for key, side, usual in zip(keys, settings.data.size, TORCHREID_SIZE, strict=True)
+        for key, side, usual in zip(keys, settings.data.size, usual_size(torchreid or ""), strict=True)
     )
-    size = (height, width) if overrides.keys() & keys else None
-    return Embedder.load(model, device=settings.device, torchreid=torchreid, size=size)
+    return (height, width) if overrides.keys() & keys else None
+
+
+def open_embedder(
+    model: PathLike, torchreid: str | None, settings: Config, overrides: Overrides, camera: str | None = None
+) -> "Embedder":
+    from reid_nas.retrieval.embedder import Embedder
+
+    size = torchreid_size(torchreid, settings, overrides)
+    return Embedder.load(model, device=settings.device, torchreid=torchreid, size=size, camera=camera)
 
 
 Locations = PathLike | Sequence[PathLike]

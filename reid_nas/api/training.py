@@ -9,7 +9,7 @@ from reid_nas.api.settings import Locations, listed
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Result
 from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.config import Config
+from reid_nas.spec.config import CONFIG_VERSION, Config
 from reid_nas.spec.loading import Overrides, keys_given, load_config, override, presets, sets_input_size
 from reid_nas.spec.preprocessing import Size
 from reid_nas.system.errors import InputError
@@ -68,6 +68,8 @@ def train(
     arch: PathLike | None = None,
     inherit: PathLike | None = None,
     start_from: PathLike | None = None,
+    torchreid: str | None = None,
+    backbone: str | None = None,
     out: PathLike | None = None,
     config: PathLike | None = None,
     targets: Locations = (),
@@ -80,8 +82,10 @@ def train(
         arch: An `arch.json`, a run folder that has one, or a shipped name such as `osnet`.
         inherit: A run whose supernet gives the first weights, and by default the architecture.
         start_from: A trained model to fine-tune, in place of `arch`.
+        torchreid: The architecture's name, if `start_from` is a torchreid checkpoint.
+        backbone: The name of a timm model to fine-tune, in place of `arch`.
         out: The run folder; by default `runs/<dataset>`.
-        config: A preset's name or a YAML file; by default the preset that suits the hardware.
+        config: A preset's name or a YAML file; by default `finetune`, `backbone`, or what suits the hardware.
         targets: Datasets that are only scored.
         overrides: Config values by dotted key, such as `{"train.epochs": 20}`.
 
@@ -89,12 +93,14 @@ def train(
         `metrics.json`, with the run's `folder`.
     """
     flags = {"train.arch": arch or inherit, "train.inherit": inherit, "train.start_from": start_from}
+    flags |= {"train.from_torchreid": torchreid, "train.backbone": backbone}
     named = {key: os.fspath(value) for key, value in flags.items() if value}
     overrides = _with_places(data, targets, named | dict(overrides or {}))
     settings = load_config(config or "cpu", overrides).train
-    if not (settings.arch or settings.start_from):
+    if not (settings.arch or settings.start_from or settings.backbone):
         raise InputError(
-            "train needs --arch (an arch.json, osnet or osnet_ain), or --from (a trained model)."
+            "train needs --arch (an arch.json, osnet or osnet_ain), --backbone (a timm model) "
+            "or --from (a trained model)."
         )
     return start_job(config, overrides, out)
 
@@ -110,10 +116,12 @@ def _default_preset(config: Config, folder: RunFolder) -> str:
         record = folder.read_record()
         if "preset" in record:
             return record["preset"]
-        if config.data.sources:
-            return (
-                "gpu" if "; " in record["hardware"] else "cpu"
-            )  # version 1 named a GPU before the processor
+        # Version 1 named a GPU before the processor.
+        return "demo" if not config.data.sources else "gpu" if "; " in record["hardware"] else "cpu"
+    if config.train.start_from:
+        return "adapt" if config.train.adapt else "finetune"
+    if config.train.backbone:
+        return "backbone"
     if not config.data.sources:
         return "demo"
     from reid_nas.system.hardware import choose_device
@@ -126,7 +134,10 @@ def _own_size(config: Config, source: PathLike | None, folder: RunFolder) -> Siz
     train, is_preset = config.train, os.fspath(source or "cpu") in presets()
     if train.start_from and not (source and sets_input_size(source)):
         from reid_nas.models.file import describe_model
+        from reid_nas.models.torchreid_zoo import usual_size
 
+        if train.from_torchreid:
+            return usual_size(train.from_torchreid)
         # A run that has begun does without that file.
         stored = None if os.path.exists(train.start_from) else folder.read_config()
         return stored.data.size if stored else describe_model(Path(train.start_from))[1]
@@ -149,7 +160,8 @@ def start_job(
     name = Path(os.path.abspath(config.data.sources[0])).name if config.data.sources else "demo"
     folder = RunFolder(Path(out) if out else Path("runs", name.removesuffix(".csv")))
     preset = _default_preset(config, folder)
-    config = load_config(source or preset, overrides, preset)
+    is_of_version_1 = folder.has_record() and "preset" not in folder.read_record()
+    config = load_config(source or preset, overrides, preset, 1 if is_of_version_1 else CONFIG_VERSION)
     if size := _own_size(config, source, folder):
         config = override(config, {"data.height": size[0], "data.width": size[1], **overrides})
     from reid_nas.jobs.opening import Request

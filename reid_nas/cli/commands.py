@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from reid_nas import __version__
-from reid_nas.cli import bench, crops, datasets, export, inference, runs, training
+from reid_nas.cli import bench, crops, datasets, export, footage, inference, runs, training
 
 app = typer.Typer(
     add_completion=False,
@@ -31,8 +31,8 @@ def _top(
 
 
 for command in (
-    *(training.run, training.search, training.train, datasets.data, crops.crops),
+    *(training.run, training.search, training.train, datasets.data, crops.crops, footage.adapt, footage.link),
     *(inference.evaluate, inference.embed, inference.query, export.export),
-    *(runs.compare, runs.report, bench.bench),
+    *(runs.front, runs.derive, runs.runs, runs.compare, runs.report, bench.bench),
 ):
     app.command()(command)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import reid_nas
-from reid_nas.cli.options import Model, Torchreid, Words, overrides_of
+from reid_nas.cli.options import Camera, Model, Torchreid, Words, overrides_of
 from reid_nas.cli.printing import Result, say
 from reid_nas.spec.preprocessing import InputKind
 
@@ -34,11 +34,19 @@ def export(
         Path | None, Option(help="With --int8, the dataset whose training crops calibrate.")
     ] = None,
     torchreid: Torchreid = None,
+    camera: Camera = None,
 ) -> None:
     """Export a model, after checking the export against it."""
     print_export(
         reid_nas.export_model(
-            model, out, input=input, int8=int8, data=data, torchreid=torchreid, overrides=overrides_of(words)
+            model,
+            out,
+            input=input,
+            int8=int8,
+            data=data,
+            torchreid=torchreid,
+            camera=camera,
+            overrides=overrides_of(words),
         )
     )
 

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import reid_nas
 from reid_nas.cli.options import (
+    Camera,
     Json,
     Metric,
     Model,
@@ -48,12 +49,13 @@ def embed(
     words: Annotated[list[str], Argument(metavar="IMAGES_OR_FOLDERS... [KEY=VALUE]...")],
     out: Annotated[Path, Option(help="The .npz to write, with `paths` and `features`.")],
     batch_size: Annotated[int | None, Option(min=1, help="Default: what suits the device.")] = None,
+    camera: Camera = None,
     torchreid: Torchreid = None,
 ) -> None:
     """Turn images into features."""
     images, overrides = paths_and_overrides(words)
     result = reid_nas.embed(
-        model, images, out, batch_size=batch_size, torchreid=torchreid, overrides=overrides
+        model, images, out, batch_size=batch_size, camera=camera, torchreid=torchreid, overrides=overrides
     )
     say(f"Wrote the features of {result['images']:,} images to {out}")
 
@@ -65,9 +67,10 @@ def query(
     words: Words = None,
     top: Annotated[int, Option(min=1, help="How many matches to show.")] = 10,
     threshold: Annotated[
-        float | None, Option(help="The least cosine at which a match passes as the same person.")
+        float | None, Option(help="The least cosine that passes. Default: an adapted model's own.")
     ] = None,
     sheet: Annotated[Path | None, Option(help="Draw the matches in this .png.")] = None,
+    camera: Camera = None,
     metric: Metric = "cosine",
     torchreid: Torchreid = None,
     as_json: Json = False,
@@ -79,6 +82,7 @@ def query(
         gallery,
         top=top,
         threshold=threshold,
+        camera=camera,
         sheet=sheet,
         metric=metric,
         torchreid=torchreid,

@@ -21,6 +21,9 @@ Run = Annotated[Path, Argument(help="A run folder.")]
 Torchreid = Annotated[
     str | None, Option(metavar="NAME", help="MODEL is a torchreid checkpoint of this kind.")
 ]
+Camera = Annotated[
+    str | None, Option(metavar="NAME", help="With an adapted MODEL, the camera that the crops come from.")
+]
 Metric = Annotated[str, Option(help="cosine or euclidean.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 

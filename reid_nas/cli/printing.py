@@ -35,10 +35,12 @@ def table(rows: Sequence[Sequence[str]]) -> None:
         say("  ".join([first.ljust(widths[0]), *cells]).rstrip())
 
 
-def print_scores(datasets: dict[str, Result]) -> None:
+def print_scores(datasets: dict[str, Result], before: dict[str, Result] | None = None) -> None:
     rows = [["", *_SCORES.values()]]
     for name, scores in datasets.items():
         rows.append([name, *(f"{100 * scores[key]:.1f}" for key in _SCORES)])
+        if before:
+            rows.append(["  before this training", *(f"{100 * before[name][key]:.1f}" for key in _SCORES)])
         if "reranked" in scores:
             label = f"  re-ranked ({scores['rerank']})"
             rows.append([label, *(f"{100 * scores['reranked'][key]:.1f}" for key in _SCORES)])
@@ -50,6 +52,8 @@ def print_scores(datasets: dict[str, Result]) -> None:
                 f"{name}: a match from the same camera within {gap:g} seconds is not counted "
                 "(evaluation.min_gap_seconds)."
             )
+        if cameras := scores.get("camera_statistics"):
+            say(f"{name}: the model's own statistics were used for the cameras {', '.join(cameras)}.")
         if scores["queries_without_match"]:
             say(f"{name}: {scores['queries_without_match']} of {scores['queries']} queries have no match.")
     if any(scores.get("generated") for scores in datasets.values()):

@@ -1,5 +1,6 @@
 """Commands that search and train."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -44,6 +45,10 @@ def train(
     ] = None,
     inherit: Annotated[Path | None, Option(help="Start from the supernet of this run.")] = None,
     start_from: Annotated[Path | None, Option("--from", help="Fine-tune this trained model.")] = None,
+    torchreid: Annotated[
+        str | None, Option(metavar="NAME", help="--from is a torchreid checkpoint of this kind.")
+    ] = None,
+    backbone: Annotated[str | None, Option(metavar="NAME", help="Fine-tune this timm model.")] = None,
     config: Preset = None,
     data: Sources = None,
     target: Targets = None,
@@ -56,6 +61,8 @@ def train(
             arch=arch,
             inherit=inherit,
             start_from=start_from,
+            torchreid=torchreid,
+            backbone=backbone,
             out=out,
             config=config,
             targets=target or (),
@@ -65,11 +72,29 @@ def train(
 
 
 def print_metrics(result: Result) -> None:
-    print_scores(result["datasets"])
+    folder = result["folder"]
+    if result["datasets"]:
+        print_scores(result["datasets"], result.get("before"))
     if scores := result.get("validation"):
         say(f"Validation identities: rank-1 {100 * scores['rank1']:.1f}, mAP {100 * scores['mAP']:.1f}")
+    if site := result.get("site"):
+        _print_site(site)
     say(f"{cost_of(result)}, {result['latency_ms']:.2f} ms an image in ONNX Runtime on one thread")
-    say(f"{result['folder']}: arch.json, model.safetensors, model.onnx, metrics.json, report.html")
+    say(f"{folder}: arch.json, model.safetensors, model.onnx, metrics.json, report.html")
+    say("model.onnx suits boxmot. Other trackers supply other pixels, and need a file of their own:")
+    for tracker, kind in {"Ultralytics": "rgb01", "OpenCV, OpenVINO": "bgr255"}.items():
+        say(f"  {tracker}: reid-nas export {shlex.quote(folder)} --input {kind} --out {kind}.onnx")
+
+
+def _print_site(site: Result) -> None:
+    if len(site["cameras"]) > 1:
+        say(f"Give --camera to embed, query and export, for the statistics of: {', '.join(site['cameras'])}")
+    if site["threshold"] is None:
+        say("No threshold is stored: too few tracks share a frame to show how alike strangers are.")
+    else:
+        own = f", or {site['camera_threshold']:.3f} with --camera" if len(site["cameras"]) > 1 else ""
+        cosine = f"{site['threshold']:.3f}{own}"
+        say(f"The stored threshold lets in 1% of strangers at this site: a cosine of {cosine}.")
 
 
 def print_search(result: Result) -> None:

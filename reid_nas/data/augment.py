@@ -1,5 +1,6 @@
 """Augmentation by batch: one random plan, carried out by OpenCV on the CPU or by torch on a GPU."""
 
+from functools import cache
 from typing import NamedTuple
 
 import cv2
@@ -26,6 +27,13 @@ class Plan(NamedTuple):
     erase: np.ndarray
     """[N, 4] top, bottom, left and right of a box to blank; it may be empty."""
 
+    black: np.ndarray
+    """[N] whether what moves into view is black instead."""
+
+    def packed(self) -> np.ndarray:
+        """[N, 20], so that it reaches a device in one copy."""
+        return np.concatenate([field.reshape(len(field), -1) for field in self], axis=1, dtype=np.float32)
+
     def take(self, rows: slice) -> "Plan":
         return Plan(*(field[rows] for field in self))
 
@@ -33,17 +41,17 @@ class Plan(NamedTuple):
 def draw_plan(config: AugmentConfig, count: int, size: Size, rng: np.random.Generator) -> Plan:
     assert config.erase != "auto"
     sides = np.array(size)
-    reach = np.round(sides * config.shift).astype(int)
+    reach = np.minimum(config.pad, sides // 2) if config.pad else np.round(sides * config.shift).astype(int)
     shift = rng.integers(-reach, reach + 1, (count, 2))
     flip = rng.random(count) < config.flip
 
     # Random erasing (Zhong et al., 2020).
-    area = rng.uniform(0.02, 0.3, (count, 1)) * sides.prod()
+    area = rng.uniform(0.02, config.erase_area, (count, 1)) * sides.prod()
     aspect = np.exp(rng.uniform(-1.2, 1.2, (count, 1)) * [1, -1])
     extent = np.minimum(np.sqrt(area * aspect).astype(int), sides) * (rng.random((count, 1)) < config.erase)
     corner = rng.integers(0, sides - extent + 1)
     erase = np.stack([corner, corner + extent], axis=2).reshape(count, 4)
-    return Plan(shift, flip, _draw_colour(config, count, rng), erase)
+    return Plan(shift, flip, _draw_colour(config, count, rng), erase, np.full(count, config.pad > 0))
 
 
 def _draw_colour(config: AugmentConfig, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -61,11 +69,12 @@ def apply_with_opencv(images: np.ndarray, rows: np.ndarray, plan: Plan, size: Si
     height, width = images.shape[1:3]
     batch = np.empty((len(rows), height, width, 3), np.uint8)
     recolour = (plan.colour != np.eye(3, 4)).any()
+    border = cv2.BORDER_CONSTANT if plan.black.any() else cv2.BORDER_REPLICATE
     steps = zip(batch, rows, plan.shift.tolist(), plan.flip, plan.colour, plan.erase.tolist(), strict=True)
     for out, row, (down, right), flip, colour, (top, bottom, left, end) in steps:
         margins = max(down, 0), max(-down, 0), max(right, 0), max(-right, 0)
         kept = images[row, margins[1] : height - margins[0], margins[3] : width - margins[2]]
-        cv2.copyMakeBorder(kept, *margins, cv2.BORDER_REPLICATE, dst=out)
+        cv2.copyMakeBorder(kept, *margins, border, dst=out)
         if flip:
             cv2.flip(out, 1, dst=out)
         if recolour:
@@ -81,18 +90,22 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def apply_with_torch(
-    images: np.ndarray, rows: np.ndarray, plan: Plan, size: Size, device: torch.device
-) -> Tensor:
-    batch = to_device(images[rows], device)
-    shift, flip, colour, erase = (to_device(field, device) for field in plan)
-    fill, mean, std = to_device(np.array([_FILL, IMAGENET_MEAN, IMAGENET_STD], np.float32), device)
-    count, height, width, _ = batch.shape
-    n, y, x = (torch.arange(side, device=device) for side in (count, height, width))
+@cache
+def _constants(device: torch.device) -> Tensor:
+    return to_device(np.array([_FILL, IMAGENET_MEAN, IMAGENET_STD], np.float32), device)
 
-    from_y = (y - shift[:, :1]).clamp(0, height - 1)
-    from_x = (torch.where(flip[:, None], width - 1 - x, x) - shift[:, 1:]).clamp(0, width - 1)
+
+def apply_with_torch(batch: Tensor, packed: Tensor, size: Size) -> Tensor:
+    """From uint8 [N, H, W, 3] and a packed plan. It needs nothing from the host, so it can be recorded."""
+    shift, flip, colour, erase, black = packed.split([2, 1, 12, 4, 1], dim=1)
+    shift, colour, (fill, mean, std) = shift.long(), colour.reshape(-1, 3, 4), _constants(batch.device)
+    count, height, width, _ = batch.shape
+    n, y, x = (torch.arange(side, device=batch.device) for side in (count, height, width))
+    wanted_y, wanted_x = y - shift[:, :1], torch.where(flip > 0, width - 1 - x, x) - shift[:, 1:]
+    from_y, from_x = wanted_y.clamp(0, height - 1), wanted_x.clamp(0, width - 1)
     pixels = batch[n[:, None, None], from_y[:, :, None], from_x[:, None, :]].float()
+    outside = (from_y != wanted_y)[:, :, None] | (from_x != wanted_x)[:, None, :]
+    pixels = pixels.masked_fill((outside & (black > 0)[:, :, None])[..., None], 0)
     pixels = torch.einsum("nhwc,ndc->nhwd", pixels, colour[:, :, :3]) + colour[:, None, None, :, 3]
     in_rows, in_columns = (y >= erase[:, :1]) & (y < erase[:, 1:2]), (x >= erase[:, 2:3]) & (x < erase[:, 3:])
     erased = (in_rows[:, :, None] & in_columns[:, None, :])[..., None]

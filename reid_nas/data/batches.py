@@ -2,18 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan, to_device
+from reid_nas.data.augment import Plan, apply_with_opencv, apply_with_torch, draw_plan, to_device
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.spec.config import AugmentConfig
 from reid_nas.spec.preprocessing import Size
 
 _LARGEST_SHARE = 0.25
+_SHARE_OF_FREE_MEMORY = 0.2
+_ON_DEVICES = WeakValueDictionary[object, Tensor]()
 
 
 def _capped(groups: list[int]) -> list[int]:
@@ -68,6 +72,19 @@ def scaled_size(size: Size, scale: float) -> Size:
     return size if scale == 1 else (height, width)
 
 
+def _has_room(size: int, device: torch.device) -> bool:
+    return device.type == "cuda" and size < _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+
+
+def _resident(images: np.ndarray, device: torch.device) -> Tensor | None:
+    """The store on the device, if it fits. All who draw from one store share one copy."""
+    key = images.ctypes.data, images.shape, device
+    copy = _ON_DEVICES.get(key)
+    if copy is None and _has_room(images.nbytes, device):
+        copy = _ON_DEVICES[key] = torch.tensor(images, device=device)
+    return copy
+
+
 class Batches:
     """This rank's share of each augmented batch, on the device, under torchreid's keys."""
 
@@ -85,20 +102,41 @@ class Batches:
     ):
         self.data, self._augment, self._seed, self._device = data, augment, seed, device
         self._sampler = IdentitySampler(data.pids, batch_size, instances, ranks, seed)
+        self._resident = _resident(data.images, device)
         self._share = slice(rank * self._sampler.per_rank, (rank + 1) * self._sampler.per_rank)
 
     def __len__(self) -> int:
         return self._sampler.steps_per_epoch
 
+    def _choose(self, step: int) -> tuple[np.ndarray, Plan]:
+        chosen = self._sampler.batch(step)
+        plan = draw_plan(
+            self._augment, len(chosen), self.data.size, np.random.default_rng([*self._seed, 1, step])
+        )
+        return chosen[self._share], plan.take(self._share)
+
     def at(self, step: int, scale: float = 1.0) -> dict[str, Any]:
         """The batch of this step, at `scale` times the stored resolution."""
-        chosen, data = self._sampler.batch(step), self.data
-        plan = draw_plan(self._augment, len(chosen), data.size, np.random.default_rng([*self._seed, 1, step]))
-        chosen, plan = chosen[self._share], plan.take(self._share)
-        size = scaled_size(data.size, scale)
-        if self._device.type == "cpu":
-            images = apply_with_opencv(data.images, data.rows[chosen], plan, size)
-        else:
-            images = apply_with_torch(data.images, data.rows[chosen], plan, size, self._device)
-        pids, camids = (to_device(labels[chosen], self._device) for labels in (data.pids, data.camids))
-        return {"img": images, "pid": pids, "camid": camids}
+        if self._device.type != "cpu":
+            return self.realised(self.drawn(step), scale)
+        (chosen, plan), data = self._choose(step), self.data
+        images = apply_with_opencv(data.images, data.rows[chosen], plan, scaled_size(data.size, scale))
+        return {
+            "img": images,
+            "pid": torch.from_numpy(data.pids[chosen]),
+            "camid": torch.from_numpy(data.camids[chosen]),
+        }
+
+    def drawn(self, step: int) -> dict[str, Tensor]:
+        """The host's part of a batch: which images, and what to do to each."""
+        (chosen, plan), data = self._choose(step), self.data
+        rows = data.rows[chosen]
+        arrays = {"pid": data.pids[chosen], "camid": data.camids[chosen], "plan": plan.packed()}
+        arrays |= {"pixels": data.images[rows]} if self._resident is None else {"rows": rows}
+        return {key: to_device(array, self._device) for key, array in arrays.items()}
+
+    def realised(self, drawn: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:
+        """The device's part."""
+        pixels = drawn["pixels"] if self._resident is None else self._resident[drawn["rows"]]
+        images = apply_with_torch(pixels, drawn["plan"], scaled_size(self.data.size, scale))
+        return {"img": images, "pid": drawn["pid"], "camid": drawn["camid"]}

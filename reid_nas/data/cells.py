@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+from reid_nas.system.files import FORMULA
 
 
 def clean(cell: str) -> str:
@@ -18,10 +18,5 @@ def number_of(cell: str, delimiter: str = ",") -> float:
     return float(cell.replace(",", ".")) if number else math.nan
 
 
-def guard(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a label as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
-
-
 def unguard(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell

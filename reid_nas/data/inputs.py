@@ -13,7 +13,7 @@ from reid_nas.data.discovery import open_dataset
 from reid_nas.data.duplicates import count_trained_on
 from reid_nas.data.generated import demo_dataset
 from reid_nas.data.names import DISTRACTOR
-from reid_nas.data.tracks import as_track
+from reid_nas.data.tracks import as_track, with_lone_crops
 from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log
@@ -36,7 +36,8 @@ def _distinct(datasets: Sequence[Dataset]) -> list[Dataset]:
     return list({dataset.name: dataset for dataset in datasets}.values())
 
 
-def open_inputs(options: DataConfig, min_gap: float = MIN_GAP) -> Inputs:
+def open_inputs(options: DataConfig, min_gap: float = MIN_GAP, of_a_site: bool = False) -> Inputs:
+    """The sources `of_a_site` need neither labels nor a test split."""
     if not options.sources:
         log.info("No --data was given, so this is the demo, on generated pedestrians.")
     opened: dict[str, Dataset] = {}
@@ -47,7 +48,12 @@ def open_inputs(options: DataConfig, min_gap: float = MIN_GAP) -> Inputs:
         log.warning(warnings[-1])
 
     def checked(location: str, needs_test: bool) -> Dataset:
-        dataset = open_dataset(location, options, needs_test=needs_test)
+        is_site = of_a_site and location not in options.targets
+        dataset = open_dataset(
+            location, options, needs_test=needs_test and not is_site, needs_labels=not is_site
+        )
+        if not all(crop.pid for crop in dataset.train):
+            dataset = with_lone_crops(dataset)
         place = os.path.realpath(dataset.root)
         if place not in opened:
             taken = [other.name for other in opened.values()]
@@ -69,7 +75,7 @@ def open_inputs(options: DataConfig, min_gap: float = MIN_GAP) -> Inputs:
     for source in sources:
         has_test = bool(source.query or source.gallery)
         # A source may be for training alone, as long as something is scored.
-        must_score = source is sources[0] and (has_test or not targets)
+        must_score = source is sources[0] and (has_test or not (targets or of_a_site))
         if must_score or not (reason := why_unscorable(source, min_gap)):
             tested.append(source)
         elif has_test:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reid_nas.data.boxes import Box, join_box
-from reid_nas.data.cells import clean, guard, number_of, unguard
+from reid_nas.data.cells import clean, number_of, unguard
 from reid_nas.data.columns import EDGES, LABELS, box_of, is_header, positions_of
 from reid_nas.data.dataset import Crop, Dataset
 from reid_nas.data.images import read_image
@@ -19,7 +19,7 @@ from reid_nas.data.layouts import GENERATED_MARK
 from reid_nas.data.split import SPLIT_WORDS, from_parts
 from reid_nas.data.tracks import as_track, track_of
 from reid_nas.system.errors import InputError
-from reid_nas.system.files import read_text, write_text
+from reid_nas.system.files import as_cell, read_text, write_text
 
 MAX_ROWS = 5_000_000
 MAX_BYTES = 1_000_000_000
@@ -208,11 +208,11 @@ def _by_split(rows: list[_Row], source: Path) -> dict[str, list[Crop]]:
 
 
 def _row_of(crop: Crop, is_track: bool) -> dict[str, object]:
-    label = {"track": guard(track_of(crop))} if is_track else {"pid": guard(crop.pid)}
+    label = {"track": as_cell(track_of(crop))} if is_track else {"pid": as_cell(crop.pid)}
     return {
         "path": crop.path,
         **label,
-        "camid": guard(crop.camid),
+        "camid": as_cell(crop.camid),
         "frame": crop.frame,
         "seconds": crop.seconds,
     }

@@ -1,8 +1,12 @@
 """Identities that hold only within their camera, as a tracker's numbers do."""
 
+import math
 from dataclasses import replace
 
 from reid_nas.data.dataset import Crop, Dataset, in_order
+
+_MOST_LONE_CROPS = 8000
+"""Of one camera, whose clustering compares every pair."""
 
 
 def as_track(crop: Crop, track: str) -> Crop:
@@ -22,3 +26,17 @@ def with_tracks(dataset: Dataset) -> Dataset:
         validation=frozenset(as_track(c, c.pid).pid for c in dataset.train if c.pid in dataset.validation),
         tracks=True,
     )
+
+
+def with_lone_crops(dataset: Dataset) -> Dataset:
+    """Bare crops, each as a track of its own."""
+    by_camera: dict[str, list[Crop]] = {}
+    for number, crop in enumerate(dataset.train):
+        by_camera.setdefault(crop.camid, []).append(as_track(crop, f"crop-{number}"))
+    kept = [crop for own in by_camera.values() for crop in own[:: math.ceil(len(own) / _MOST_LONE_CROPS)]]
+    if len(kept) < len(dataset.train):
+        dataset = dataset.noting(
+            f"An even sample of {len(kept):,} of the {len(dataset.train):,} crops is used: without tracks, "
+            f"the limit is {_MOST_LONE_CROPS:,} for each camera."
+        )
+    return replace(dataset, train=kept, tracks=True)

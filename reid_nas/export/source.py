@@ -7,12 +7,12 @@ from torch import nn
 
 from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.metadata import input_metadata, metadata_of, parse_metadata, parse_preprocessing
+from reid_nas.models.site import for_camera
 from reid_nas.models.torchreid_zoo import require_size, usual_size
 from reid_nas.models.weights_io import load_torchreid_model
-from reid_nas.retrieval.embedder import onnx_session
+from reid_nas.retrieval.embedder import onnx_session, require_meaningful
 from reid_nas.spec.architecture import Architecture
 from reid_nas.spec.preprocessing import InputKind, Size
-from reid_nas.system.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,18 @@ class Source:
     """None for torchreid's models."""
     size: Size
     input: InputKind = "normalised"
+    camera: str | None = None
 
 
-def open_source(location: Path, torchreid: str | None, height: int | None, width: int | None) -> Source:
-    """`height` and `width` are for a torchreid checkpoint, which does not record them."""
+def open_source(location: Path, torchreid: str | None, size: Size | None, camera: str | None) -> Source:
+    """`size` is for a torchreid checkpoint, which does not record it."""
     path = locate_model(location)
+    require_meaningful(path, torchreid, size, camera)
     if torchreid:
-        module, usual = load_torchreid_model(torchreid, path), usual_size(torchreid)
-        size = (height or usual[0], width or usual[1])
+        module, size = load_torchreid_model(torchreid, path), size or usual_size(torchreid)
         require_size(module, torchreid, size)
         return Source(path, module, input_metadata(size) | {"torchreid": torchreid}, None, size)
-    source = _open_onnx(path) if path.suffix.lower() == ".onnx" else _open_network(path)
-    if (height or source.size[0], width or source.size[1]) != source.size:
-        raise InputError(f"{path} records its input size. data.height and data.width are for --torchreid.")
-    return source
+    return _open_onnx(path) if path.suffix.lower() == ".onnx" else _open_network(path, camera)
 
 
 def _open_onnx(path: Path) -> Source:
@@ -48,6 +46,14 @@ def _open_onnx(path: Path) -> Source:
     return Source(path, path.read_bytes(), metadata, arch, wants.size, wants.input)
 
 
-def _open_network(path: Path) -> Source:
+def _open_network(path: Path, camera: str | None) -> Source:
     network, size = load_model(path)
-    return Source(path, network, metadata_of(network.arch, size), network.arch, size)
+    network = for_camera(network, camera, path)
+    return Source(
+        path,
+        network,
+        metadata_of(network.arch, size, network.site.threshold),
+        network.arch,
+        size,
+        camera=camera,
+    )

@@ -58,7 +58,9 @@ def write_float(model: bytes, source: Forward, path: Path) -> dict[str, float]:
 
 
 def write_onnx(network: Network, size: Size, path: Path) -> dict[str, float]:
-    return write_float(onnx_of(network, size, metadata_of(network.arch, size)), network.eval(), path)
+    return write_float(
+        onnx_of(network, size, metadata_of(network.arch, size, network.site.threshold)), network.eval(), path
+    )
 
 
 def write_pt2(network: nn.Module, size: Size, metadata: Mapping[str, str], path: Path) -> dict[str, float]:

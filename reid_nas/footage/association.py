@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from reid_nas.data.dataset import encode
+from reid_nas.retrieval.centres import mean_features, unit
 from reid_nas.retrieval.rerank import nearest_neighbours
 
 _NEIGHBOURS = 16
@@ -13,17 +14,6 @@ _MOST_PAIRS = 2_000_000
 _CAMERA_PRIOR = 10
 """A camera's mean feature counts for half once it has this many tracks."""
 FALSE_LINKS_PER_TRACK = 0.3
-
-
-def unit(features: np.ndarray) -> np.ndarray:
-    return (features / np.linalg.norm(features, axis=-1, keepdims=True).clip(1e-12)).astype(np.float32)
-
-
-def mean_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The direction of each group's mean. Groups count from 0."""
-    sums = np.zeros((groups.max() + 1, features.shape[1]), np.float32)
-    np.add.at(sums, groups, unit(features))
-    return unit(sums)
 
 
 @dataclass(frozen=True)
@@ -46,28 +36,29 @@ class Tracks:
             means[own] -= means[own].sum(0) / (own.sum() + _CAMERA_PRIOR)
         return cls(unit(means), cameras, spans[first])
 
-    def strangers(self) -> np.ndarray:
-        """[2, pairs]: tracks that share a frame; an even sample of them, where there are very many."""
-        pairs, rng = [], np.random.default_rng(0)
-        most = max(1, _MOST_PAIRS // len(self.cameras))
-        for camera in np.unique(self.cameras):
-            own = np.flatnonzero(self.cameras == camera)
-            own = own[np.argsort(self.spans[own, 0], kind="stable")]
-            ends = np.searchsorted(self.spans[own, 0], self.spans[own, 1], "right")
-            for place, end in enumerate(ends):
-                others = own[place + 1 : end]
-                others = others if len(others) <= most else rng.choice(others, most, replace=False)
-                pairs.append(np.stack([np.full(len(others), own[place]), others]))
-        return np.concatenate(pairs, axis=1)
-
     def threshold(self, false_links: float = FALSE_LINKS_PER_TRACK) -> float | None:
         """The cosine that a track's strangers pass `false_links` times. None if no two share a frame."""
-        cosines = cosines_of(self.features, self.strangers())
+        cosines = cosines_of(self.features, sharing_a_frame(self.cameras, self.spans))
         return (
             float(np.quantile(cosines, max(0.5, 1 - false_links / len(self.cameras))))
             if len(cosines)
             else None
         )
+
+
+def sharing_a_frame(cameras: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """[2, pairs] of tracks; an even sample of them, where there are very many."""
+    pairs, rng = [], np.random.default_rng(0)
+    most = max(1, _MOST_PAIRS // len(cameras))
+    for camera in np.unique(cameras):
+        own = np.flatnonzero(cameras == camera)
+        own = own[np.argsort(spans[own, 0], kind="stable")]
+        ends = np.searchsorted(spans[own, 0], spans[own, 1], "right")
+        for place, end in enumerate(ends):
+            others = own[place + 1 : end]
+            others = others if len(others) <= most else rng.choice(others, most, replace=False)
+            pairs.append(np.stack([np.full(len(others), own[place]), others]))
+    return np.concatenate(pairs, axis=1)
 
 
 def cosines_of(features: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -15,9 +15,9 @@ import cv2
 import numpy as np
 from filelock import FileLock, Timeout
 
-from reid_nas.data.cells import guard, unguard
+from reid_nas.data.cells import unguard
 from reid_nas.system.errors import InputError
-from reid_nas.system.files import replacing, require_writable
+from reid_nas.system.files import as_cell, replacing, require_writable
 
 MANIFEST = "manifest.csv"
 COLUMNS = ["path", "track", "camid", "frame", "seconds"]
@@ -74,7 +74,7 @@ class CameraCrops:
 
     def add_row(self, track: int, frame: int, seconds: float) -> None:
         self._writer.writerow(
-            [self._name(track, frame), track, guard(self._camera), frame, round(seconds, 4)]
+            [self._name(track, frame), track, as_cell(self._camera), frame, round(seconds, 4)]
         )
         self.count += 1
 

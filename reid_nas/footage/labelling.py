@@ -8,20 +8,13 @@ import numpy as np
 from reid_nas.data.batches import scaled_size
 from reid_nas.data.dataset import encode
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.footage.association import Tracks, associate, mean_features
+from reid_nas.footage.association import Tracks, associate
 from reid_nas.models.network import Network
+from reid_nas.retrieval.centres import evenly_chosen, mean_features
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.system.progress import log
 
 _CROPS_PER_IDENTITY = 3
-
-
-def evenly_chosen(identities: np.ndarray, most: int) -> np.ndarray:
-    """Positions: up to `most` of each identity, spread over its images."""
-    groups = np.split(np.argsort(identities, kind="stable"), np.cumsum(np.bincount(identities))[:-1])
-    return np.concatenate(
-        [own[np.linspace(0, len(own) - 1, min(most, len(own))).round().astype(int)] for own in groups]
-    )
 
 
 def people_of(
@@ -42,7 +35,7 @@ class TrackLabeller:
     """Learn within each camera, associate across cameras and visits, and learn again."""
 
     moments: Sequence[float] = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
-    false_links: float = 1.0
+    false_links: float = 25.0
 
     def __call__(self, network: Network, data: TrainingSet, scale: float) -> tuple[np.ndarray, np.ndarray]:
         assert data.spans is not None

@@ -67,7 +67,7 @@ def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) ->
             name_idle_keys(
                 given, [Idle(("data.height", "data.width"), "each network has its own input size.")]
             )
-        inputs = once(lambda: open_inputs(config.data))
+        inputs = once(lambda: open_inputs(config.data, config.evaluation.min_gap_seconds))
         require_same(folder, differences(record["fingerprints"], once(lambda: fingerprints(inputs))))
         plan = once(lambda: folder.read_plan() or plan_of(original, device, inputs.sources))
         candidates, left_out = once(lambda: _candidates(plan, searched["picks"], folder, random))
@@ -191,7 +191,10 @@ def _trial(
     trial = Trial(candidate.arch, training_recipe(config.changed(precision=precision)), config.seed)
     outcome = run_trial(trial, data, validation, runtime, folder, labeller=TrackLabeller())
     features = features_of(
-        embedder_of(outcome.network, data.size, runtime.device), inputs.scored[0], runtime.dist_env
+        embedder_of(outcome.network, data.size, runtime.device),
+        inputs.scored[0],
+        runtime.dist_env,
+        config.evaluation.min_gap_seconds,
     )
 
     def conclude() -> TrialResult:

@@ -76,6 +76,7 @@ def _check_destination(source: Source, out: Path, int8: bool, input: InputKind |
     run = RunFolder(out.parent)
     repairs = (
         not needs_onnx
+        and source.camera is None
         and source.arch is not None
         and (out == run.arch_file or (out == run.onnx_file and not isinstance(source.model, bytes)))
         and out.parent.resolve() == source.path.parent.resolve()

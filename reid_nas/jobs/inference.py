@@ -16,11 +16,11 @@ from reid_nas.data.dataset import Crop, Dataset, identities, in_order
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.retrieval.distances import cosines_to, nearest
-from reid_nas.retrieval.embedder import Embedder
+from reid_nas.retrieval.embedder import Embedder, signature_of
 from reid_nas.retrieval.features import read_features
-from reid_nas.retrieval.gallery import probe_image, read_embeddings, write_embeddings
+from reid_nas.retrieval.gallery import read_embeddings, write_embeddings
 from reid_nas.retrieval.rerank import require_feasible
-from reid_nas.retrieval.scoring import features_of, scores_of
+from reid_nas.retrieval.scoring import cameras_used, features_of, scores_of
 from reid_nas.retrieval.sheet import draw_sheet, require_sheet_path
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Result
@@ -88,20 +88,22 @@ def evaluate_model(
     name_idle_keys(given, idle_in_data(dataset.needs_split))
     if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
         dataset = _as_split_before(dataset, splits)
-    warnings = [
-        f"{dataset.name}: {text}"
-        for text in (*dataset.notes, *concerns(dataset, gap), *_leaks(dataset, splits))
-    ]
-    for warning in warnings:
-        log.warning(warning)
+    doubts = [*concerns(dataset, gap), *_leaks(dataset, splits)]
     require_scorable(dataset, gap)
     if rerank:
         require_feasible(rerank, len(dataset.query) + len(dataset.gallery))
     dataset = without_unreadable(replace(dataset, train=[]), config.data.skip_unreadable)
+    warnings = [f"{dataset.name}: {text}" for text in (*dataset.notes, *doubts)]
+    for warning in warnings:
+        log.warning(warning)
     with joined_processes(device) as dist_env:
         features = features_of(embedder, dataset, dist_env, gap)
         scores = dist_env.on_rank0(lambda: scores_of(features, config.evaluation.metric, rerank, device)[0])
-    return scores | {"dataset": dataset.name, "generated": dataset.generated, "warnings": warnings}
+    return (
+        scores
+        | cameras_used(embedder, dataset)
+        | {"dataset": dataset.name, "generated": dataset.generated, "warnings": warnings}
+    )
 
 
 def evaluate_features(path: Path, config: Config) -> Result:
@@ -119,7 +121,7 @@ def embed(
         raise InputError(f"--out {out}: the name must end in .npz.")
     require_writable_file(out)
     paths = readable_images(locations, skip)
-    write_embeddings(out, paths, embedder(paths, batch_size=batch_size), embedder(probe_image())[0])
+    write_embeddings(out, paths, embedder(paths, batch_size=batch_size), signature_of(embedder))
     return len(paths)
 
 
@@ -135,9 +137,9 @@ def query(
     metric, skip = config.evaluation.metric, config.data.skip_unreadable
     if sheet:
         require_sheet_path(sheet)
-    wanted = embedder([image])
+    wanted, threshold = embedder([image]), embedder.threshold if threshold is None else threshold
     if gallery.suffix.lower() == ".npz":
-        paths, features, root = read_embeddings(gallery, embedder(probe_image())[0])
+        paths, features, root = read_embeddings(gallery, signature_of(embedder))
     else:
         paths, root = readable_images([gallery], skip), Path()
         features = embedder(paths)

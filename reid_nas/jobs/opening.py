@@ -12,8 +12,8 @@ from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.data.manifest import write_manifest
 from reid_nas.jobs.pinning import pinned, stored_config, trained_space, with_validation
 from reid_nas.jobs.planning import plan_of
-from reid_nas.models.backbone import backbone_pieces
 from reid_nas.models.shapes import CostTarget
+from reid_nas.models.trunk import Trunk
 from reid_nas.nas.supernet import MEASURES, limits_of
 from reid_nas.nas.survey import read_survey
 from reid_nas.retrieval.rerank import require_feasible
@@ -58,7 +58,7 @@ def open_run(request: Request, folder: RunFolder, device: torch.device) -> tuple
     name_idle_keys(
         request.given, idle_in_run(request.config, trained_space(config), device.type, request.trains)
     )
-    inputs = open_inputs(config.data)
+    inputs = open_inputs(config.data, config.evaluation.min_gap_seconds, config.train.adapt)
     if request.config.data.validation not in ("auto", 0) and any(
         source.validation for source in inputs.sources
     ):
@@ -90,19 +90,23 @@ def _check_ahead(config: Config, plan: Plan, inputs: Inputs, folder: RunFolder, 
     """Open now whatever a later stage will need."""
     load_teacher(plan.train.loss, device)
     if plan.evaluation.rerank:
-        require_feasible(plan.evaluation.rerank, max(len(d.query) + len(d.gallery) for d in inputs.scored))
+        for dataset in inputs.scored:
+            require_feasible(plan.evaluation.rerank, len(dataset.query) + len(dataset.gallery))
     if config.train.inherit and not Path(str(plan.start)).is_file():
         raise InputError(f"--inherit: there is no {plan.start}. Give a run whose search is done.")
     if plan.arch:
-        first_network(Trial(plan.arch, plan.train, plan.seed, Path(plan.start) if plan.start else None), 2)
+        start = Path(plan.start) if plan.start else None
+        first_network(Trial(plan.arch, plan.train, plan.seed, start, plan.start_torchreid), 2)
         for key, limit in limits_in(config.search).items():
             cost = MEASURES[key](CostTarget(plan.arch, plan.size))
             log.warning(f"search.max_{key}={limit} binds only a search; this architecture has {cost:,.10g}.")
     elif plan.trials:
         read_survey(plan.trials.survey)
+        if (space := plan.trials.space).stem.backbone:
+            Trunk(space.supernet(space.first()), plan.trials.recipe.weights)
     elif plan.search and not folder.search.exists():
         if plan.search.space.stem.backbone:
-            backbone_pieces(plan.search.space, plan.search.recipe.weights)
+            Trunk(plan.search.space, plan.search.recipe.weights)
         if plan.search.recipe.max_latency_ms:
             log.info("Timing each candidate in ONNX Runtime; the table is kept for later runs.")
         limits_of(plan.search.final_space, limits_in(plan.search.recipe), plan.size)

@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 
 from reid_nas.data.dataset import Dataset, identities
-from reid_nas.models.backbone import with_backbone
+from reid_nas.models import on_backbones
 from reid_nas.models.file import describe_model
 from reid_nas.models.shapes import prune_attention, skeleton
 from reid_nas.runs.folder import RunFolder
 from reid_nas.spec.architecture import Architecture, load_architecture
 from reid_nas.spec.budget import time_weight_for, towers_for
-from reid_nas.spec.config import Config, TrainConfig
+from reid_nas.spec.config import Config, TrainConfig, limits_in
 from reid_nas.spec.space import ShapeSpace, load_space
 from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import has_fast_bf16
@@ -52,7 +52,9 @@ def _for_a_supernet(
     if towers == "auto":
         # A search has derived its result at one size, whatever length of training is asked for later.
         towers = stored.train.towers if stored else towers_for(config, written)
-    space = _with_chosen_backbone(written, config).widened(config.model.width).at_size(config.data.size)
+    space = (
+        _with_chosen_backbone(written, config, stored).widened(config.model.width).at_size(config.data.size)
+    )
     space = prune_attention(space, config.data.size)
     if not space.choices():
         raise InputError("model.space has nothing to choose between. Train it with `train --arch`.")
@@ -62,14 +64,19 @@ def _for_a_supernet(
     return config
 
 
-def _for_trials(config: Config, written: Architecture | ShapeSpace, given: Collection[str]) -> Config:
+def _for_trials(
+    config: Config, written: Architecture | ShapeSpace, given: Collection[str], stored: Config | None
+) -> Config:
     if config.search.strategy == "supernet":
         raise InputError(
             "model.space leaves the shape open, which a supernet cannot. Set search.strategy=trials."
         )
     if isinstance(written, Architecture):
-        cells = _with_chosen_backbone(written, config).widened(config.model.width)
-        written = ShapeSpace.model_validate(cells.model_dump())
+        cells = _with_chosen_backbone(written, config, stored).widened(config.model.width)
+        if cells.stem.kind in ("backbone", "timm"):
+            written = on_backbones.shapes_of_backbone(cells, config.data.size)
+        else:
+            written = ShapeSpace.model_validate(cells.model_dump())
     elif config.model.width != 1 or (config.model.backbone and written.stem.backbone):
         raise InputError("A space of shapes lists its own widths. Drop model.width and model.backbone.")
     # A saved config gives its own size, and a space whose sizes are settled.
@@ -77,6 +84,8 @@ def _for_trials(config: Config, written: Architecture | ShapeSpace, given: Colle
     if written.input is None or fixes_size:
         written = written.model_copy(update={"input": (config.data.size,)})
     survey = config.search.survey
+    if survey == "shipped" and written.stem.backbone:
+        survey = "none"  # it holds no backbones
     return config.changed(
         model={"space": written},
         train={"towers": 1},
@@ -88,9 +97,25 @@ def _for_trials(config: Config, written: Architecture | ShapeSpace, given: Colle
     )
 
 
-def _with_chosen_backbone(arch: Architecture, config: Config) -> Architecture:
-    return (
-        with_backbone(arch, config.model.backbone) if config.model.backbone and arch.stem.backbone else arch
+def _with_chosen_backbone(arch: Architecture, config: Config, stored: Config | None) -> Architecture:
+    if not (config.model.backbone and arch.stem.backbone):
+        return arch
+    was_chain = stored is not None and trained_space(stored).stem.kind == "backbone"
+    return on_backbones.with_backbone(arch, config.model.backbone, config.data.size, was_chain)
+
+
+def _with_backbone_rates(config: Config) -> Config:
+    space = trained_space(config)
+    arch = space.supernet(space.first()) if isinstance(space, ShapeSpace) else space
+    delicate = on_backbones.is_delicate(arch.stem, arch.input or config.data.size)
+    usual = {"backbone_lr_ratio": 0.1 if delicate else 0.5, "layer_decay": 0.85 if delicate else 1.0}
+    return config.changed(
+        **{
+            name: {
+                key: value for key, value in usual.items() if getattr(getattr(config, name), key) == "auto"
+            }
+            for name in ("search", "train")
+        }
     )
 
 
@@ -105,21 +130,34 @@ def is_scaled_up(train: TrainConfig) -> bool:
 def _given_architecture(config: Config, stored: Config | None) -> Architecture | None:
     train, width = config.train, config.model.width
     if train.start_from:
-        if train.inherit or isinstance(train.arch, str):
+        if train.inherit or isinstance(train.arch, str) or train.backbone:
             raise InputError(
-                "--from takes both architecture and weights from its model. Drop --arch and --inherit."
+                "--from takes both architecture and weights from its model. "
+                "Drop --arch, --backbone and --inherit."
             )
         if width != 1 or config.model.backbone:
             raise InputError("--from keeps its model's network. Drop model.width and model.backbone.")
         is_gone = not os.path.exists(train.start_from)
         known = stored.train.arch if stored and stored.train.start_from and is_gone else None
-        arch = known if isinstance(known, Architecture) else describe_model(Path(train.start_from))[0]
+        if train.from_torchreid:
+            arch = on_backbones.torchreid_architecture(train.from_torchreid, config.data.size)
+        else:
+            arch = known if isinstance(known, Architecture) else describe_model(Path(train.start_from))[0]
+    elif train.backbone:
+        if train.inherit or isinstance(train.arch, str) or config.model.backbone or width != 1:
+            raise InputError(
+                "--backbone is the whole network. Drop --arch, --inherit, model.backbone and model.width."
+            )
+        plain = not config.model.part_branch
+        arch = train.arch or on_backbones.timm_architecture(train.backbone, config.data.size, plain)
     elif isinstance(train.arch, str):
-        arch = _with_chosen_backbone(load_architecture(train.arch, "architectures"), config).widened(width)
+        arch = _with_chosen_backbone(load_architecture(train.arch, "architectures"), config, stored).widened(
+            width
+        )
     elif train.arch is None:
         return None
     else:
-        arch = _with_chosen_backbone(train.arch, config).widened(width)
+        arch = _with_chosen_backbone(train.arch, config, stored).widened(width)
     if open_choices := arch.choices():
         raise InputError(
             f"--arch must have one candidate in each choice, but {next(iter(open_choices))} has several. "
@@ -136,7 +174,7 @@ def _as_stored(config: Config, stored: Config) -> Config:
     """What a run has settled stays so, on other hardware and under another length of training."""
     settled = {
         "data": ("validation",),
-        "search": ("time_weight", "validate_every"),
+        "search": ("time_weight", "validate_every", "strategy"),
         "train": ("validate_every",),
     }
     changes = {
@@ -171,11 +209,13 @@ def pinned(
         config = config.changed(train={"arch": arch, "widen": 1.0, "towers": 1})
     else:
         written = _written_space(config)
-        if isinstance(written, ShapeSpace) or config.search.strategy == "trials":
-            config = _for_trials(config, written, given)
+        # Cells add little to a backbone's cost, so only its shape can meet a limit.
+        must_shrink = config.search.strategy == "auto" and written.stem.backbone and limits_in(config.search)
+        if isinstance(written, ShapeSpace) or config.search.strategy == "trials" or must_shrink:
+            config = _for_trials(config, written, given, stored)
         else:
             config = _for_a_supernet(config, written, device, stored)
-    weights = config.model.weights
+    config, weights = _with_backbone_rates(config), config.model.weights
     return config.changed(
         precision=precision_for(device, trained_space(config))
         if config.precision == "auto"

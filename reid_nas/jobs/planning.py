@@ -70,6 +70,8 @@ def plan_of(config: Config, device: torch.device, sources: Sequence[Dataset]) ->
         trials=trials,
         arch=train.arch if isinstance(train.arch, Architecture) else None,
         start=train.start_from or (train.inherit and str(RunFolder(Path(train.inherit)).searched_weights())),
+        start_torchreid=train.from_torchreid,
+        fine_tunes=bool(train.start_from),
         keep_weights=train.arch is None and train.keep_weights and not is_scaled_up(train),
         train=training_recipe(config),
         evaluation=config.evaluation,

@@ -11,6 +11,23 @@ from torch import Tensor
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_FEWEST_ROWS_FOR_ONEDNN = 192
+
+
+def _uses_onednn(matrices: Tensor) -> bool:
+    """torch's own product is MKL's, which runs at under half the speed on AMD's processors."""
+    return (
+        matrices.is_cpu
+        and matrices.dtype == torch.float32
+        and matrices.shape[1] >= _FEWEST_ROWS_FOR_ONEDNN
+        and torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    linear = torch.ops.mkldnn._linear_pointwise
+    return torch.stack([linear(a, b.T, None, "none", [], "") for a, b in zip(left, right, strict=True)])
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -22,15 +39,17 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         return orthogonalised(matrices.mT).mT
     a, b, c = _QUINTIC
     matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
-    gram, product = matrices @ matrices.mT, None
+    large = _uses_onednn(matrices)
+    times = _onednn_product if large else torch.bmm
+    gram, product = times(matrices, matrices.mT), None
     for remaining in reversed(range(_ITERATIONS)):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor = c * times(gram, gram) + b * gram if large else gram.baddbmm(gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
+        product = factor if product is None else times(factor, product)
         if remaining:
-            gram = factor @ gram @ factor
+            gram = times(times(factor, gram), factor)
     assert product is not None
-    return product @ matrices
+    return times(product, matrices)
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:

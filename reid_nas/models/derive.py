@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reid_nas.models.network import Network
 from reid_nas.models.parts import batch_norms
@@ -11,7 +11,7 @@ from reid_nas.models.weights_io import load_exactly
 from reid_nas.spec.architecture import Architecture
 
 
-def inherit(network: Network, state: Mapping[str, Tensor], source: object) -> None:
+def inherit(network: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
     """Fill all of `network` from a state that may hold more; the classifier too, if it is there."""
     own = network.state_dict()
     kept = {key: value for key, value in own.items() if key.startswith("classifier.")}

@@ -10,9 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from reid_nas.models.metadata import metadata_of, parse_metadata
+from reid_nas.models.metadata import metadata_of, parse_calibration, parse_metadata
 from reid_nas.models.network import Network
+from reid_nas.models.parts import batch_norms
 from reid_nas.models.shapes import prune_attention, skeleton
+from reid_nas.models.site import Site
 from reid_nas.models.stored_names import current_key
 from reid_nas.models.weights_io import load_exactly, require_same_shapes, shapes_of
 from reid_nas.runs.folder import RunFolder
@@ -20,6 +22,8 @@ from reid_nas.spec.architecture import Architecture
 from reid_nas.spec.preprocessing import Size
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import write_bytes
+
+_CAMERA_STATISTICS = "site.statistics"
 
 
 def _with_sorted_metadata(content: bytes) -> bytes:
@@ -37,7 +41,15 @@ def save_model(network: Network, size: Size, path: Path) -> None:
     state = {
         k: v.cpu().contiguous() for k, v in network.state_dict().items() if not k.startswith("classifier.")
     }
-    write_bytes(path, _with_sorted_metadata(save(state, metadata_of(network.arch, size))))
+    site = network.site
+    metadata = metadata_of(network.arch, size, site.threshold)
+    if site.cameras:
+        state[_CAMERA_STATISTICS] = torch.stack(list(site.cameras.values()))
+        metadata |= {
+            "cameras": json.dumps(list(site.cameras)),
+            "camera_threshold": json.dumps(site.camera_threshold),
+        }
+    write_bytes(path, _with_sorted_metadata(save(state, metadata)))
 
 
 def locate_model(location: Path) -> Path:
@@ -76,10 +88,17 @@ def load_model(location: Path) -> tuple[Network, Size]:
     with _opened(path) as file:
         stored = {current_key(key): key for key in file.keys()}  # noqa: SIM118
         shapes = {key: file.get_slice(name).get_shape() for key, name in stored.items()}
-        require_same_shapes(shapes_of(skeleton(arch).state_dict()), shapes, path)
+        empty, calibration = skeleton(arch), parse_calibration(file.metadata(), path)
+        wanted = shapes_of(empty.state_dict())
+        if calibration.cameras:
+            channels = sum(norm.num_features for norm in batch_norms(empty))
+            wanted[_CAMERA_STATISTICS] = torch.Size([len(calibration.cameras), 2 * channels])
+        require_same_shapes(wanted, shapes, path)
         state = {key: file.get_tensor(name) for key, name in stored.items()}
     prune_attention(arch, size)
     with torch.random.fork_rng(devices=[]):
         network = Network(arch)
+    cameras = dict(zip(calibration.cameras, state.pop(_CAMERA_STATISTICS, ()), strict=True))
+    network.site = Site(cameras, calibration.threshold, calibration.camera_threshold)
     load_exactly(network, state, path)
     return network.eval(), size

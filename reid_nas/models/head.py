@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,47 +37,62 @@ class Branch(nn.Module):
         pooled = (spec.channels or inputs) * spec.stripes
         self.dim = spec.features or pooled
         self.project = nn.Linear(pooled, self.dim, bias=False) if spec.features else nn.Identity()
-        self.neck = nn.BatchNorm1d(self.dim, affine=spec.relu)
+        self.neck = nn.BatchNorm1d(self.dim, affine=spec.relu or spec.scale)
+        if spec.scale and not spec.relu:
+            self.neck.bias.requires_grad_(False)  # cosines are taken about the origin
 
-    def forward(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """The features, and what they were before the neck."""
         maps, dtype = self.mix(maps), self.neck.get_buffer("running_mean").dtype
         if self.spec.pool == "max":
             maps = F.max_pool2d(maps, (1, maps.shape[3]))
         pooled = _pool(maps, self.spec.stripes, dtype)
-        features = self.neck(self.project(pooled).to(dtype))
-        return F.relu(features) if self.spec.relu else features
+        raw = self.project(pooled).to(dtype)
+        features = self.neck(raw)
+        return F.relu(features) if self.spec.relu else features, raw
 
 
 class Head(nn.Module):
-    def __init__(self, arch: Architecture):
+    """A branch for each tower, and then the extra ones."""
+
+    def __init__(self, arch: Architecture, earlier_width: int):
         super().__init__()
-        branches = [Branch(arch.head, arch.stages[-1].channels) for _ in range(arch.towers)]
+        self._reads = [*range(arch.towers), *(-1 if head.earlier else 0 for head in arch.extra_heads)]
+        branches = [
+            Branch(spec, earlier_width if place == -1 else arch.stages[-1].channels)
+            for spec, place in zip(arch.heads, self._reads, strict=True)
+        ]
         self.branches = nn.ModuleList(branches)
-        self.dim = sum(branch.dim for branch in branches)
+        self.widths = [branch.dim for branch in branches]
+        self.dim = sum(self.widths)
         """The length of the embedding."""
 
-    def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        each = [branch(own) for branch, own in zip(self.branches, maps, strict=True)]
-        return torch.cat(each, dim=1) if len(each) > 1 else each[0]
+    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        """The embedding, and each branch's part of it before the neck."""
+        outputs = (branch(maps[place]) for branch, place in zip(self.branches, self._reads, strict=True))
+        each, raw = zip(*outputs, strict=True)
+        return torch.cat(each, dim=1) if len(each) > 1 else each[0], raw
 
 
 class Classifier(nn.Linear):
     """One classifier for each group of features, so that no group can lean on the others."""
 
-    def __init__(self, features: int, identities: int, groups: int):
-        super().__init__(features, identities, bias=False)
-        self.groups = min(groups, features)
+    def __init__(self, arch: Architecture, widths: Sequence[int], identities: int):
+        super().__init__(sum(widths), identities, bias=False)
+        spans = [(sum(widths[: arch.towers]), arch.head.groups * arch.towers)]
+        spans += zip(widths[arch.towers :], (head.groups for head in arch.extra_heads), strict=True)
+        self._groups = [
+            len(part) for width, count in spans for part in np.array_split(range(width), min(count, width))
+        ]
 
     @torch.no_grad()
     def imprint(self, centres: Tensor) -> None:
         """Point the first rows at their classes' mean features (Qi et al., 2018), as if trained."""
-        for rows, own in zip(
-            self.weight.tensor_split(self.groups, 1), centres.tensor_split(self.groups, 1), strict=True
-        ):
+        for rows, own in zip(self.weight.split(self._groups, 1), centres.split(self._groups, 1), strict=True):
             # Behind the BNNeck, features are as long as the root of their count.
             length = rows[: len(own)].norm(dim=1).mean().clamp_min(_IMPRINTED_SHARPNESS / own.shape[1] ** 0.5)
             rows[: len(own)] = length * F.normalize(own.to(rows), dim=1)
 
     def forward(self, input: Tensor) -> Tensor:
-        features, weights = (tensor.tensor_split(self.groups, dim=1) for tensor in (input, self.weight))
+        features, weights = (tensor.split(self._groups, dim=1) for tensor in (input, self.weight))
         return torch.stack([F.linear(*pair) for pair in zip(features, weights, strict=True)])

@@ -67,6 +67,7 @@ def pretrained_modules(network: Network) -> set[nn.Module]:
     if not network.arch.stem.backbone:
         return set()
     pieces = [network.trunk.stem, *(stage.get_submodule("entry") for stage in network.trunk.stages)]
+    pieces = pieces[:1] if network.arch.stem.is_whole_model else pieces
     return {module for piece in pieces for module in piece.modules()}
 
 

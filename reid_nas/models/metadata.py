@@ -30,15 +30,24 @@ class Preprocessing(Frozen):
         return self.height, self.width
 
 
+class Calibration(Frozen):
+    """Of an adapted model. The cameras name the rows of its tensor of statistics."""
+
+    cameras: tuple[str, ...] = ()
+    threshold: float | None = Field(None, ge=-1, le=1)
+    camera_threshold: float | None = Field(None, ge=-1, le=1)
+
+
 def input_metadata(size: Size, kind: InputKind = "normalised") -> dict[str, str]:
     """The entries that every model file has, whatever its network."""
     preprocessing = Preprocessing(height=size[0], width=size[1], input=kind, **INPUTS[kind]._asdict())
     return {"reid_nas_version": str(MODEL_VERSION), "preprocessing": preprocessing.model_dump_json()}
 
 
-def metadata_of(arch: Architecture, size: Size) -> dict[str, str]:
+def metadata_of(arch: Architecture, size: Size, threshold: float | None = None) -> dict[str, str]:
     """The same entries go into the ONNX file."""
-    return input_metadata(size) | {"architecture": arch.model_dump_json()}
+    calibrated = {} if threshold is None else {"threshold": repr(threshold)}
+    return input_metadata(size) | {"architecture": arch.model_dump_json()} | calibrated
 
 
 def _entry(metadata: Mapping[str, str], key: str, source: object) -> object:
@@ -60,4 +69,14 @@ def parse_preprocessing(metadata: Mapping[str, str], source: object) -> Preproce
 
 def parse_metadata(metadata: Mapping[str, str], source: Path) -> tuple[Architecture, Size]:
     size = parse_preprocessing(metadata, source).size
-    return validate(Architecture, _entry(metadata, "architecture", source), str(source)), size
+    arch = validate(Architecture, _entry(metadata, "architecture", source), str(source))
+    if metadata["reid_nas_version"] == "1" and arch.stem.backbone:
+        # Version 1 ignored the stride of a backbone's stage, and its weights were trained so.
+        stages = tuple(stage.model_copy(update={"stride": 2}) for stage in arch.stages)
+        arch = arch.model_copy(update={"stages": stages})
+    return arch.at_size(size), size
+
+
+def parse_calibration(metadata: Mapping[str, str], source: object) -> Calibration:
+    found = {key: _entry(metadata, key, source) for key in Calibration.model_fields if key in metadata}
+    return validate(Calibration, found, str(source))

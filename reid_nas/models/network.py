@@ -1,6 +1,6 @@
 """A trunk and a head. One class builds both a supernet and the network derived from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from reid_nas.models.cell import Gate
 from reid_nas.models.choices import Choices, gumbel_noise
 from reid_nas.models.head import Classifier, Head
+from reid_nas.models.site import Site
 from reid_nas.models.stored_names import rename_version_1_keys
 from reid_nas.models.trunk import Routes, Trunk
 from reid_nas.spec.architecture import (
@@ -24,7 +25,8 @@ class Output:
     """[groups of features, images, identities]"""
     features: Tensor
     routes: Routes
-    towers: int
+    raw: Sequence[Tensor]
+    """Each branch's features before its neck."""
 
 
 class Network(nn.Module):
@@ -35,10 +37,11 @@ class Network(nn.Module):
     ):
         super().__init__()
         self.arch, self.num_classes = arch, num_classes
-        self.trunk, self.head = Trunk(arch, weights), Head(arch)
-        groups = arch.head.groups * arch.towers
-        self.classifier = Classifier(self.head.dim, num_classes, groups) if num_classes else None
+        self.trunk = Trunk(arch, weights)
+        self.head = Head(arch, self.trunk.earlier_width)
+        self.classifier = Classifier(arch, self.head.widths, num_classes) if num_classes else None
         self.choices = Choices(arch.choices(), sampled) if arch.choices() else None
+        self.site = Site()
         self.register_load_state_dict_pre_hook(rename_version_1_keys)
         self.to(memory_format=torch.channels_last)
 
@@ -50,7 +53,7 @@ class Network(nn.Module):
                 noise = gumbel_noise(len(self.choices.logits))
             gates = self.choices.gates(lmda, noise)
         maps, routes = self.trunk(images, gates)
-        features = self.head(maps)
+        features, raw = self.head(maps)
         if not self.training or self.classifier is None:
             return features
-        return Output(self.classifier(features), features, routes, self.arch.towers)
+        return Output(self.classifier(features), features, routes, raw)

@@ -89,7 +89,7 @@ def cell_targets(space: Architecture, size: Size) -> dict[str, CostTarget]:
         if len(targets) == len(network.trunk.cells()) and min(targets[-1].size) > 1:
             raise  # the size is not at fault
         height = width = 0
-    if height * width < 2:
+    if height * width < (1 if space.stem.kind == "torchreid" else 2):
         raise InputError(
             f"An input of {size[0]}x{size[1]} is too small for this network: too little is left of it by "
             "the last stage. Raise data.height and data.width."

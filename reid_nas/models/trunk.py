@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from reid_nas.layers.switch import Routing
-from reid_nas.models.backbone import backbone_pieces
+from reid_nas.models.backbone import TimmBackbone, whole_model
 from reid_nas.models.cell import Cell, Gate, NormChoice
+from reid_nas.models.chain import backbone_pieces
 from reid_nas.models.parts import activated, conv, frozen_statistics
 from reid_nas.spec.architecture import (
     CELL_CHOICES,
@@ -19,6 +21,7 @@ from reid_nas.spec.architecture import (
     StemSpec,
     cell_name,
 )
+from reid_nas.system.errors import InputError
 
 Routes = dict[str, Routing]
 
@@ -38,7 +41,7 @@ class Stem(nn.Module):
 
 
 class Stage(nn.Module):
-    def __init__(self, spec: StageSpec, inputs: int, backbone: nn.Module | None):
+    def __init__(self, spec: StageSpec, inputs: int, backbone: nn.Module | None, adapts: bool = False):
         super().__init__()
         self.entry: nn.Module = nn.Identity()
         if backbone is not None:
@@ -48,7 +51,7 @@ class Stage(nn.Module):
         elif spec.entry == "pool":
             self.entry = nn.Sequential(activated(conv(inputs, inputs)), nn.AvgPool2d(spec.stride))
         self.cells = nn.ModuleList(
-            Cell(cell, spec.channels if number else inputs, spec.channels, adapter=backbone is not None)
+            Cell(cell, spec.channels if number else inputs, spec.channels, adapter=adapts)
             for number, cell in enumerate(spec.cells)
         )
 
@@ -57,19 +60,37 @@ class Trunk(nn.Module):
     def __init__(self, arch: Architecture, weights: str = "none"):
         super().__init__()
         self.arch = arch
-        self.recompute = False
-        """Activation checkpointing: keep only each cell's input for the backward pass."""
-        pieces = backbone_pieces(arch, weights) if arch.stem.backbone else None
-        self.stem = pieces[0] if pieces else Stem(arch.stem)
+        self._recompute = False
+        self._gives_earlier = any(head.earlier for head in arch.extra_heads)
+        pieces = backbone_pieces(arch, weights) if arch.stem.kind == "backbone" else None
         widths = [arch.stem.channels, *(stage.channels for stage in arch.stages)]
+        self.earlier_width = widths[-2]
+        """Of the stage before the last, which for a whole model is one of its own."""
+        self.stem: nn.Module
+        if arch.stem.is_whole_model:
+            assert arch.input is not None
+            self.stem = model = whole_model(arch.stem, arch.input, weights, self._gives_earlier)
+            if model.widths[-1] != widths[0]:
+                raise InputError(
+                    f"'{arch.stem.backbone}' ends in {model.widths[-1]} channels. Give stem.channels those."
+                )
+            self.earlier_width = model.widths[0]
+        else:
+            self.stem = pieces[0] if pieces else Stem(arch.stem)
         self.stages = nn.ModuleList(
-            Stage(spec, widths[number], pieces[number + 1] if pieces else None)
+            Stage(spec, widths[number], pieces[number + 1] if pieces else None, bool(arch.stem.backbone))
             for number, spec in enumerate(arch.stages)
         )
         # The first tower is the last of `stages`; these are the others.
         self.side_stages = nn.ModuleList(
             Stage(arch.stages[-1], widths[-2], None) for _ in range(1, arch.towers)
         )
+
+    def set_recompute(self, recompute: bool) -> None:
+        """Activation checkpointing: keep only each cell's or block's input for the backward pass."""
+        self._recompute = recompute
+        if recompute and isinstance(self.stem, TimmBackbone):
+            self.stem.model.set_grad_checkpointing()
 
     def _placed_stages(self) -> Iterator[tuple[int, str, Stage]]:
         """Each stage, with its depth and the prefix of its cells' names."""
@@ -87,11 +108,14 @@ class Trunk(nn.Module):
         }
 
     def forward(self, images: Tensor, gates: Mapping[str, Gate]) -> tuple[list[Tensor], Routes]:
-        """The last maps of each tower. All towers follow the same gates."""
+        """The last maps of each tower, then any that an earlier head reads. Towers follow the same gates."""
         if not torch.compiler.is_exporting():
             images = images.contiguous(memory_format=torch.channels_last)
+        earlier: list[Tensor] = []
         if isinstance(self.stem, Stem):
             x = self.stem(images, gates.get(STEM_CHOICE, self.arch.stem.norm[0]))
+        elif self.arch.stem.is_whole_model:
+            *earlier, x = self.stem(images)
         else:
             x = self.stem(images)
         routes, maps = {}, [x]
@@ -100,14 +124,18 @@ class Trunk(nn.Module):
             for c, cell in enumerate(stage.cells):
                 name = cell_name(s, c)
                 own = {part: gates[f"{name}.{part}"] for part in CELL_CHOICES if f"{name}.{part}" in gates}
-                x, routing = _checkpointed(cell, x, own) if self.recompute and self.training else cell(x, own)
+                x, routing = (
+                    _checkpointed(cell, x, own) if self._recompute and self.training else cell(x, own)
+                )
                 if routing is not None:
                     routes[tower + name] = routing
             maps.append(x)
-        return maps[-self.arch.towers :], routes
+        if self._gives_earlier and not earlier:
+            earlier = [maps[len(self.stages) - 1]]
+        return maps[-self.arch.towers :] + earlier, routes
 
 
-def _checkpointed(cell: nn.Module, x: Tensor, gates: Mapping[str, Gate]) -> tuple[Tensor, Routing | None]:
+def _checkpointed(part: nn.Module, *inputs: Any) -> Any:
     return checkpoint(
-        cell, x, gates, use_reentrant=False, context_fn=lambda: (nullcontext(), frozen_statistics(cell))
+        part, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), frozen_statistics(part))
     )

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from reid_nas.models.torchreid_zoo import make_portable
+from reid_nas.models.torchreid_zoo import build_torchreid_model
 from reid_nas.system.errors import InputError, first_line
 
 MAX_FILE_BYTES = 8 * 2**30
@@ -94,16 +94,10 @@ def load_exactly(model: nn.Module, state: Mapping[str, Tensor], source: object) 
 
 
 def load_torchreid_model(name: str, path: Path) -> nn.Module:
-    from reid_nas.system.torchreid_parts import models
-
     state = read_state_dict(path)
     classes = next(
         (len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")), 1
     )
-    try:
-        model = models.build_model(name, classes, pretrained=False, use_gpu=False)
-    except KeyError as error:
-        raise InputError(f"--torchreid: {error.args[0]}") from None
+    model = build_torchreid_model(name, classes)
     load_exactly(model, state, path)
-    make_portable(model, name)
     return model.eval()

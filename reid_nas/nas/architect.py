@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from reid_nas.data.augment import to_device
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.network import Network, Output
@@ -16,7 +17,7 @@ from reid_nas.training.losses import retrieval_loss
 from reid_nas.training.runtime import Runtime
 
 _LIMIT_WEIGHT = 5.0
-_HELD_OUT_STREAM = 2
+_HELD_OUT_STREAM, _HELD_OUT = 2, "held-out "
 _JUDGED_PATHS = 4
 """At least, on each step. Four give three comparisons where two give one, for a quarter more time."""
 
@@ -65,14 +66,34 @@ class Architect:
         self.optimiser = torch.optim.Adam([self._choices.logits], search.logits_lr, (0.9, 0.99), fused=True)
         self._generator = torch.Generator()
         self._drawn: list[Tensor] = []
+        self._given: list[Tensor] = []
+        self._given_batch: dict[str, Tensor] | None = None
         self._step, self._scale, self._warming_up = 0, 1.0, False
 
     def begin_step(self, step: int, progress: float, seed: int, scale: float) -> None:
         self._step, self._scale, self._warming_up = step, scale, progress < self._search.logits_warmup
         self._generator.manual_seed(seed)
+        self._given, self._given_batch = [], None
+
+    def inputs(self) -> dict[str, Tensor]:
+        noise = torch.stack([self._noise() for _ in range(self._search.mc_iter)])
+        inputs = {"noise": to_device(noise.numpy(), self._runtime.device)}
+        if self._held_out is not None and not self._warming_up:
+            inputs |= {_HELD_OUT + key: tensor for key, tensor in self._held_out.drawn(self._step).items()}
+        return inputs
+
+    def use(self, inputs: dict[str, Tensor]) -> None:
+        self._drawn, self._given = [], list(inputs["noise"])
+        if self._held_out is not None and not self._warming_up:
+            own = {key.removeprefix(_HELD_OUT): of for key, of in inputs.items() if key.startswith(_HELD_OUT)}
+            self._given_batch = self._held_out.realised(own, self._scale)
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self._warming_up
 
     def draw(self) -> Tensor:
-        self._drawn.append(self._noise())
+        self._drawn.append(self._given.pop(0) if self._given else self._noise())
         return self._drawn[-1]
 
     def _noise(self) -> Tensor:
@@ -94,7 +115,7 @@ class Architect:
     def _task_gradient(self, drawn: list[Tensor], losses: Tensor, lmda: float) -> Tensor:
         choices = self._choices
         if self._held_out is not None:
-            batch = self._held_out.at(self._step, self._scale)
+            batch = self._given_batch or self._held_out.at(self._step, self._scale)
             if not choices.sampled:
                 each = [torch.autograd.grad(self._judge(batch, lmda, n), choices.logits)[0] for n in drawn]
                 return torch.stack(each).mean(0)

@@ -47,6 +47,8 @@ def describe(arch: Architecture) -> list[float]:
         float(head.pool == "max"),
         float(head.channels is None),
         len(arch.stages),
+        arch.stem.cut / 2,
+        2 - arch.stem.last_stride,
     ]
 
 
@@ -84,6 +86,10 @@ class Predictor:
         return np.asarray(self._by_survey(described) + self._of_trials.predict(described))
 
     def _by_survey(self, described: np.ndarray) -> np.ndarray:
-        if self._of_survey is None:
-            return np.zeros(len(described))
+        if (
+            self._of_survey is None
+        ):  # then the first guess is that more pixels and a larger network are better
+            return np.asarray(
+                described[:, :2].sum(1) + described[:, 4:6].sum(1) - 2 * described[:, -2] + described[:, -1]
+            )
         return np.asarray(self._of_survey.predict(described - self._centre))

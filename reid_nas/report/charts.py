@@ -96,3 +96,12 @@ def cost_against_accuracy(groups: Sequence[Sequence[Result]]) -> str:
                 axes.plot(cost, mean(scores), "o", color=colour(number))
 
     return _chart(draw, "million multiply-adds", "mAP", height=2.8)
+
+
+def front(trials: Sequence[tuple[float, float]], best: Sequence[tuple[float, float]]) -> str:
+    def draw(axes: Axes) -> None:
+        axes.plot(*zip(*trials, strict=True), "o", color=colour(6), alpha=0.5, markersize=4)
+        axes.plot(*zip(*best, strict=True), "o-", color=colour(0), drawstyle="steps-post")
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+
+    return _chart(draw, "latency (ms)", "validation mAP", height=2.8)

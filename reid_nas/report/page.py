@@ -14,6 +14,8 @@ from reid_nas.report.published import published_scores
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.metrics_log import Curves
 from reid_nas.runs.results import Result
+from reid_nas.runs.rounds import Entry, front_of, scored
+from reid_nas.runs.summary import front_table
 from reid_nas.spec.architecture import is_moot
 from reid_nas.spec.loading import load_config, save_config
 from reid_nas.system.files import read_text, write_text
@@ -45,7 +47,9 @@ def write_page(run: RunFolder, images: bool | None = None) -> Path:
     comparison: Result = dict(run.comparison.read() or {})
     curves = {stage: run.curves(stage).read() for stage in ("search", "train")}
     arch = run.read_arch() if run.arch_file.exists() else None
-    page = _template().render(
+    rounds = run.rounds.read()
+    trials = scored(rounds) if rounds else []
+    page = template("page.html").render(
         name=run.path.resolve().name,
         record=record,
         config=config,
@@ -53,6 +57,10 @@ def write_page(run: RunFolder, images: bool | None = None) -> Path:
         search=search,
         metrics=metrics,
         arch=arch,
+        front=trials and front_table(run),
+        front_chart=rounds
+        and trials
+        and charts.front(*(list(map(_point, of)) for of in (trials, front_of(rounds)))),
         choices=_choices(curves["search"], dict(search or {})),
         training=_training(curves),
         experts=_experts(curves["train"], "train") if arch else _experts(curves["search"], "search"),
@@ -73,7 +81,7 @@ def write_page(run: RunFolder, images: bool | None = None) -> Path:
     return run.report_file
 
 
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("reid_nas.report", "."),
         autoescape=True,
@@ -90,7 +98,11 @@ def _template() -> jinja2.Template:
         "mean": mean,
         "stdev": stdev,
     }
-    return environment.get_template("page.html")
+    return environment.get_template(name)
+
+
+def _point(trial: Entry) -> tuple[float, float]:
+    return trial["costs"]["latency_ms"], 100 * trial["val_mAP"]
 
 
 def _below(curves: Curves, prefix: str) -> dict[str, Curves]:

@@ -38,7 +38,7 @@ def activation(network: Network, size: Size, path: str) -> str | None:
     image = _read(path)
     if image is None:
         return None
-    maps = torch.cat(network.trunk(normalise(resize(image, size)[None]), {})[0], dim=1)
+    maps = torch.cat(network.trunk(normalise(resize(image, size)[None]), {})[0][: network.arch.towers], dim=1)
     # A strided convolution is centred on the first of the positions that it stands for, not on their middle.
     stride = math.prod(stage.stride for stage in network.arch.stages if stage.entry in ("conv", "backbone"))
     down, right = (

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 from reid_nas.data.images import in_parallel, normalise, resize
 from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.folding import fold_batch_norm
-from reid_nas.models.metadata import parse_preprocessing
-from reid_nas.models.torchreid_zoo import TORCHREID_SIZE as TORCHREID_SIZE
+from reid_nas.models.metadata import parse_calibration, parse_preprocessing
+from reid_nas.models.network import Network
+from reid_nas.models.site import for_camera
 from reid_nas.models.torchreid_zoo import require_size, usual_size
 from reid_nas.models.weights_io import load_torchreid_model
+from reid_nas.retrieval.gallery import probe_image
 from reid_nas.retrieval.pixels import Image, as_rgb, list_images
 from reid_nas.spec.preprocessing import InputKind, Size, conversion
 from reid_nas.system.errors import InputError, first_line
@@ -34,10 +37,21 @@ class Embedder:
         self._forward, self._device = forward, device
         self.size = size
         """The height and width that images are resized to."""
+        self.threshold: float | None = None
+        """Of an adapted model: the cosine that lets in 1% of strangers at its site."""
+        self._of_camera: dict[str, Callable[[], Embedder]] = {}
+        self._origin = self
+        """The embedder for all cameras, if this one is for a single camera."""
 
     @classmethod
     def load(
-        cls, model: PathLike, *, device: str = "auto", torchreid: str | None = None, size: Size | None = None
+        cls,
+        model: PathLike,
+        *,
+        device: str = "auto",
+        torchreid: str | None = None,
+        size: Size | None = None,
+        camera: str | None = None,
     ) -> "Embedder":
         """Open a model.
 
@@ -47,25 +61,27 @@ class Embedder:
             torchreid: The architecture's name, if `model` is a torchreid checkpoint.
             size: The height and width for a torchreid checkpoint, which does not record them.
                 By default 256x128, or 160x64 for `hacnn`.
+            camera: For an adapted model, the camera that the crops come from. Its statistics suit them
+                better than those of the whole site. Features of different cameras can be compared.
 
         Returns:
             An embedder, to be called with images.
         """
         path, chosen = locate_model(Path(model)), choose_device(device)
+        require_meaningful(path, torchreid, size, camera)
         if torchreid:
             module, size = load_torchreid_model(torchreid, path), size or usual_size(torchreid)
             require_size(module, torchreid, size)
             return embedder_of(module, size, chosen)
-        if size is not None:
-            raise InputError(
-                f"{path} records its input size. data.height and data.width are for --torchreid."
-            )
         if path.suffix.lower() == ".onnx":
             return onnx_embedder(path)
         network, size = load_model(path)
         if network.choices is not None:
             log.warning(f"{path} is a supernet. Its features and scores are not those of a trained network.")
-        return embedder_of(network, size, chosen)
+        embedder = embedder_of(for_camera(network, camera, path), size, chosen)
+        if camera is not None:
+            embedder._origin = embedder_of(network, size, chosen)
+        return embedder
 
     def __call__(
         self, images: Image | Iterable[Image], *, bgr: bool = False, batch_size: int | None = None
@@ -125,7 +141,45 @@ def embedder_of(model: nn.Module, size: Size, device: torch.device) -> Embedder:
     """An embedder of a frozen copy of `model`."""
     example = torch.zeros(1, 3, *size, device=next(model.parameters()).device)
     folded = fold_batch_norm(model, example)
-    return Embedder(folded.to(device, memory_format=torch.channels_last), size, device)  # type: ignore[call-overload]
+    embedder = Embedder(folded.to(device, memory_format=torch.channels_last), size, device)  # type: ignore[call-overload]
+    if isinstance(model, Network):
+        embedder.threshold = model.site.threshold
+        embedder._of_camera = {
+            name: partial(lambda one: embedder_of(for_camera(model, one, "The model"), size, device), name)
+            for name in model.site.cameras
+        }
+    return embedder
+
+
+def known_cameras(embedder: Embedder) -> list[str]:
+    return list(embedder._of_camera)
+
+
+def embed_crops(embedder: Embedder, images: Sequence[Image], cameras: Sequence[str]) -> np.ndarray:
+    """Each with its own camera's statistics, where the model has them."""
+    if not set(cameras) & set(embedder._of_camera):
+        return embedder(images)
+    names = np.array(cameras)
+    groups = {name: np.flatnonzero(names == name) for name in dict.fromkeys(cameras)}
+    parts = [
+        embedder._of_camera.get(name, lambda: embedder)()([images[row] for row in rows.tolist()])
+        for name, rows in groups.items()
+    ]
+    return np.concatenate(parts)[np.argsort(np.concatenate(list(groups.values())))]
+
+
+def signature_of(embedder: Embedder) -> np.ndarray:
+    """Features that tell models apart, and are the same for each camera of an adapted one."""
+    return embedder._origin(probe_image())[0]
+
+
+def require_meaningful(path: Path, torchreid: str | None, size: Size | None, camera: str | None) -> None:
+    if size is not None and not torchreid:
+        raise InputError(f"{path} records its input size. data.height and data.width are for --torchreid.")
+    if camera is not None and (torchreid or path.suffix.lower() == ".onnx"):
+        raise InputError(
+            f"--camera needs an adapted run or its .safetensors; {path} has one set of statistics."
+        )
 
 
 def onnx_session(model: Path | bytes) -> Any:
@@ -160,11 +214,13 @@ def onnx_embedder(model: Path | bytes) -> Embedder:
     """It feeds the file what the file's metadata asks for."""
     session = onnx_session(model)
     name = model if isinstance(model, Path) else "The export"
-    wants = parse_preprocessing(session.get_modelmeta().custom_metadata_map, name)
-    forward = onnx_forward(session)
-    return Embedder(
+    metadata, forward = session.get_modelmeta().custom_metadata_map, onnx_forward(session)
+    wants = parse_preprocessing(metadata, name)
+    embedder = Embedder(
         lambda images: forward(convert_input(images, wants.input)), wants.size, torch.device("cpu")
     )
+    embedder.threshold = parse_calibration(metadata, name).threshold
+    return embedder
 
 
 def load_network(model: PathLike) -> nn.Module:

@@ -7,7 +7,7 @@ import torch
 
 from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Labels
 from reid_nas.retrieval.distances import CPU, Metric, distance_rows
-from reid_nas.retrieval.embedder import Embedder
+from reid_nas.retrieval.embedder import Embedder, embed_crops, known_cameras
 from reid_nas.retrieval.features import Features
 from reid_nas.retrieval.metrics import Ranking
 from reid_nas.retrieval.thresholds import distributions_of, pair_cosines, thresholds_of
@@ -23,7 +23,8 @@ def features_of(
     """Each rank embeds its share of the images, and every rank gets them all."""
 
     def embedded(crops: Sequence[Crop]) -> np.ndarray:
-        shares = dist_env.gather(embedder([crop.path for crop in crops[dist_env.share(len(crops))]]))
+        own = crops[dist_env.share(len(crops))]
+        shares = dist_env.gather(embed_crops(embedder, [c.path for c in own], [c.camid for c in own]))
         return shares[0] if dist_env.size == 1 else np.concatenate(shares)
 
     return Features(embedded(dataset.query), embedded(dataset.gallery), dataset.labels(min_gap))
@@ -94,3 +95,10 @@ def _example(dataset: Dataset, labels: Labels, query: int, distances: np.ndarray
         "matches": [{"path": dataset.gallery[i].path, "correct": bool(correct[i])} for i in order[:_MATCHES]],
         "true_match": {"path": dataset.gallery[order[first]].path, "rank": first + 1},
     }
+
+
+def cameras_used(embedder: Embedder, dataset: Dataset) -> Result:
+    """Says which of the test's cameras an adapted model took for its own, since it goes by their names."""
+    tested = {crop.camid for crop in (*dataset.query, *dataset.gallery)}
+    used = [name for name in known_cameras(embedder) if name in tested]
+    return {"camera_statistics": used} if used else {}

@@ -49,6 +49,11 @@ class SearchResult(Length, Cost):
     warnings: list[str]
     limits: dict[str, dict[str, float]]
     held_out: NotRequired[dict[str, float]]
+    winner: NotRequired[str]
+    """This and the rest are of a search by trials."""
+    val_mAP: NotRequired[float]
+    latency_ms: NotRequired[float]
+    trials: NotRequired[int]
 
 
 class Threshold(TypedDict):
@@ -73,6 +78,10 @@ class Metrics(Cost):
     train: Length
     validation: NotRequired[Validation]
     warnings: NotRequired[list[str]]
+    before: NotRequired[dict[str, Result]]
+    """By dataset, the scores of the model that was fine-tuned or adapted."""
+    site: NotRequired[Result]
+    """An adapted model's `cameras`, `threshold` and `camera_threshold`."""
 
 
 class Queries(TypedDict):

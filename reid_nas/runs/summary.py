@@ -16,6 +16,7 @@ from reid_nas.system.files import as_cell, require_writable_file, write_text
 def describe_trial(entry: Entry, folder: RunFolder) -> Result:
     costs = entry["costs"]
     return {
+        "name": entry["name"],
         "arch": str(folder.trial_folder(entry["name"]).arch_file),
         "latency_ms": costs["latency_ms"],
         "params": int(costs["params"]),

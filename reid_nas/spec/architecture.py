@@ -48,6 +48,8 @@ def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 Channels = Annotated[int, Field(ge=1, le=MAX_CHANNELS)]
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Cut = Annotated[int, Field(ge=0, le=64)]
+StemKind = Literal["patch", "conv", "backbone", "timm", "torchreid"]
 Norm = Literal["batch", "instance"]
 Candidates = Annotated[
     tuple[T, ...],
@@ -77,13 +79,25 @@ class CellSpec(Frozen):
 
 
 class StemSpec(Frozen):
-    """`patch`: a 4x4 convolution of stride 4. `conv`: 7x7 of stride 2, then a max-pool. Or a timm model."""
+    """`patch`: a 4x4 convolution of stride 4. `conv`: 7x7 of stride 2, then a max-pool.
 
-    kind: Literal["patch", "conv", "backbone"] = "patch"
+    `timm` and `torchreid`: a whole model of that library. `backbone`: the start of a timm model whose
+    stages are the entries of ours.
+    """
+
+    kind: StemKind = "patch"
     channels: Channels = 32
     norm: Candidates[Norm] = ("batch",)
     # A bare name: timm would fetch code and configs for one with a prefix such as `hf-hub:`.
     backbone: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")] | None = None
+    cut: Cut = 0
+    """With `timm`, how many of its last stages or transformer blocks are left out."""
+    last_stride: Literal[1, 2] = 2
+    """With `timm`, 1 undoes its last halving of the maps."""
+
+    @property
+    def is_whole_model(self) -> bool:
+        return self.kind in ("timm", "torchreid")
 
 
 class StageSpec(Frozen):
@@ -106,6 +120,13 @@ class HeadSpec(Frozen):
     relu: bool = False
     groups: int = Field(default=1, ge=1, le=64)
     """In training, the features fall into this many groups, and each must name the person alone."""
+    scale: bool = False
+    """Whether the neck learns a scale for each feature."""
+
+
+class ExtraHead(HeadSpec):
+    earlier: bool = False
+    """Whether it reads the stage before the last."""
 
 
 class Architecture(Frozen):
@@ -117,6 +138,8 @@ class Architecture(Frozen):
     """The last stage and the head stand this many times side by side, and their features are joined."""
     input: tuple[Side, Side] | None = None
     """The height and width that it was chosen for. Since version 2."""
+    extra_heads: tuple[ExtraHead, ...] = Field(default=(), max_length=8)
+    """Further branches, each with its own losses. Their features follow those of `head`. Since version 2."""
 
     @model_validator(mode="before")
     @classmethod
@@ -129,23 +152,41 @@ class Architecture(Frozen):
     @model_serializer(mode="wrap")
     def _in_the_oldest_version_that_holds_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         content: dict[str, Any] = dump(self)
-        if self.input is None:
-            content.pop("input", None)
-            content["version"] = 1
-        return content
+        later = [
+            (self, content, ("input", "extra_heads")),
+            (self.stem, content.get("stem", {}), ("cut", "last_stride")),
+            (self.head, content.get("head", {}), ("scale",)),
+        ]
+        needs_version_2 = self.stem.is_whole_model
+        for part, written, keys in later:
+            for key in keys:
+                if getattr(part, key) == type(part).model_fields[key].default:
+                    written.pop(key, None)
+                else:
+                    needs_version_2 = True
+        return content if needs_version_2 else content | {"version": 1}
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if sum(self.copies_of(name) for name, _ in self.cells()) > MAX_CELLS:
             raise ValueError(f"an architecture has at most {MAX_CELLS} cells")
-        uses = [self.stem.kind == "backbone", self.stem.backbone is not None]
+        whole = self.stem.is_whole_model
+        if whole and not (self.stem.backbone and self.stem.norm == ("batch",)):
+            raise ValueError(
+                f"stem.kind: {self.stem.kind} needs the model's name in stem.backbone, and no stem.norm"
+            )
+        if self.stem.kind != "timm" and (self.stem.cut, self.stem.last_stride) != (0, 2):
+            raise ValueError("stem.cut and stem.last_stride are for stem.kind: timm")
+        if self.stem.kind == "torchreid" and self.extra_heads:
+            raise ValueError("a torchreid model has its own head, and takes no extra_heads")
+        uses = [self.stem.kind == "backbone", self.stem.backbone is not None and not whole]
         uses += [stage.entry == "backbone" for stage in self.stages]
         if any(uses) and not (all(uses) and self.stem.norm == ("batch",)):
             raise ValueError(
                 "a backbone needs stem.kind: backbone, its name in stem.backbone, no stem.norm, "
                 "and entry: backbone in every stage"
             )
-        if any(uses) and self.towers > 1:
+        if self.stem.backbone and self.towers > 1:
             raise ValueError("a backbone has one tower")
         return self
 
@@ -153,6 +194,11 @@ class Architecture(Frozen):
         for s, stage in enumerate(self.stages):
             for c, cell in enumerate(stage.cells):
                 yield cell_name(s, c), cell
+
+    @property
+    def heads(self) -> tuple[HeadSpec, ...]:
+        """In the order of their features."""
+        return (*[self.head] * self.towers, *self.extra_heads)
 
     def copies_of(self, cell: str) -> int:
         return self.towers if cell.startswith(f"stage{len(self.stages)}.") else 1
@@ -189,7 +235,7 @@ class Architecture(Frozen):
         if self.stem.backbone:
             raise InputError("A backbone has its own width. Leave model.width and train.widen at 1.")
         content = self.model_dump()
-        for part in (content["stem"], *content["stages"], content["head"]):
+        for part in (content["stem"], *content["stages"], content["head"], *content.get("extra_heads", ())):
             for key in ("channels", "features"):
                 if part.get(key):
                     part[key] = _in_eights(part[key] * factor)
@@ -207,8 +253,8 @@ class Architecture(Frozen):
         return validate(Architecture, content, f"The architecture in {content['towers']} towers")
 
     def at_size(self, size: tuple[int, int]) -> "Architecture":
-        """One that records its input size records this one instead."""
-        return self.model_copy(update={"input": size}) if self.input else self
+        """One that records its input size records this one instead. A whole model is built for a size."""
+        return self.model_copy(update={"input": size}) if self.input or self.stem.is_whole_model else self
 
     def save(self, path: Path) -> None:
         write_json(path, self.model_dump(mode="json"))

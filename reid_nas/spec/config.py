@@ -79,6 +79,7 @@ class ModelConfig(Frozen):
     )
     width: Positive = _key(1.0, "Multiplies the widths of the space, or of a named `--arch`.")
     backbone: str | None = _key(None, "A timm model to put in place of the space's backbone.")
+    part_branch: bool = _key(True, "With `--backbone`, add a branch of stripes beside the global one.")
     weights: str = _key("hub", "The backbone's weights: `hub` (timm's download), `none`, or a file.")
 
 
@@ -100,6 +101,10 @@ class AugmentConfig(Frozen):
     erase: Annotated[float, Field(ge=0, le=1)] | Auto = _key(
         "auto", "Probability of blanking a box; `auto` is 0.2, and up to 0.5 in a longer stage."
     )
+    erase_area: float = _key(0.3, "Largest share of the image that the box covers.", ge=0.02, le=1)
+    pad: int = _key(
+        0, "Pixels of black padding before a random crop, in place of `shift`.", ge=0, le=MAX_SIDE
+    )
     brightness: float = _key(0.0, "Largest relative change of brightness.", ge=0, le=1)
     contrast: float = _key(0.0, "Largest relative change of contrast.", ge=0, le=1)
     saturation: float = _key(0.0, "Largest relative change of saturation.", ge=0, le=1)
@@ -109,7 +114,11 @@ class AugmentConfig(Frozen):
 class LossConfig(Frozen):
     label_smooth: bool = _key(True, "Smooth the cross-entropy's labels by 0.1.")
     retrieval: float = _key(1.0, "Weight of the loss that ranks other cameras' matches first.", ge=0)
-    triplet: float = _key(0.0, "Weight of the triplet loss on cosines.", ge=0)
+    triplet: float = _key(0.0, "Weight of the triplet loss, whose margin is 0.3.", ge=0)
+    triplet_metric: Literal["cosine", "euclidean"] = _key(
+        "cosine",
+        "The triplet loss takes `cosine`s of the features, or `euclidean` distances before the BNNeck.",
+    )
     balance: float = _key(0.01, "Weight of the switch gates' balance loss.", ge=0)
     teacher: str | None = _key(None, "A trained model to distil while training the derived network.")
     teacher_torchreid: str | None = _key(None, "The teacher's architecture, if it is a torchreid checkpoint.")
@@ -127,6 +136,18 @@ class StageConfig(Frozen):
     )
     lr: Positive = _key(0.04, "Peak learning rate.")
     adamw_lr_ratio: Positive = _key(0.15, "With `muon`, AdamW's learning rate as a share of `lr`.")
+    backbone_lr_ratio: Positive | Auto = _key(
+        1.0,
+        "A backbone's learning rate as a share of `lr`; `auto` is 0.5, or 0.1 for a transformer or ConvNeXt.",
+    )
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | Auto = _key(
+        1.0,
+        "Each layer of a whole backbone has this share of the next one's rate; "
+        "`auto` is 0.85 for those, else 1.",
+    )
+    frozen: float = _key(
+        0.0, "Share of the stage during which a backbone's weights stay as they are.", ge=0, le=1
+    )
     weight_decay: float = _key(0.1, "Decoupled with `muon` and `adamw`, and L2 otherwise.", ge=0)
     momentum: float = _key(0.9, "Momentum, or Adam's first beta.", ge=0, lt=1)
     beta2: float = _key(0.999, "Adam's second beta, or RMSprop's alpha.", ge=0, lt=1)
@@ -216,8 +237,13 @@ def limits_in(search: SupernetConfig) -> dict[str, float]:
 
 class TrainConfig(StageConfig):
     arch: str | Architecture | None = _key(None, "Train this instead of searching; `--arch` sets this.")
+    backbone: str | None = _key(None, "Fine-tune this timm model instead; `--backbone` sets this.")
     inherit: str | None = _key(None, "A run whose supernet gives the first weights; `--inherit` sets this.")
     start_from: str | None = _key(None, "A trained model to fine-tune; `--from` sets this.")
+    from_torchreid: str | None = _key(
+        None, "The architecture of that model, if it is a torchreid checkpoint; `--torchreid` sets this."
+    )
+    adapt: bool = _key(False, "Fit that model to the cameras of a site with no labels; `adapt` sets this.")
     keep_weights: bool = _key(
         True, "After a search, start from the weights of its supernet or its best trial."
     )
@@ -225,6 +251,11 @@ class TrainConfig(StageConfig):
     towers: Annotated[int, Field(ge=1, le=MAX_TOWERS)] | Auto = _key(
         "auto", "Multiplies the towers, and also starts afresh; `auto` follows `minutes` in the `cpu` space."
     )
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the network is, so that nothing is searched."""
+        return bool(self.arch or self.start_from or self.backbone)
 
 
 class EvaluationConfig(Frozen):

@@ -37,8 +37,8 @@ KEYS_OF_COMMAND = {
     "embed": _EMBEDDING,
     "query": (*_EMBEDDING, "evaluation.metric"),
     "link": (*_EMBEDDING, "data.labels"),
-    "export": ("threads",),
-    "export --int8": (*_READING_IMAGES, *_OPENING_DATA),
+    "export": ("threads", *_INPUT_SIZE),
+    "export --int8": (*_READING_IMAGES, *_INPUT_SIZE, *_OPENING_DATA),
     "data": ("threads", *_OPENING_DATA),
 }
 """For the commands that train nothing."""
@@ -84,17 +84,35 @@ def idle_in_training(config: Config, arch: Architecture | ShapeSpace, device: st
     if not {init.method, init.output_method} & {"normal", "scaled_normal", "single_residual_scaled_normal"}:
         yield Idle(["init.std"], "only the `normal` initialisers and their scaled forms read it.")
     if not arch.stem.backbone:
-        reason = "the network has no backbone, so it would train from scratch. Use --config pretrained."
+        reason = (
+            "the network has no backbone, so it would train from scratch. "
+            "Use --backbone, or --config pretrained."
+        )
         asked = config.model.backbone or config.model.weights not in ("hub", "none")
         yield Idle(["model.backbone", "model.weights"], reason, refused=bool(asked))
+        yield Idle(_in_both_stages("backbone_lr_ratio", "frozen"), "the network has no backbone.")
+    if "timm" not in (arch.stem.kind if isinstance(arch, ShapeSpace) else [arch.stem.kind]):
+        yield Idle(_in_both_stages("layer_decay"), "the network has no whole timm model.")
+    if not config.train.backbone:
+        yield Idle(["model.part_branch"], "no --backbone is given.")
+    if not loss.triplet:
+        yield Idle(["loss.triplet_metric"], "loss.triplet is 0.")
+    if config.augment.pad:
+        yield Idle(["augment.shift"], "augment.pad takes its place.")
+    if config.augment.erase == 0:
+        yield Idle(["augment.erase_area"], "augment.erase is 0.")
     if device != "cuda":
         yield Idle(["cuda_graph"], "this run is not on a CUDA device.")
+
+
+def _in_both_stages(*keys: str) -> list[str]:
+    return [f"{stage}.{key}" for stage in ("search", "train") for key in keys]
 
 
 def idle_in_run(config: Config, arch: Architecture | ShapeSpace, device: str, trains: bool) -> Iterator[Idle]:
     """Of `run` and `train`, or with `trains` false, of `search`."""
     train, search = config.train, config.search
-    if train.arch or train.start_from:
+    if train.is_given:
         limits = [f"search.{key}" for key in LIMIT_KEYS]
         others = [f"search.{key}" for key in SearchConfig.model_fields if f"search.{key}" not in limits]
         yield Idle([*others, "model.space", "data.holdout", "train.keep_weights"], "nothing is searched.")
@@ -111,6 +129,10 @@ def idle_in_run(config: Config, arch: Architecture | ShapeSpace, device: str, tr
     if train.start_from or train.inherit:
         drawn = ["init.method", "init.output_method", "init.std", "init.branch_scale", "init.mup_scale"]
         yield Idle([*drawn, "model.weights"], "the first weights come from the given model.")
+    if not train.start_from:
+        reason = "there is no model to start from. Use --from, or `adapt`."
+        yield Idle(["train.adapt"], reason, refused=train.adapt)
+        yield Idle(["train.from_torchreid"], reason, refused=bool(train.from_torchreid))
     if not trains:
         sizing = ("minutes", "widen", "towers") if search.time_weight == "auto" else ("widen", "towers")
         later = [f"train.{key}" for key in type(train).model_fields if key not in sizing]

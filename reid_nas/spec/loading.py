@@ -28,8 +28,9 @@ Overrides = Mapping[str, Any]
 """Values by dotted key, in the order in which they were given."""
 
 
-def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped_configs().glob("*.yaml"))}
+def presets(version: int = CONFIG_VERSION) -> dict[str, Path]:
+    folders = shipped_configs(), shipped_configs() / f"version_{version}"
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
@@ -43,10 +44,18 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def load_config(source: PathLike, overrides: Overrides | None = None, default_preset: str = "cpu") -> Config:
-    """`source` is a preset's name or a file. A file builds on its `base`, or else on `default_preset`."""
+def load_config(
+    source: PathLike,
+    overrides: Overrides | None = None,
+    default_preset: str = "cpu",
+    version: int = CONFIG_VERSION,
+) -> Config:
+    """`source` is a preset's name or a file. A file builds on its `base`, or else on `default_preset`.
+
+    A preset is as it was in `version`, so that the command which began a run also continues it.
+    """
     content = Config().model_dump()
-    for layer in _layers(os.fspath(source), default_preset):
+    for layer in _layers(os.fspath(source), default_preset, version):
         _merge(content, layer)
     return _overridden(content, overrides or {}, f"Config '{source}'")
 
@@ -83,8 +92,8 @@ def _overridden(content: dict[str, Any], overrides: Overrides, source: str) -> C
     return validate(Config, content | {"version": CONFIG_VERSION}, source)
 
 
-def _layers(source: str, default_preset: str) -> Iterator[dict[str, Any]]:
-    shipped = presets()
+def _layers(source: str, default_preset: str, version: int = CONFIG_VERSION) -> Iterator[dict[str, Any]]:
+    shipped = presets(version)
     if source not in shipped and not os.path.exists(source):
         raise InputError(f"'{source}' is neither a config file nor a preset; {did_you_mean(source, shipped)}")
     path = shipped.get(source, Path(source))
@@ -93,7 +102,7 @@ def _layers(source: str, default_preset: str) -> Iterator[dict[str, Any]]:
     if base is not None:
         if str(base) not in shipped:
             raise InputError(f"{path}: base names no preset; {did_you_mean(str(base), shipped)}")
-        yield from _layers(base, default_preset)
+        yield from _layers(base, default_preset, 1 if content.get("version") == 1 else version)
     if content.get("version") == 1:
         yield _SINCE_VERSION_1
     yield content if source in shipped else _anchored(content, path.parent)

@@ -26,6 +26,8 @@ class Recipe(StageConfig):
     """All that decides how a network is trained, its length included."""
 
     validate_every: float
+    backbone_lr_ratio: float = 1.0
+    layer_decay: float = 1.0
     augment: AugmentConfig
     loss: LossConfig
     init: InitConfig
@@ -96,8 +98,12 @@ class Plan(Frozen):
     """What is trained, unless a search decides it."""
     start: str | None
     """A model or a supernet that gives the first weights."""
+    start_torchreid: str | None = None
+    """Its architecture, if it is a torchreid checkpoint."""
+    fine_tunes: bool = False
+    """Whether it is a finished model, whose features are worth keeping."""
     keep_weights: bool
-    """Whether the search's own weights do."""
+    """Whether the search's own weights are the first."""
     train: Recipe
     evaluation: EvaluationConfig
 
@@ -105,7 +111,7 @@ class Plan(Frozen):
 def training_recipe(config: Config) -> Recipe:
     """Of a config that `pinned` has settled."""
     own = config.train.model_dump(include=set(StageConfig.model_fields))
-    return Recipe.model_validate(own | _shared(config, config.train))
+    return Recipe.model_validate(own | _shared(config, config.train) | {"by_camera": config.train.adapt})
 
 
 def supernet_recipe(config: Config) -> SupernetRecipe:

@@ -1,9 +1,9 @@
 """A space of shapes as well as cells: an architecture with a list wherever there is a choice."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from reid_nas.spec.architecture import (
     ARCH_VERSION,
@@ -15,8 +15,11 @@ from reid_nas.spec.architecture import (
     Candidates,
     CellSpec,
     Channels,
+    Cut,
+    ExtraHead,
     Norm,
     Side,
+    StemKind,
     cell_name,
     locate,
 )
@@ -30,15 +33,25 @@ Options = Annotated[
 ]
 Genome = Mapping[str, Any]
 """One option for each gene: a point of the space."""
+_STEM_GENES = ("kind", "channels", "cut", "last_stride")
 _STAGE_GENES = ("channels", "entry", "stride")
 _HEAD_GENES = ("channels", "pool", "stripes", "features", "groups")
 
 
 class StemOptions(Frozen):
-    kind: Options[Literal["patch", "conv", "backbone"]] = ("patch",)
+    kind: Options[StemKind] = ("patch",)
     channels: Options[Channels] = (32,)
     norm: Candidates[Norm] = ("batch",)
     backbone: str | None = None
+    cut: Options[Cut] = (0,)
+    """With `timm`, `channels` is no choice, but lists the width at each of these cuts."""
+    last_stride: Options[Literal[1, 2]] = (2,)
+
+    @model_validator(mode="after")
+    def _has_a_width_for_each_cut(self) -> Self:
+        if "timm" in self.kind and len(self.cut) != len(self.channels):
+            raise ValueError("a timm stem needs one entry in channels for each in cut")
+        return self
 
 
 class StageOptions(Frozen):
@@ -64,6 +77,7 @@ class HeadOptions(Frozen):
     stripes: Options[Annotated[int, Field(ge=1, le=16)]] = (1,)
     features: Options[Channels | None] = (None,)
     relu: bool = False
+    scale: bool = False
     groups: Options[Annotated[int, Field(ge=1, le=64)]] = (1,)
 
 
@@ -74,6 +88,7 @@ class ShapeSpace(Frozen):
     stages: tuple[StageOptions, ...] = Field(min_length=1, max_length=8)
     head: HeadOptions = HeadOptions()
     towers: Options[Annotated[int, Field(ge=1, le=MAX_TOWERS)]] = (1,)
+    extra_heads: tuple[ExtraHead, ...] = ()
 
     @field_validator("version", mode="before")
     @classmethod
@@ -89,7 +104,9 @@ class ShapeSpace(Frozen):
     def genes(self) -> dict[str, Sequence[Any]]:
         """Each decision, with its options."""
         genes: dict[str, Sequence[Any]] = {"input": self.input or (None,), "towers": self.towers}
-        genes |= {f"stem.{key}": getattr(self.stem, key) for key in ("kind", "channels", "norm")}
+        genes |= {f"stem.{key}": getattr(self.stem, key) for key in (*_STEM_GENES, "norm")}
+        if "timm" in self.stem.kind:
+            genes["stem.channels"] = self.stem.channels[:1]  # it follows the cut
         for s, stage in enumerate(self.stages):
             genes |= {f"stage{s + 1}.{key}": getattr(stage, key) for key in _STAGE_GENES}
             genes[f"stage{s + 1}.depth"] = stage.depths
@@ -97,9 +114,14 @@ class ShapeSpace(Frozen):
                 genes |= {f"{cell_name(s, c)}.{part}": getattr(stage.cell(c), part) for part in CELL_CHOICES}
         return genes | {f"head.{key}": getattr(self.head, key) for key in _HEAD_GENES}
 
+    def first(self) -> Genome:
+        return {gene: options[0] for gene, options in self.genes().items()} | {"stage1.depth": 1}
+
     def supernet(self, genome: Genome) -> Architecture:
         """The genome's shape, with every choice within the cells still open."""
-        stem = {key: genome[f"stem.{key}"] for key in ("kind", "channels")}
+        stem = {key: genome[f"stem.{key}"] for key in _STEM_GENES}
+        if stem["kind"] == "timm":
+            stem["channels"] = self.stem.channels[self.stem.cut.index(stem["cut"])]
         stages, width = [], stem["channels"]
         for s, stage in self._present(genome):
             own = {key: genome[f"stage{s + 1}.{key}"] for key in _STAGE_GENES}
@@ -110,7 +132,9 @@ class ShapeSpace(Frozen):
             "input": genome["input"],
             "stem": stem | {"norm": self.stem.norm, "backbone": self.stem.backbone},
             "stages": stages,
-            "head": {key: genome[f"head.{key}"] for key in _HEAD_GENES} | {"relu": self.head.relu},
+            "head": {key: genome[f"head.{key}"] for key in _HEAD_GENES}
+            | {"relu": self.head.relu, "scale": self.head.scale},
+            "extra_heads": self.extra_heads,
             "towers": genome["towers"],
         }
         return validate(Architecture, content, "A network of the space")
@@ -131,7 +155,7 @@ class ShapeSpace(Frozen):
     def nearest(self, arch: Architecture) -> Genome:
         """The point that is most like `arch`, which may lie outside the space."""
         wanted: dict[str, Any] = {"input": arch.input, "towers": arch.towers, "stem.norm": arch.stem.norm[0]}
-        wanted |= {"stem.kind": arch.stem.kind, "stem.channels": arch.stem.channels}
+        wanted |= {f"stem.{key}": getattr(arch.stem, key) for key in _STEM_GENES}
         wanted |= {f"head.{key}": getattr(arch.head, key) for key in _HEAD_GENES}
         wanted |= {f"stage{s + 1}.depth": 0 for s in range(len(self.stages))}
         for s, (stage, options) in enumerate(zip(arch.stages, self.stages, strict=False)):

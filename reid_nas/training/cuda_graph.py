@@ -1,67 +1,79 @@
 """A training step as one CUDA graph. Launched singly, a small network's kernels leave the GPU mostly idle."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from reid_nas.system.errors import RunError, first_line
+from reid_nas.system.errors import first_line
+from reid_nas.system.progress import log
 from reid_nas.training.optimisers import Optimisers
 
 Tensors = dict[str, Tensor]
+Step = Callable[[Tensors], Tensors]
 _PLAIN_STEPS = 3
 """Before a recording, so that optimiser states and cuDNN's plans exist."""
 
 
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    batch: Tensors
+    inputs: Tensors
     summary: Tensors
 
 
 class CudaGraphStep:
-    """Records `step` once for each size of image. It must not read the device, or branch on a batch."""
-
-    def __init__(self, step: Callable[[Tensors], Tensors], optimisers: Optimisers, device: torch.device):
-        self._step, self._optimisers, self._device = step, optimisers, device
+    def __init__(self, optimisers: Optimisers, of_logits: torch.optim.Optimizer | None, device: torch.device):
+        self._optimisers, self._of_logits, self._device = optimisers, of_logits, device
         self._stream = torch.cuda.Stream(device)
         self._lr_factor = torch.zeros((), device=device)
-        self._steps_taken: Counter[torch.Size] = Counter()
+        self._variant: Hashable = None
+        self._rehearsals, self._has_failed = 0, False
         self._recording: _Recording | None = None
 
-    def __call__(self, batch: Tensors, lr_factor: float) -> Tensors:
-        shape = batch["img"].shape
-        self._steps_taken[shape] += 1
-        if self._steps_taken[shape] <= _PLAIN_STEPS:
-            self._recording = None  # frees its memory
-            return self._rehearse(batch)
-        if self._recording is None or self._recording.batch["img"].shape != shape:
-            self._recording = self._record(batch)
-        for key, tensor in self._recording.batch.items():
-            tensor.copy_(batch[key])
+    def __call__(
+        self, step: Step, inputs: Tensors, constants: Hashable, lr_factor: float, frozen: bool
+    ) -> Tensors:
+        """`step` must not read the device. It is recorded anew when the `constants` that it reads change."""
+        variant = constants, frozen, tuple((key, tensor.shape) for key, tensor in inputs.items())
+        if variant != self._variant:
+            self._variant, self._rehearsals, self._recording = variant, 0, None
         self._lr_factor.fill_(lr_factor)
+        if self._rehearsals >= _PLAIN_STEPS and self._recording is None and not self._has_failed:
+            self._recording = self._record(step, inputs, frozen)
+        if self._recording is None:
+            self._rehearsals += 1
+            return self._rehearse(step, inputs)
+        for key, tensor in self._recording.inputs.items():
+            tensor.copy_(inputs[key])
         self._recording.graph.replay()
         return {key: tensor.clone() for key, tensor in self._recording.summary.items()}
 
-    def _rehearse(self, batch: Tensors) -> Tensors:
+    def _rehearse(self, step: Step, inputs: Tensors) -> Tensors:
         """On the stream that will record, since libraries keep a workspace for each stream."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            summary = self._step(batch)
+            summary = step(inputs)
         current.wait_stream(self._stream)
         return summary
 
-    def _record(self, batch: Tensors) -> _Recording:
-        graph, own = torch.cuda.CUDAGraph(), {key: tensor.clone() for key, tensor in batch.items()}
+    def _record(self, step: Step, inputs: Tensors, frozen: bool) -> _Recording | None:
+        graph, own = torch.cuda.CUDAGraph(), {key: tensor.clone() for key, tensor in inputs.items()}
+        for group in self._of_logits.param_groups if self._of_logits else ():
+            group["capturable"] = True
         try:
-            with torch.cuda.graph(graph, stream=self._stream), self._optimisers.following(self._lr_factor):
-                return _Recording(graph, own, self._step(own))
+            with (
+                torch.cuda.graph(graph, stream=self._stream),
+                self._optimisers.following(self._lr_factor, frozen),
+            ):
+                return _Recording(graph, own, step(own))
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
-            raise RunError(
-                f"The step cannot be recorded as a CUDA graph ({first_line(error)}). Set cuda_graph=false."
-            ) from error
+        except RuntimeError as error:  # a backbone or a user's operation may read the device
+            log.warning(
+                f"The step cannot be recorded as a CUDA graph ({first_line(error)}), and so is slower. "
+                "If the run now fails, set cuda_graph=false."
+            )
+            self._has_failed = True
+            return None

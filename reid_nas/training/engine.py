@@ -29,10 +29,20 @@ class Gates(Protocol):
     @property
     def optimiser(self) -> torch.optim.Optimizer: ...
 
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether this step leaves the logits alone."""
+
     def begin_step(self, step: int, progress: float, seed: int, scale: float) -> None: ...
 
     def draw(self) -> Tensor:
         """The Gumbel noise of one pass."""
+
+    def inputs(self) -> dict[str, Tensor]:
+        """For a recorded step: all that the host would supply during it."""
+
+    def use(self, inputs: dict[str, Tensor]) -> None:
+        """Take this step's draws from those."""
 
     def prepare_step(self, losses: Tensor, lmda: float) -> None:
         """Set the logits' gradient, given the training loss of each draw since the last step."""
@@ -197,4 +207,4 @@ class ImageSoftmaxNASEngine(engine.Engine):
             frozen_statistics(self.model),
             self.parts.autocast(),
         ):
-            return [self.model(piece["img"], **path).features for piece in pieces.each]
+            return [self.parts.objective.compared(self.model(piece["img"], **path)) for piece in pieces.each]

@@ -42,6 +42,16 @@ def triplet_loss(features: Tensor, pids: Tensor, rivals: Tensor | None = None) -
     return (nearest_stranger - farthest_match + _MARGIN).relu().mean()
 
 
+def euclidean_triplet_loss(features: Tensor, pids: Tensor, rivals: Tensor | None = None) -> Tensor:
+    """The same with distances between features of any length, as in Luo et al. (2019)."""
+    points = features.float()
+    squares = points.square().sum(1)
+    distances = (squares[:, None] + squares - 2 * points @ points.T).clamp_min(1e-12).sqrt()
+    farthest_match = distances.masked_fill(pids[:, None] != pids, 0).amax(1)
+    nearest_stranger = distances.masked_fill(~_strangers(pids, rivals), -_EXCLUDED).amin(1)
+    return (farthest_match - nearest_stranger + _MARGIN).relu().mean()
+
+
 def retrieval_loss(features: Tensor, pids: Tensor, camids: Tensor, rivals: Tensor | None = None) -> Tensor:
     """How badly each match stands out from the strangers. It needs no classifier, so it suits unseen people.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,13 @@ from torch import Tensor
 from reid_nas.models.network import Output
 from reid_nas.spec.config import LossConfig
 from reid_nas.system.errors import InputError
-from reid_nas.training.losses import cross_entropy, distillation_loss, retrieval_loss, triplet_loss
+from reid_nas.training.losses import (
+    cross_entropy,
+    distillation_loss,
+    euclidean_triplet_loss,
+    retrieval_loss,
+    triplet_loss,
+)
 from reid_nas.training.routes import RouteCounts
 
 Batch = dict[str, Tensor]
@@ -23,6 +29,9 @@ class Objective(Protocol):
     @property
     def compares_images(self) -> bool:
         """Whether it has a loss on features, which needs the whole batch."""
+
+    def compared(self, output: Any) -> Tensor:
+        """What that loss reads of an output: a row for each image."""
 
     def __call__(self, output: Any, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
         """The loss, and the accuracy in percent."""
@@ -43,6 +52,9 @@ class SoftmaxObjective:
     triplet: float
     compares_images = False
 
+    def compared(self, output: Any) -> Tensor:
+        return cast(Tensor, output[1])
+
     def __call__(self, output: Any, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
         parts = list(output) if isinstance(output, tuple | list) else [output]
         if not self.triplet:
@@ -55,7 +67,7 @@ class SoftmaxObjective:
 
 @dataclass(frozen=True)
 class ReidObjective:
-    """For our networks. Each tower has its own losses: towers that learnt together would err alike."""
+    """For our networks. Each branch has its own losses: branches that learnt together would err alike."""
 
     weights: LossConfig
     routes: RouteCounts
@@ -64,30 +76,29 @@ class ReidObjective:
     def compares_images(self) -> bool:
         return bool(self.weights.triplet or self.weights.retrieval or self.weights.teacher)
 
+    def compared(self, output: Output) -> Tensor:
+        reads_raw = self.weights.triplet and self.weights.triplet_metric == "euclidean"
+        return torch.cat([output.features, *output.raw], dim=1) if reads_raw else output.features
+
     def __call__(self, output: Output, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
-        weights = self.weights
+        weights, widths = self.weights, [raw.shape[1] for raw in output.raw]
         self.routes.add(output.routes, piece["camid"])
-        features, batch = whole(output.features) if self.compares_images else (output.features, piece)
-
-        def by_tower() -> Sequence[Tensor]:
-            return features.chunk(output.towers, dim=1)
-
+        compared, batch = whole(self.compared(output)) if self.compares_images else (output.features, piece)
+        features, raw = compared[:, : sum(widths)], compared[:, sum(widths) :]
+        pids, rivals = batch["pid"], batch.get("rivals")
         loss, accuracy = _identity_loss(list(output.logits), piece, weights.label_smooth)
         if weights.triplet:
+            term, of = (euclidean_triplet_loss, raw) if raw.numel() else (triplet_loss, features)
             loss = (
                 loss
                 + weights.triplet
-                * torch.stack(
-                    [triplet_loss(own, batch["pid"], batch.get("rivals")) for own in by_tower()]
-                ).mean()
+                * torch.stack([term(own, pids, rivals) for own in of.split(widths, 1)]).mean()
             )
         summed = weights.balance * sum(routing.balance_loss for routing in output.routes.values())
         if weights.retrieval:
-            each = (
-                retrieval_loss(own, batch["pid"], batch["camid"], batch.get("rivals")) for own in by_tower()
-            )
+            each = (retrieval_loss(own, pids, batch["camid"], rivals) for own in features.split(widths, 1))
             summed = summed + weights.retrieval * sum(each)
-        loss = loss + summed / output.towers
+        loss = loss + summed / len(widths)
         if weights.teacher:
             loss = loss + weights.distill * distillation_loss(features, batch["teacher"])
         return loss, accuracy

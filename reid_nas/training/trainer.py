@@ -38,6 +38,10 @@ def load_teacher(loss: LossConfig, device: torch.device) -> Embedder | None:
     return Embedder.load(loss.teacher, device=device.type, torchreid=loss.teacher_torchreid)
 
 
+def _can_record(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def _by_camera(batch: Batch) -> tuple[Batch, list[int]]:
     """The batch in order of camera, and the size of each group. Too small a one joins its neighbour."""
     order, sizes = batch["camid"].argsort(stable=True), [0]
@@ -71,16 +75,16 @@ class Trainer:
         self.lr = 0.0
         self._optimisers = build_optimisers(network, recipe)
         self._teacher = load_teacher(recipe.loss, runtime.device)
-        network.trunk.recompute = recipe.recompute
+        network.trunk.set_recompute(recipe.recompute)
         self.engine = self._assemble()
         self._cuda_graph = None
         if recipe.cuda_graph and self._is_recordable():
-            self._cuda_graph = CudaGraphStep(self.engine.forward_backward, self._optimisers, runtime.device)
+            self._cuda_graph = CudaGraphStep(self._optimisers, gates and gates.optimiser, runtime.device)
 
     def _assemble(self) -> ImageSoftmaxNASEngine:
         recipe, runtime, network = self.recipe, self.runtime, self.network
         replicas = runtime.dist_env.replicated(
-            network, network.choices is not None or self.routes.has_switches
+            network, bool(network.choices or self.routes.has_switches or network.arch.stem.is_whole_model)
         )
         forward = replicas or network
         options: dict[str, Any] = {}
@@ -106,14 +110,11 @@ class Trainer:
 
     def _is_recordable(self) -> bool:
         """Whether every step launches the same kernels, with no work for the host between them."""
-        alone = self.runtime.dist_env.size == self.recipe.accumulate == 1
+        recipe, choices = self.recipe, self.network.choices
+        alone = self.runtime.dist_env.size == recipe.accumulate == 1
         fused = all(map(skips_on_the_device, self._optimisers.members))
-        return (
-            self.runtime.device.type == "cuda"
-            and fused
-            and alone
-            and not (self._gates or self.recipe.recompute)
-        )
+        varies = recipe.recompute or recipe.by_camera or (choices is not None and choices.sampled)
+        return _can_record(self.runtime.device) and fused and alone and not varies
 
     def warn_of_thin_batches(self) -> None:
         recipe, name = self.recipe, self.recipe.stage
@@ -135,7 +136,12 @@ class Trainer:
             )
 
     def move_to(self, step: int, annealed: float) -> None:
-        self.engine.epoch, self.engine.progress = step // len(self.batches), annealed
+        """The temperature's decays are spread over the part of a search in which the logits learn."""
+        idle = self.recipe.logits_warmup if isinstance(self.recipe, SupernetRecipe) else 0.0
+        self.engine.epoch, self.engine.progress = (
+            step // len(self.batches),
+            max(0.0, annealed - idle) / (1 - idle),
+        )
 
     def scale_at(self, progress: float) -> float:
         """Of the images. The first steps learn coarse things, and small images buy more of them."""
@@ -149,25 +155,47 @@ class Trainer:
         self._relabel(progress, scale)
         self.move_to(step, annealed)
         factor = lr_factor(self.recipe, progress, step, self.engine.epoch)
-        self._optimisers.scale_lr(factor)
+        frozen = progress < self.recipe.frozen
+        self._optimisers.scale_lr(factor, frozen)
         self.lr = factor * self.recipe.lr
         shared, *own = np.random.SeedSequence([*self._seed, 2, step]).generate_state(1 + dist_env.size)
         on_cpu = self.runtime.device.type == "cpu"
         (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(int(own[dist_env.rank]))
         if self._gates:
             self._gates.begin_step(step, progress, int(shared), scale)
-        batch = self.batches.at(step, scale)
-        if self._teacher:  # it sees the images whole, however small the student's are
-            images = batch["img"] if scale == 1 else self.batches.at(step)["img"]
-            taught = self._teacher.embed_batch(F.interpolate(images, self._teacher.size, mode="bilinear"))
-            batch["teacher"] = taught.to(images.device)
+        if self._cuda_graph is None:
+            return self._learn(self.batches.at(step, scale) | self._taught(step))
+        inputs = self.batches.drawn(step) | self._taught(step) | (self._gates.inputs() if self._gates else {})
+        constants = (
+            scale,
+            self.engine.lmda,
+            self._gates and self._gates.is_warming_up,
+            self._labels and self._labels.rounds_done,
+        )
+        return self._cuda_graph(
+            partial(self._learn_on_the_device, scale=scale), inputs, constants, factor, frozen
+        )
+
+    def _taught(self, step: int) -> Batch:
+        """The teacher sees the images whole, however small the student's are."""
+        if self._teacher is None:
+            return {}
+        images = F.interpolate(self.batches.at(step)["img"], self._teacher.size, mode="bilinear")
+        return {"teacher": self._teacher.embed_batch(images).to(images.device)}
+
+    def _learn_on_the_device(self, inputs: Batch, scale: float) -> dict[str, Tensor]:
+        if self._gates:
+            self._gates.use(inputs)
+        return self._learn(inputs | self.batches.realised(inputs, scale))
+
+    def _learn(self, batch: Batch) -> dict[str, Tensor]:
         if self._labels:
             batch["rivals"] = self._labels.rivals(batch["pid"])
         if self.recipe.by_camera:
             batch, sizes = _by_camera(batch)
             with statistics_by_group(self.network, sizes):
                 return self.engine.forward_backward(batch)
-        return self._cuda_graph(batch, factor) if self._cuda_graph else self.engine.forward_backward(batch)
+        return self.engine.forward_backward(batch)
 
     def _relabel(self, progress: float, scale: float) -> None:
         labeller, labels = self._labeller, self._labels

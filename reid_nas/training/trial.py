@@ -11,10 +11,11 @@ from pathlib import Path
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.cost import count_macs, count_params
 from reid_nas.models.derive import inherit, inherit_in_towers
-from reid_nas.models.file import load_model
+from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget
+from reid_nas.models.weights_io import load_torchreid_model
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Cost, Length, Validation
 from reid_nas.spec.architecture import Architecture
@@ -22,6 +23,7 @@ from reid_nas.spec.plan import Recipe, SupernetRecipe
 from reid_nas.spec.preprocessing import Size
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.engine import Gates
+from reid_nas.training.imprinting import imprint_classifier
 from reid_nas.training.loop import TrainingLoop
 from reid_nas.training.pseudo_labels import Labeller
 from reid_nas.training.runtime import Runtime
@@ -36,6 +38,10 @@ class Trial:
     seed: int
     start: Path | None = None
     """A model or a supernet that gives the first weights."""
+    torchreid: str | None = None
+    """The start's architecture, if it is a torchreid checkpoint."""
+    imprints: bool = False
+    """Whether the new classifier starts at each person's mean features. A random one would undo them."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ def first_network(trial: Trial, identities: int) -> tuple[Network, bool]:
     weights = "none" if start else recipe.weights
     network = new_network(trial.arch, identities, recipe.init, trial.seed, sampled=sampled, weights=weights)
     if start is None:
+        return network, False
+    if trial.torchreid:
+        checkpoint = load_torchreid_model(trial.torchreid, locate_model(start))
+        inherit(network.trunk.stem.get_submodule("model"), checkpoint.state_dict(), start)
         return network, False
     source = load_model(start)[0]
     if source.arch.towers < trial.arch.towers:
@@ -86,6 +96,8 @@ def run_trial(
     network.to(runtime.device)
     if from_supernet:
         refresh_statistics(network, data, trial.seed)
+    if trial.imprints:
+        imprint_classifier(network, data)
     trainer = Trainer(
         network, data, trial.recipe, runtime, trial.seed, gates_for(network) if gates_for else None, labeller
     )
