@@ -27,7 +27,7 @@ class Proposal(NamedTuple):
 
 
 def random_genome(space: ShapeSpace, rng: np.random.Generator) -> Genome:
-    return {gene: options[rng.integers(len(options))] for gene, options in space.genes().items()}
+    return {gene: options[int(rng.integers(len(options)))] for gene, options in space.genes().items()}
 
 
 def changed(genome: Genome, space: ShapeSpace, rng: np.random.Generator) -> Genome:

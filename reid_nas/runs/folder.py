@@ -71,7 +71,8 @@ class RunFolder:
 
     def searched_weights(self) -> Path:
         """Those of the search's best trial, or of its supernet."""
-        winner = (self.search.read() or {}).get("winner")
+        search = self.search.read()
+        winner = search.get("winner") if search else None
         return self.trial_folder(str(winner)).model_file if winner else self.supernet_file
 
     def has_record(self) -> bool:

@@ -79,7 +79,9 @@ class Trainer:
         self.engine = self._assemble()
         self._cuda_graph = None
         if recipe.cuda_graph and self._is_recordable():
-            self._cuda_graph = CudaGraphStep(self._optimisers, gates and gates.optimiser, runtime.device)
+            self._cuda_graph = CudaGraphStep(
+                self._optimisers, gates.optimiser if gates else None, runtime.device
+            )
 
     def _assemble(self) -> ImageSoftmaxNASEngine:
         recipe, runtime, network = self.recipe, self.runtime, self.network
@@ -169,8 +171,8 @@ class Trainer:
         constants = (
             scale,
             self.engine.lmda,
-            self._gates and self._gates.is_warming_up,
-            self._labels and self._labels.rounds_done,
+            self._gates.is_warming_up if self._gates else None,
+            self._labels.rounds_done if self._labels else None,
         )
         return self._cuda_graph(
             partial(self._learn_on_the_device, scale=scale), inputs, constants, factor, frozen
