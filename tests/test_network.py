@@ -200,7 +200,7 @@ def test_residual_outputs_have_their_own_initialiser_scaled_by_one_paths_depth()
 def test_max_pooling_takes_each_rows_peak():
     head, maps = Branch(HeadSpec(pool="max", stripes=2), 3).eval(), torch.randn(2, 3, 4, 5)
     stripes = [half.amax(3).mean(2) for half in maps.chunk(2, dim=2)]
-    torch.testing.assert_close(head(maps), torch.cat(stripes, dim=1), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(head(maps)[0], torch.cat(stripes, dim=1), atol=1e-4, rtol=1e-4)
 
 
 def test_each_group_of_features_is_classified_alone():
@@ -215,4 +215,4 @@ def test_each_group_of_features_is_classified_alone():
 def test_stripes_cover_the_same_parts_at_any_height(height):
     head, maps = Branch(HeadSpec(stripes=4), 3).eval(), torch.randn(2, 3, height, 2)
     wanted = nn.functional.adaptive_avg_pool2d(maps.repeat_interleave(4, dim=2), (4, 1))
-    torch.testing.assert_close(head(maps), wanted.transpose(1, 2).flatten(1), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(head(maps)[0], wanted.transpose(1, 2).flatten(1), atol=1e-4, rtol=1e-4)

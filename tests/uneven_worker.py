@@ -30,6 +30,6 @@ dist.init_process_group("gloo")
 for name, on_rank1 in (("slow", slowly), ("faulty", failing)):
     if os.environ["RANK"] == "1":
         training_set.decoded = on_rank1
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
+    dist.set_timeout(timedelta(seconds=4))
     with contextlib.suppress(SystemExit) if name == "slow" else contextlib.nullcontext():
         main(["search", "--data", people, "--out", f"{out}/{name}", *TINY, "search.steps=2"])
