@@ -136,7 +136,7 @@ def test_an_architecture_is_trained_at_its_own_size_unless_one_is_given(
     people, tmp_path, monkeypatch, words, size
 ):
     arch_of({}, input=(32, 16)).save(tmp_path / "a.json")
-    monkeypatch.setattr("reid_nas.jobs.run._train", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("reid_nas.jobs.run.train_and_export", lambda *_: signal.raise_signal(signal.SIGINT))
     assert (
         cli(
             "train", "--arch", tmp_path / "a.json", "--data", people, "--out", tmp_path / "run", *words
