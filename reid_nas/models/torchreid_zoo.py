@@ -17,19 +17,23 @@ def usual_size(name: str) -> Size:
 
 
 def build_torchreid_model(name: str, classes: int) -> nn.Module:
-    """Made to run in channels-last and on any device. Its results stay the same."""
     from reid_nas.system.torchreid_parts import models
 
     try:
         model: nn.Module = models.build_model(name, classes, pretrained=False, use_gpu=False)
     except KeyError as error:
         raise InputError(f"--torchreid: {error.args[0]}") from None
+    make_portable(model, name)
+    return model
+
+
+def make_portable(model: nn.Module, name: str) -> None:
+    """Let the model run in channels-last and on any device. Its results stay the same."""
     if name in _FLATTENED_LAYERS:
         layer = model.get_submodule(_FLATTENED_LAYERS[name])
         layer.register_forward_hook(lambda _layer, _inputs, maps: maps.contiguous())
     if name == "hacnn":
         model.transform_theta = _region_transform  # type: ignore[assignment]
-    return model
 
 
 def _region_transform(shift: Tensor, _region: int) -> Tensor:
