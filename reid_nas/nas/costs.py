@@ -40,6 +40,11 @@ class CostModel:
         self._milliseconds: dict[Architecture, float] = {}
         self.measured(reference_network())
 
+    @property
+    def timed(self) -> list[Architecture]:
+        """The networks that have been measured, by which the guesses are scaled."""
+        return list(self._milliseconds)
+
     def _effort(self, arch: Architecture) -> float:
         target = target_of(arch)
         return (

@@ -60,9 +60,15 @@ def changed(genome: Genome, space: ShapeSpace, rng: np.random.Generator) -> Geno
 class Proposer:
     def __init__(self, space: ShapeSpace, survey: Sequence[Surveyed]):
         self.predictor, self.costs, self._space = Predictor(survey), CostModel(survey), space
+        self._surveyed = [space.nearest(row.arch) for row in survey]
+        self.start_from(())
+
+    def start_from(self, trained: Iterable[Architecture]) -> None:
+        """Forgets what was bred and never trained, of which a resumed search would know nothing."""
         self._origins: dict[Architecture, str] = {}
         self._genomes: dict[Architecture, Genome] = {}
-        self._add((space.nearest(row.arch) for row in survey), "survey")
+        self._add(self._surveyed, "survey")
+        self._add(map(self._space.nearest, trained), "change")
 
     def _add(self, genomes: Iterable[Genome], origin: str) -> None:
         for genome in genomes:
@@ -70,9 +76,6 @@ class Proposer:
                 arch = self._space.build(genome)
                 self._origins.setdefault(arch, origin)
                 self._genomes.setdefault(arch, genome)
-
-    def add_networks(self, archs: Iterable[Architecture], origin: str) -> None:
-        self._add(map(self._space.nearest, archs), origin)
 
     def supernet_of(self, arch: Architecture) -> Architecture:
         return self._space.supernet(self._genomes[arch])
@@ -144,4 +147,10 @@ class Proposer:
                     if self._excess(arch, limits) >= _NEAR_THE_LIMIT:
                         yield arch
 
-        return self.first_within(limits, draws())
+        drawn = draws()
+        for _ in range(_MOST_TIMINGS):
+            proposal = self.first_within(limits, drawn)
+            # The guess may have been too high, and a rival far below the limits would be a weak one.
+            if proposal and self._excess(proposal.arch, limits) >= _NEAR_THE_LIMIT:
+                return proposal
+        return None

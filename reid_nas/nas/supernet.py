@@ -57,9 +57,11 @@ def derive_within(
     if "latency_ms" in wanted:
         target = CostTarget(space.derive(picks), size)
         measured, table = fresh_latency_ms(target), limits[-1].table
-        if wrong := [
-            ms for ms in (table.predicted(picks), table.measured(picks)) if contradicts(ms, measured)
-        ]:
+        expected = [table.measured(picks)]
+        # What is left of the reference path after skips is a difference of timings, and so has their error.
+        if contradicts(table.base, measured - table.added_by(picks)):
+            expected.append(table.predicted(picks))
+        if wrong := [ms for ms in expected if contradicts(ms, measured)]:
             discard_table(wrong[0], measured)
             limits = limits_of(space, wanted, size)
             picks = best_within(scores, limits)

@@ -87,7 +87,12 @@ class _Search:
             steps = steps or max(1, min(TRIAL_STEPS, int(affordable / math.ceil((count or 1) / self._width))))
             count = count or self._width * int(affordable / steps)
         has_room = count >= FEWEST_TRIALS_FOR_A_SUPERNET and count > self._width
-        return {"trial_steps": steps, "supernet": own.supernet is not None and has_room, "rounds": []}
+        return {
+            "trial_steps": steps,
+            "supernet": own.supernet is not None and has_room,
+            "rounds": [],
+            "timed": [],
+        }
 
     def _seconds_per_step(self) -> float:
         """Of the first proposal, over the sizes of image that a trial passes through."""
@@ -153,6 +158,9 @@ class _Search:
             if not entries:
                 return []
             rounds.append({"entries": entries, "seconds": self._lap(), "finished": False})
+            self._record["timed"] = [
+                arch.model_dump(mode="json", exclude_defaults=True) for arch in self._proposer.costs.timed
+            ]
             self._folder.rounds.write(self._record)
         log.info(f"Round {len(rounds)}, of {self._record['trial_steps']:,} steps for each network.")
         return [self._task(entry) for entry in rounds[-1]["entries"]]
@@ -161,7 +169,9 @@ class _Search:
         if count < 1:
             return []
         done, tried = scored(self._record), [_arch_of(entry) for entry in self._entries()]
-        self._proposer.add_networks(map(_arch_of, done), "change")
+        self._proposer.start_from(map(_arch_of, done))
+        for timed in self._record["timed"]:
+            self._proposer.costs.measured(Architecture.model_validate(timed))
         self._proposer.predictor.learn(
             [_arch_of(entry) for entry in done],
             [entry["val_mAP"] for entry in done],

@@ -25,6 +25,8 @@ class Rounds(TypedDict):
     trial_steps: int
     supernet: bool
     rounds: list[Round]
+    timed: list[dict[str, Any]]
+    """Every network whose latency was measured, those that proved too slow as well."""
 
 
 def are_within(costs: Mapping[str, float], limits: Mapping[str, float]) -> bool:
