@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from reid_nas.system.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
+    from reid_nas.api.config import describe_config
     from reid_nas.api.crops import crops
     from reid_nas.api.datasets import inspect_data
     from reid_nas.api.export import export_model
@@ -33,6 +34,7 @@ __all__ = [
     "compare_run",
     "crops",
     "derive",
+    "describe_config",
     "embed",
     "evaluate",
     "export_model",
@@ -50,6 +52,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.config": ("describe_config",),
     "api.crops": ("crops",),
     "api.datasets": ("inspect_data",),
     "api.export": ("export_model",),

@@ -7,7 +7,7 @@ from torch import nn
 
 from reid_nas import ImageSoftmaxNASEngine, InputError, RunError
 from reid_nas.system import torchreid_parts as torchreid
-from reid_nas.training.losses import distillation_loss, retrieval_loss, triplet_loss
+from reid_nas.training.losses import distillation_loss, euclidean_triplet_loss, retrieval_loss, triplet_loss
 from reid_nas.training.temperature import Temperature
 
 
@@ -109,6 +109,12 @@ def test_it_runs_alone_with_torchreids_data_manager(people, tmp_path):
     assert not torch.equal(
         torch.load(tmp_path / "log/model/model.pth.tar-2")["state_dict"]["linear.weight"], before
     )
+
+
+def test_the_published_recipes_triplet_loss_is_torchreids():
+    features, pids = 3 * torch.randn(12, 5), torch.arange(12) // 4
+    wanted = torchreid.losses.TripletLoss(margin=0.3)(features, pids)
+    torch.testing.assert_close(euclidean_triplet_loss(features, pids), wanted)
 
 
 def test_losses_on_features_match_loops():

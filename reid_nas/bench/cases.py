@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,6 +26,8 @@ from reid_nas.spec.config import Config
 from reid_nas.spec.loading import Overrides, load_config
 from reid_nas.spec.plan import Recipe, SupernetRecipe, supernet_recipe, training_recipe
 from reid_nas.system.hardware import choose_device
+from reid_nas.training.cuda_graph import PLAIN_STEPS, CudaGraphStep
+from reid_nas.training.optimisers import Optimisers
 from reid_nas.training.runtime import Runtime
 from reid_nas.training.trainer import Trainer
 from reid_nas.training.trial import Trial, first_network
@@ -38,8 +40,8 @@ _DIMENSIONS, _NOISE = 512, 2.35  # about 75 mAP with Market-1501's labels; our r
 @dataclass
 class Turn:
     work: Callable[[], Any]
-    warm_ups: int = 4
-    """On a GPU, the fourth step is the one that is recorded."""
+    warm_ups: int = PLAIN_STEPS + 1
+    """On a GPU, the last of them is recorded."""
     repeats: int = 1
     units: int = 1
     """How many of the thing that is reported one call of `work` does."""
@@ -141,7 +143,14 @@ def _cpu_step(arena: Arena, threads: int | None = None) -> Turn:
 
 
 def _cpu_batch(arena: Arena) -> Turn:
-    batches, steps = _plain_path(arena)[0].batches, itertools.count()
+    trainer, steps = _plain_path(arena)[0], itertools.count()
+    batches = trainer.batches
+    if trainer.is_recorded:  # and its augmentation with it
+        recorded, augment = (
+            CudaGraphStep(Optimisers([]), None, arena.device),
+            partial(batches.realised, scale=1),
+        )
+        return Turn(lambda: recorded(augment, batches.drawn(next(steps)), None, 0, False), repeats=50)
     return Turn(lambda: batches.at(next(steps)), repeats=50)
 
 

@@ -23,7 +23,7 @@ class Work(StrEnum):
 
 
 def bench(
-    work: Annotated[Work, Argument(help="What to measure.")],
+    work: Annotated[Work, Argument(help=f"What to measure: {', '.join(Work)}.")],
     words: Words = None,
     data: Annotated[Path | None, Option(help="Default: generated pedestrians.")] = None,
     features: Annotated[
@@ -45,7 +45,7 @@ def bench(
 def print_benchmark(result: Result) -> None:
     say(f"{result['work']}: {result['description']}")
     say(f"{result['hardware']}; {result['threads']} threads; {result['rounds']} interleaved rounds")
-    rows = [["", "median s", "fastest", "slowest", "peak MB"]]
+    rows = [["", "median s", "fastest s", "slowest s", "peak MB"]]
     for name, of in result["contenders"].items():
         rows.append(
             [

@@ -6,10 +6,10 @@ import typer
 from typer import Option
 
 from reid_nas import __version__
-from reid_nas.cli import bench, crops, datasets, export, footage, inference, runs, training
+from reid_nas.cli import bench, crops, datasets, export, footage, inference, runs, settings, training
+from reid_nas.cli.help import Command
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -33,6 +33,6 @@ def _top(
 for command in (
     *(training.run, training.search, training.train, datasets.data, crops.crops, footage.adapt, footage.link),
     *(inference.evaluate, inference.embed, inference.query, export.export),
-    *(runs.front, runs.derive, runs.runs, runs.compare, runs.report, bench.bench),
+    *(runs.front, runs.derive, runs.runs, runs.compare, runs.report, settings.config, bench.bench),
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)

@@ -24,7 +24,12 @@ _REASONS = {
 
 
 def crops(
-    footage: Annotated[Path, Argument(help="A video, a folder of frames, or `demo` for generated footage.")],
+    footage: Annotated[
+        Path,
+        Argument(
+            metavar="VIDEO|FRAMES", help="A video, a folder of frames, or `demo` for generated footage."
+        ),
+    ],
     out: Annotated[Path, Option(help="The dataset's folder. Several cameras may add to one.")],
     tracks: Annotated[Path | None, Option(help="Tracks or ground truth in MOTChallenge's format.")] = None,
     camera: Annotated[str | None, Option(help="The camera's name. Default: the footage's.")] = None,
@@ -42,10 +47,7 @@ def crops(
     replace: Annotated[bool, Option("--replace", help="Replace this camera's earlier crops.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Cut a tracker's boxes out of footage, as a dataset.
-
-    For example: reid-nas crops door.mp4 --tracks door.txt --out site
-    """
+    """Cut a tracker's boxes out of footage, as a dataset."""
     result = reid_nas.crops(
         footage,
         tracks,

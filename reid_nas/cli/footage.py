@@ -22,10 +22,7 @@ def adapt(
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Fit a trained model to a site's cameras, with no labels.
-
-    Example: reid-nas adapt runs/market --data site --out runs/site
-    """
+    """Fit a trained model to a site's cameras, with no labels."""
     result = reid_nas.adapt(
         model, data, out=out, config=config, targets=target or (), overrides=overrides_of(words)
     )
@@ -43,10 +40,7 @@ def link(
     torchreid: Torchreid = None,
     as_json: Json = False,
 ) -> None:
-    """Give tracks lasting person numbers, across visits and cameras.
-
-    Example: reid-nas link runs/site --data site --out people.csv
-    """
+    """Give tracks lasting person numbers, across visits and cameras."""
     result = reid_nas.link(
         model, data, out, threshold=threshold, torchreid=torchreid, overrides=overrides_of(words)
     )

@@ -21,7 +21,13 @@ from reid_nas.cli.printing import Result, print_scores, say, show
 
 
 def evaluate(
-    words: Annotated[list[str] | None, Argument(metavar="[MODEL] [KEY=VALUE]...")] = None,
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[MODEL] [KEY=VALUE]...",
+            help="A run folder, a .safetensors or an .onnx; then config overrides.",
+        ),
+    ] = None,
     data: Annotated[Path | None, Option(help="The dataset to score on.")] = None,
     features: Annotated[
         Path | None, Option(help="Score the features in this .npz instead of a model.")
@@ -46,7 +52,10 @@ def evaluate(
 
 def embed(
     model: Model,
-    words: Annotated[list[str], Argument(metavar="IMAGES_OR_FOLDERS... [KEY=VALUE]...")],
+    words: Annotated[
+        list[str],
+        Argument(metavar="IMAGES... [KEY=VALUE]...", help="Crops or folders of them; then config overrides."),
+    ],
     out: Annotated[Path, Option(help="The .npz to write, with `paths` and `features`.")],
     batch_size: Annotated[int | None, Option(min=1, help="Default: what suits the device.")] = None,
     camera: Camera = None,

@@ -6,10 +6,36 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Words = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config overrides.")]
+
+def preset_names() -> list[str]:
+    from reid_nas.spec.loading import presets
+
+    return list(presets())
+
+
+def _key_names() -> list[str]:
+    from reid_nas.spec.config import Config
+    from reid_nas.spec.loading import flattened
+
+    return [f"{key}=" for key in flattened(Config())]
+
+
+Words = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[KEY=VALUE]...",
+        help="Config overrides; `reid-nas config cpu` lists the keys.",
+        autocompletion=_key_names,
+    ),
+]
 Preset = Annotated[
     str | None,
-    Option("--config", help="A YAML file, or a preset: demo, cpu, gpu, cross_domain, pretrained, osnet_ain."),
+    Option(
+        "--config",
+        metavar="PRESET|FILE",
+        help="A YAML file, or a preset that `reid-nas config` lists.",
+        autocompletion=preset_names,
+    ),
 ]
 Sources = Annotated[
     list[Path] | None, Option("--data", help="A dataset folder or CSV manifest; several are joined.")

@@ -36,7 +36,7 @@ def table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def print_scores(datasets: dict[str, Result], before: dict[str, Result] | None = None) -> None:
-    rows = [["", *_SCORES.values()]]
+    rows = [["Scores (%)", *_SCORES.values()]]
     for name, scores in datasets.items():
         rows.append([name, *(f"{100 * scores[key]:.1f}" for key in _SCORES)])
         if before:

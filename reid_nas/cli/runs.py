@@ -51,15 +51,14 @@ def derive(
     words: Words = None,
     as_json: Json = False,
 ) -> None:
-    """Take a search's best network within other limits, with no training.
-
-    Example: reid-nas derive runs/market --out small.json search.max_latency_ms=0.3
-    """
+    """Take a search's best network within other limits."""
     show(reid_nas.derive(run, out, overrides=overrides_of(words)), as_json, print_derived)
 
 
 def runs(
-    folders: Annotated[list[Path], Argument(metavar="RUN...")], csv: Csv = None, as_json: Json = False
+    folders: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")],
+    csv: Csv = None,
+    as_json: Json = False,
 ) -> None:
     """Set runs side by side, with the settings that differ."""
     show(reid_nas.tabulate_runs(folders, csv=csv), as_json, print_runs)
@@ -105,7 +104,7 @@ def print_comparison(result: Result) -> None:
         spread = f" ± {100 * stdev(scores):.1f}" if len(scores) > 1 else ""
         return f"{100 * mean(scores):.1f}{spread}" if scores else "-"
 
-    rows = [["", "parameters", "multiply-adds", "latency", "validation mAP", "test mAP", "test rank-1"]]
+    rows = [["", "parameters", "multiply-adds", "latency", "val mAP (%)", "test mAP (%)", "test rank-1 (%)"]]
     for entry in (entry for group in ("searched", "random", "plain", "baselines") for entry in result[group]):
         costs = (
             f"{entry['params'] / 1e6:.2f}M",

@@ -76,7 +76,7 @@ def print_metrics(result: Result) -> None:
     if result["datasets"]:
         print_scores(result["datasets"], result.get("before"))
     if scores := result.get("validation"):
-        say(f"Validation identities: rank-1 {100 * scores['rank1']:.1f}, mAP {100 * scores['mAP']:.1f}")
+        say(f"Validation identities: rank-1 {scores['rank1']:.1%}, mAP {scores['mAP']:.1%}")
     if site := result.get("site"):
         _print_site(site)
     say(f"{cost_of(result)}, {result['latency_ms']:.2f} ms an image in ONNX Runtime on one thread")
@@ -101,7 +101,7 @@ def print_search(result: Result) -> None:
     if "winner" in result:
         say(
             f"The best of {result['trials']} trials is {result['winner']}, "
-            f"with {100 * result['val_mAP']:.1f} validation mAP."
+            f"with {result['val_mAP']:.1%} validation mAP."
         )
         say(f"{cost_of(result)}, {result['latency_ms']:.2f} ms an image in ONNX Runtime on one thread")
         say(f"{result['folder']}: arch.json, search.json, report.html. See also `reid-nas front`.")

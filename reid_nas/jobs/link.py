@@ -12,7 +12,7 @@ from reid_nas.data.tracks import as_track, track_of
 from reid_nas.data.training_set import track_spans
 from reid_nas.footage.association import Tracks, associate
 from reid_nas.report.links import Linked, page_of, write_link_pages
-from reid_nas.retrieval.centres import evenly_chosen, mean_features
+from reid_nas.retrieval.centres import evenly_chosen, mean_features, summed_features
 from reid_nas.retrieval.embedder import Embedder, embed_crops
 from reid_nas.runs.results import Result
 from reid_nas.runs.summary import write_table
@@ -44,8 +44,7 @@ def link(
     ]
     write_table(rows, out)
     # Each track's mean cosine to its person's other tracks.
-    sums, sizes = np.zeros_like(tracks.features), np.bincount(people)[people]
-    np.add.at(sums, people, tracks.features)
+    sums, sizes = summed_features(tracks.features, people), np.bincount(people)[people]
     cosines = (np.einsum("nd,nd->n", tracks.features, sums[people]) - 1) / np.maximum(sizes - 1, 1)
     middle = np.argsort(numbers, kind="stable")[
         np.cumsum(np.bincount(numbers)) - np.bincount(numbers) // 2 - 1

@@ -73,18 +73,22 @@ class TimmBackbone(nn.Module):
         super().__init__()
         name = str(spec.backbone)
         with torch.device("meta"):
-            is_fixed = bool(create(name).pretrained_cfg.get("fixed_input_size"))
+            probe = create(name)
+        if not hasattr(probe, "forward_intermediates"):
+            raise InputError(f"timm gives no feature maps of '{name}'. Choose another backbone.")
+        is_fixed = bool(probe.pretrained_cfg.get("fixed_input_size"))
         self.fixed_size = size if is_fixed else None
         """A transformer's position embeddings and windows are made for one size."""
         self.model = model = create(name, weights, num_classes=0, **({"img_size": size} if is_fixed else {}))
-        if not hasattr(model, "forward_intermediates"):
-            raise InputError(f"timm gives no feature maps of '{name}'. Choose another backbone.")
         self.levels = len(model.feature_info)
         last = self.levels - 1 - spec.cut
         if last < earlier:
             raise InputError(f"'{name}' has only {self.levels} stages. Lower stem.cut.")
         self._indices, self._is_cut = [last - 1, last][not earlier :], spec.cut > 0
-        model.prune_intermediate_layers([last], prune_norm=False, prune_head=True)
+        # timm counts EfficientNet's last convolution as part of the head, though the final maps come from it.
+        probe.prune_intermediate_layers([last], prune_norm=False, prune_head=True)
+        prunes_head = self._is_cut or probe.num_features == model.num_features
+        model.prune_intermediate_layers([last], prune_norm=False, prune_head=prunes_head)
 
         own = model.pretrained_cfg
         ours = torch.tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
@@ -131,7 +135,7 @@ class TimmBackbone(nn.Module):
             images = F.interpolate(images, self.fixed_size, mode="bilinear")
         if self._renormalises:
             images = images * self.input_scale + self.input_shift
-        options = {"indices": self._indices, "stop_early": True, "norm": self.fixed_size is not None}
+        options = {"indices": self._indices, "stop_early": self._is_cut, "norm": self.fixed_size is not None}
         if self._is_cut:
             return list(self.model.forward_intermediates(images, intermediates_only=True, **options))
         # Some families end in a further convolution or norm, which no intermediate map has passed.

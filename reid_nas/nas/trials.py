@@ -245,7 +245,7 @@ class _Search:
                 seconds.append(result["seconds"])  # which counts the time before an interruption
                 if entry["origin"] != "supernet":
                     log.info(
-                        f"{entry['name']}: {100 * entry['val_mAP']:.1f} validation mAP "
+                        f"{entry['name']}: {entry['val_mAP']:.1%} validation mAP "
                         f"at {entry['costs']['latency_ms']:.2f} ms"
                     )
             else:

@@ -7,11 +7,15 @@ def unit(features: np.ndarray) -> np.ndarray:
     return (features / np.linalg.norm(features, axis=-1, keepdims=True).clip(1e-12)).astype(np.float32)
 
 
-def mean_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The direction of each group's mean. Groups count from 0."""
+def summed_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Of each group's features, at unit length. Groups count from 0."""
     sums = np.zeros((groups.max() + 1, features.shape[1]), np.float32)
     np.add.at(sums, groups, unit(features))
-    return unit(sums)
+    return sums
+
+
+def mean_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return unit(summed_features(features, groups))
 
 
 def evenly_chosen(identities: np.ndarray, most: int) -> np.ndarray:

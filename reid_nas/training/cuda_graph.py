@@ -12,7 +12,7 @@ from reid_nas.training.optimisers import Optimisers
 
 Tensors = dict[str, Tensor]
 Step = Callable[[Tensors], Tensors]
-_PLAIN_STEPS = 3
+PLAIN_STEPS = 3
 """Before a recording, so that optimiser states and cuDNN's plans exist."""
 
 
@@ -39,7 +39,7 @@ class CudaGraphStep:
         if variant != self._variant:
             self._variant, self._rehearsals, self._recording = variant, 0, None
         self._lr_factor.fill_(lr_factor)
-        if self._rehearsals >= _PLAIN_STEPS and self._recording is None and not self._has_failed:
+        if self._rehearsals >= PLAIN_STEPS and self._recording is None and not self._has_failed:
             self._recording = self._record(step, inputs, frozen)
         if self._recording is None:
             self._rehearsals += 1

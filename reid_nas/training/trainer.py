@@ -110,6 +110,10 @@ class Trainer:
         manager = SimpleNamespace(train_loader=self.batches, test_loader={})
         return ImageSoftmaxNASEngine(manager, network, self._optimisers, **options, parts=parts)
 
+    @property
+    def is_recorded(self) -> bool:
+        return self._cuda_graph is not None
+
     def _is_recordable(self) -> bool:
         """Whether every step launches the same kernels, with no work for the host between them."""
         recipe, choices = self.recipe, self.network.choices
