@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo demo-lowest test lint format docs
+.PHONY: demo demo-lowest gpu-figures test lint format docs
 
 demo: $(READY)
 	$(BIN)/reid-nas run
@@ -15,6 +15,9 @@ demo-lowest:
 	$(VENV)-lowest/bin/pip install --constraint $(VENV)-lowest/lowest.txt .
 	rm -rf $(VENV)-lowest/demo
 	$(VENV)-lowest/bin/reid-nas run --out $(VENV)-lowest/demo
+
+gpu-figures: $(READY)
+	$(MAKE) --keep-going --file benchmarks/gpu.mk BIN=$(BIN)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2

@@ -70,6 +70,36 @@ def test_replayed_steps_equal_plain_ones_and_never_wait(people, precision):
     assert (replayed - plain).norm() < 0.15 * plain.norm()
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_replayed_dense_search_equals_a_plain_one(people, optimizer, caplog):
+    runtime, data = Runtime(torch.device("cuda", 0)), training_set(people)
+    space = arch_of({"operation": ["residual", "skip"], "inner": ["batch", "instance"]})
+    words = ("search.mode=dense", f"search.optimizer={optimizer}", "search.lr=0.002", "precision=fp32")
+    words += ("search.low_resolution=0", "search.logits_warmup=0", "search.fixed_lmda=true")
+
+    def searched(cuda_graph):
+        network = new_network(space, 20, InitConfig(), 0).cuda()
+        trainer = trainer_of(
+            network, data, f"cuda_graph={cuda_graph}", *words, runtime=runtime, held_out=data
+        )
+        losses = [trainer.take_step(step, step / 12, step / 12)["loss"] for step in range(12)]
+        return torch.stack(losses), network.choices.logits.detach()
+
+    (plain_losses, plain), (losses, replayed) = searched(False), searched(True)
+    assert "cannot be recorded" not in caplog.text
+    torch.testing.assert_close(losses, plain_losses, rtol=0.01, atol=0)
+    assert (replayed - plain).norm() < 0.15 * plain.norm()
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "vit_tiny_patch16_224"])
+def test_a_backbone_trains_through_its_frozen_phase(people, tmp_path, backbone):
+    words = ("model.weights=none", "train.steps=16", "train.frozen=0.5", "train.batch_size=16", "device=cuda")
+    outcome = cli("train", "--backbone", backbone, "--data", people, "--out", tmp_path, *words)
+    assert outcome.status == 0 and "cannot be recorded" not in outcome.err
+    on_cpu = cli("evaluate", tmp_path, "--data", people, "--json", "device=cpu").json()
+    assert read_json(tmp_path / "metrics.json")["mAP"] == pytest.approx(on_cpu["mAP"], abs=0.02)
+
+
 def test_running_out_of_memory_names_the_key_to_lower(people, tmp_path):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(2**28 / torch.cuda.get_device_properties(0).total_memory)

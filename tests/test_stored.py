@@ -15,11 +15,12 @@ from safetensors.torch import load_file, save_file
 from support import STORED, cli, read_json
 
 from reid_nas import Embedder, load_network
+from reid_nas.nas.survey import read_survey
 from reid_nas.runs.folder import RunFolder
 from reid_nas.spec.architecture import load_architecture
 from reid_nas.training.checkpoints import Checkpoints
 
-V1 = STORED / "v1"
+V1, V2 = STORED / "v1", STORED / "v2"
 
 
 @pytest.mark.parametrize("model", ["model.safetensors", "model.onnx"])
@@ -77,6 +78,38 @@ def test_a_version_1_checkpoint_and_config_resume(tmp_path):
         load_file(folder / "supernet.safetensors")["choices.logits"] for folder in (run, V1 / "finished")
     )
     torch.testing.assert_close(found, wanted, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "camera", "key"),
+    [
+        ("finished/model.safetensors", None, "finished"),
+        ("finished/model.onnx", None, "finished"),
+        ("adapted.safetensors", "2", "adapted"),
+    ],
+)
+def test_version_2_models_give_their_features(model, camera, key):
+    saved = np.load(V2 / "features.npz")
+    found = Embedder.load(V2 / model, camera=camera)([V2 / path for path in saved["paths"]])
+    np.testing.assert_allclose(found, saved[key], atol=2e-3)
+
+
+def test_a_version_2_search_gives_its_front_its_survey_and_its_report(tmp_path):
+    run = shutil.copytree(V2 / "finished", tmp_path / "run")
+    best, arch = cli("front", run, "--json").json()["front"][-1], load_architecture(str(run), "architectures")
+    assert best["val_mAP"] == read_json(run / "search.json")["val_mAP"]
+    assert arch.model_dump(mode="json", exclude_unset=True) == read_json(run / "arch.json")
+    assert arch in [row.arch for row in read_survey(str(run / "survey.jsonl"))]
+    assert cli("report", run).status == 0
+    assert f"{100 * read_json(run / 'metrics.json')['mAP']:.1f}" in (run / "report.html").read_text("utf-8")
+
+
+def test_a_version_2_checkpoint_and_config_resume(tmp_path):
+    run = shutil.copytree(V2 / "interrupted", tmp_path / "run")
+    words = ("--config", run / "config.yaml", "--arch", run / "arch.json", "--data", V1 / "people")
+    assert "at step 3" in cli("train", *words, "--out", run).err
+    found, wanted = load_file(run / "model.safetensors"), load_file(V2 / "resumed.safetensors")
+    torch.testing.assert_close(found, wanted, atol=0.02, rtol=0.02)
 
 
 def rewritten(tmp_path, weights=None, **metadata):

@@ -40,8 +40,8 @@ class Person:
     build: int
 
     @classmethod
-    def draw(cls, rng: np.random.Generator) -> "Person":
-        top, trim, bottom, shoes, bag = (_CLOTHES[i] for i in rng.integers(len(_CLOTHES), size=5))
+    def draw(cls, rng: np.random.Generator, colours: int = len(_CLOTHES)) -> "Person":
+        top, trim, bottom, shoes, bag = (_CLOTHES[i] for i in rng.integers(colours, size=5))
         skin, hair = _SKIN[rng.integers(len(_SKIN))], _HAIR[rng.integers(len(_HAIR))]
         pattern, shorts, build = int(rng.integers(4)), rng.random() < 0.35, int(rng.integers(10, 15))
         return cls(
@@ -94,13 +94,21 @@ def _photograph(person: Person, camera: int, rng: np.random.Generator) -> np.nda
     return np.clip(blurred * light + rng.normal(0, 5, (HEIGHT, WIDTH, 1)), 0, 255).astype(np.uint8)
 
 
-def generate(root: Path, train: int, test: int, cameras: int = 4, shots: int = 3, seed: int = 0) -> None:
-    """Write `shots` images from each camera of `train` + `test` people."""
+def generate(
+    root: Path,
+    train: int,
+    test: int,
+    cameras: int = 4,
+    shots: int = 3,
+    seed: int = 0,
+    colours: int = len(_CLOTHES),
+) -> None:
+    """Write `shots` images from each camera of `train` + `test` people. Fewer `colours` make them more alike."""
     rng = np.random.default_rng(seed)
     for folder in ("bounding_box_train", "query", "bounding_box_test"):
         (root / folder).mkdir(parents=True)
     for pid in range(1, train + test + 1):
-        person = Person.draw(rng)
+        person = Person.draw(rng, colours)
         for camera in range(1, cameras + 1):
             for shot in range(shots):
                 folder = "bounding_box_train" if pid <= train else "bounding_box_test" if shot else "query"
