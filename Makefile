@@ -13,6 +13,7 @@ demo-lowest:
 	$(PYTHON) -m venv $(VENV)-lowest
 	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\).*/\1~=\2.0/p' pyproject.toml > $(VENV)-lowest/lowest.txt
 	$(VENV)-lowest/bin/pip install --constraint $(VENV)-lowest/lowest.txt .
+	$(VENV)-lowest/bin/reid-nas --help
 	rm -rf $(VENV)-lowest/demo
 	$(VENV)-lowest/bin/reid-nas run --out $(VENV)-lowest/demo
 

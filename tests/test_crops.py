@@ -117,6 +117,11 @@ def test_the_later_columns_as_each_kind_of_file_means_them(cut, person, other, l
     assert dropped(cut(rows, "--every", 0)) == lost
 
 
+def test_boxes_on_some_frames_only_are_thinned_alike(cut, tmp_path):
+    cut([(frame, 1, 5 * frame, 20, 30, 70) for frame in range(3, 21, 3)])
+    assert [row["frame"] for row in listed(tmp_path / "out")] == ["3", "6", "9", "12", "15", "18"]
+
+
 def test_someone_who_stands_still_is_thinned_further(cut, tmp_path):
     cut([(frame, 1, 100, 20, 30, 70) for frame in range(1, 21)])
     assert [row["frame"] for row in listed(tmp_path / "out")] == ["1", "19"]

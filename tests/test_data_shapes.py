@@ -16,6 +16,7 @@ from reid_nas.data.discovery import open_dataset
 from reid_nas.data.inputs import fingerprints, open_inputs
 from reid_nas.data.manifest import write_manifest
 from reid_nas.data.store import decoded
+from reid_nas.data.training_set import draw_identities
 from reid_nas.retrieval.features import Features
 from reid_nas.spec.config import DataConfig
 
@@ -312,3 +313,30 @@ def test_msmt17_in_markets_folders(tmp_path):
 def test_other_files_are_called_what_they_are(tmp_path, file, words):
     (tmp_path / file).write_bytes(b"\0\x81")
     assert cli("data", tmp_path / file).refused(file, words) and cli("data", tmp_path).refused(file, words)
+
+
+def test_one_stray_file_does_not_cost_all_the_cameras(tmp_path):
+    tree(tmp_path, lambda _, p, c, n: f"person {p}/cam{c}/{n}.bmp")
+    shutil.copy(tmp_path / "person 1/cam1/0.bmp", tmp_path / "person 1/stray.bmp")
+    assert cli("data", tmp_path).refused("stray.bmp", "no camera")
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [("training", "query", "gallery"), ("train", "test/query", "test/gallery")],
+    ids=lambda folders: folders[0],
+)
+def test_the_training_folder_is_found(tmp_path, folders):
+    places = dict(zip(MARKET, folders, strict=True))
+    tree(tmp_path, lambda split, *shot: f"{places[split]}/{name(*shot)}")
+    assert len(open_dataset(tmp_path, DataConfig()).train) == len(TRAIN)
+
+
+def test_folders_that_the_names_overrule_are_named(tmp_path):
+    tree(tmp_path, lambda split, p, c, n: f"{'train' if split == 'train' else 'test'}/p{p}/{n + 1}_c{c}.bmp")
+    assert any("'p1'" in text for text in concerns(open_dataset(tmp_path, DataConfig())))
+
+
+def test_one_person_is_no_validation_split(rows, table):
+    manifest = table([(*row[:3], "val" if row[1] == 1 else row[3]) for row in rows])
+    assert len(draw_identities([open_dataset(manifest, DataConfig())], 0.1, 0, 0).validation) == 2

@@ -10,6 +10,7 @@ from reid_nas.models import operations
 from reid_nas.models.shapes import prune_attention
 from reid_nas.spec.architecture import load_architecture
 from reid_nas.spec.loading import load_config
+from reid_nas.spec.space import load_space
 
 PAGES = {
     path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,7 +40,10 @@ def test_python_examples_run(code, finished, people, tmp_path, monkeypatch):
 @pytest.mark.parametrize("text", examples("yaml"))
 def test_yaml_examples_load(text, tmp_path):
     (tmp_path / "example.yaml").write_text(text)
-    if "stages" in text:
+    if "depth" in text:
+        space = load_space(str(tmp_path / "example.yaml"))
+        assert space.build(space.first()).input in space.input
+    elif "stages" in text:
         assert prune_attention(load_architecture(str(tmp_path / "example.yaml"), "spaces"), SIZE).size() > 1
     else:
         assert load_config(tmp_path / "example.yaml") != load_config("cpu")

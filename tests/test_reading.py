@@ -81,21 +81,18 @@ def test_a_damaged_store_is_made_again(people, tmp_path, monkeypatch, damage):
     np.testing.assert_array_equal(decoded(paths, SIZE), expected)
 
 
-def test_a_later_start_reads_each_file_once(people, monkeypatch):
-    def start():
+def test_a_start_reads_each_file_once(people, monkeypatch, tmp_path):
+    monkeypatch.setenv("REID_NAS_CACHE", str(tmp_path))
+    reads = Counter()
+    monkeypatch.setattr(content, "read_bytes", lambda path: reads.update([path]) or Path(path).read_bytes())
+    for _ in ("first", "later"):
+        reads.clear()
+        monkeypatch.setattr(content, "_checksums", {})
+        monkeypatch.setattr(content, "_kept", {})
         inputs = open_inputs(DataConfig(sources=[str(people)]))
         fingerprints(inputs)
         TrainingSet.join(inputs.sources, SIZE)
-
-    start()
-    reads = Counter()
-    for module in (content, images):
-        monkeypatch.setattr(
-            module, "read_bytes", lambda path: reads.update([path]) or Path(path).read_bytes()
-        )
-    monkeypatch.setattr(content, "_checksums", {})
-    start()
-    assert list(reads.values()) == [1] * 168
+        assert list(reads.values()) == [1] * 168
 
 
 def test_a_fingerprint_is_the_first_releases(tmp_path):

@@ -26,8 +26,9 @@ from reid_nas.nas.predictor import Predictor
 from reid_nas.nas.proposals import Proposer, changed, random_genome
 from reid_nas.nas.survey import read_survey
 from reid_nas.runs.rounds import front_of
+from reid_nas.spec.architecture import load_architecture
 from reid_nas.spec.loading import load_config
-from reid_nas.spec.space import load_space
+from reid_nas.spec.space import ShapeSpace, load_space
 
 SPACE = {
     "input": [[32, 16], [64, 32]],
@@ -56,6 +57,7 @@ def by_work(patch):
     """A latency that needs no export, and is the same at any load."""
     for module in ("nas.costs", "nas.trials", "jobs.compare"):
         patch.setattr(f"reid_nas.{module}.latency_ms", lambda target: count_macs(target) / 1e6)
+    patch.setattr("reid_nas.nas.trials.fresh_latency_ms", lambda target: count_macs(target) / 1e6)
 
 
 def entries(run):
@@ -83,6 +85,33 @@ def test_the_best_trial_wins_within_the_limit_and_a_supernet_has_its_say(searche
         one["val_mAP"] for one in networks
     ]
     assert '"auto"' not in (searched / "plan.json").read_text()
+
+
+def test_a_winner_that_proves_slower_gives_way(searched, people, tmp_path, monkeypatch):
+    run = shutil.copytree(searched, tmp_path / "run")
+    before, winner = read_json(run / "search.json"), load_architecture(str(run), "architectures")
+    (run / "search.json").unlink()
+
+    def latency(target):
+        return 9.0 if target.arch == winner else count_macs(target) / 1e6
+
+    by_work(monkeypatch)
+    for name in ("latency_ms", "fresh_latency_ms"):
+        monkeypatch.setattr(f"reid_nas.nas.trials.{name}", latency)
+    assert (
+        "are dropped"
+        in cli("search", "--data", people, "--out", run, *WORDS, "search.max_latency_ms=0.5").err
+    )
+    after = read_json(run / "search.json")
+    assert after["winner"] != before["winner"] and after["latency_ms"] <= 0.5
+
+
+@pytest.mark.parametrize("depth", [[3], [2, 4], [1, 2, 3]])
+def test_a_trained_network_is_found_again_in_its_space(depth):
+    stage = {"entry": "conv", "depth": depth, "cells": [{"operation": ["residual", "pointwise", "skip"]}]}
+    space, rng = ShapeSpace.model_validate({"stages": [stage]}), np.random.default_rng(0)
+    for arch in (space.build(random_genome(space, rng)) for _ in range(30)):
+        assert space.build(space.nearest(arch)) == arch
 
 
 def test_front_derive_and_runs(searched, finished, tmp_path):

@@ -50,3 +50,13 @@ def test_an_adapted_model_stores_its_threshold_and_differs_by_camera(finished, p
     crops = sorted(people.glob("query/*"))[:2]
     first, second = (reid_nas.Embedder.load(out, camera=camera)(crops) for camera in ("1", "2"))
     assert not np.allclose(first, second, atol=1e-4)
+
+
+def test_adapt_refuses_a_batch_in_pieces(finished, site, tmp_path):
+    outcome = cli("adapt", finished, "--data", site, "--out", tmp_path / "run", "train.accumulate=2")
+    assert outcome.refused("train.accumulate", "train.batch_size")
+
+
+def test_a_refused_command_makes_no_folder(finished, people, tmp_path):
+    assert cli("link", finished, "--data", people, "--out", tmp_path / "new/people.csv").refused("no tracks")
+    assert not (tmp_path / "new").exists()

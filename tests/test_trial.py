@@ -16,6 +16,7 @@ from support import (
     arch_of,
     cli,
     hold_out,
+    network_of,
     pinned_config,
     read_json,
     tiny_config,
@@ -26,11 +27,12 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 from reid_nas import Embedder
 from reid_nas.data.dataset import Crop, Dataset
+from reid_nas.data.discovery import open_dataset
 from reid_nas.data.generated import generate
 from reid_nas.data.training_set import TrainingSet, draw_identities
 from reid_nas.models.initialise import new_network
 from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.config import InitConfig
+from reid_nas.spec.config import DataConfig, InitConfig
 from reid_nas.spec.plan import training_recipe
 from reid_nas.training import loop
 from reid_nas.training.losses import distillation_loss, retrieval_loss
@@ -152,7 +154,14 @@ def test_people_without_cameras_count_beside_people_with_them():
     features, pids = torch.randn(8, 5), torch.arange(8) // 2
     known, mixed = torch.arange(8) % 2, torch.tensor([0, 1, 0, 1, 2, 2, 2, 2])
     torch.testing.assert_close(retrieval_loss(features, pids, mixed), retrieval_loss(features, pids, known))
-    data = TrainingSet(np.zeros(0), np.arange(8), pids.numpy(), mixed.numpy(), ("a", "b", "unknown"))
+    data = TrainingSet(
+        np.zeros(0),
+        np.arange(8),
+        pids.numpy(),
+        mixed.numpy(),
+        ("a", "b", "unknown"),
+        crops=[Crop("", "", "")] * 8,
+    )
     assert data.labels_against_itself().matched().all()
 
 
@@ -173,6 +182,23 @@ def test_a_student_moves_towards_its_teacher_which_sees_whole_images(finished, p
 
     (taught, first), (alone, _) = distance(f"loss.teacher={finished}", "loss.distill=10"), distance()
     assert taught < 0.6 * alone and first.shape[2:] == SIZE and torch.equal(shown[0], first)
+
+
+def test_a_teacher_gets_the_crops_at_its_own_size_and_not_enlarged(people):
+    small = TrainingSet.join([open_dataset(people, DataConfig())], (32, 16))
+    plain = ("augment.shift=0", "augment.erase=0")
+    student, large = (trainer_of(network_of(ARCH), data, *plain) for data in (small, training_set(people)))
+    assert torch.equal(student.batches.taken_from(small.images_at(SIZE), 3), large.batches.at(3)["img"])
+
+
+def test_validation_on_tracks_counts_no_neighbouring_frame_and_no_other_camera():
+    crops = [Crop("", "", "", seconds=seconds) for seconds in (0, 0.5, 5, 0, 0)]
+    pids, cameras = np.array([0, 0, 0, 1, 2]), np.array([0, 0, 0, 0, 1])
+    data = TrainingSet(np.zeros(0), np.arange(5), pids, cameras, ("a", "b"), (), np.zeros((5, 2)), crops)
+    labels = data.labels_against_itself()
+    assert labels.matches(0, np.arange(3)).tolist() == [2] and np.flatnonzero(
+        labels.strangers(0)
+    ).tolist() == [3]
 
 
 def test_compiling_takes_nothing_from_a_time_budget(people, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from torchvision.transforms import functional
 
 from reid_nas import Embedder, InputError, load_network
 from reid_nas.retrieval import embedder
+from reid_nas.spec.loading import load_config, save_config
 from reid_nas.system import torchreid_parts as torchreid
 
 
@@ -169,3 +170,11 @@ import reid_nas.jobs.run
 assert settings() == before
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_evaluate_knows_the_runs_data_by_any_name_and_that_it_was_trained_on(own_run, people):
+    config = own_run / "config.yaml"
+    save_config(load_config(config, {"data.same_camera": True, "data.combine_all": True}), config)
+    found = cli("evaluate", own_run, "--data", people.parent, "--json").json()
+    assert found == cli("evaluate", own_run, "--data", people, "--json", "data.same_camera=true").json()
+    assert any("trained on all" in warning for warning in found["warnings"])

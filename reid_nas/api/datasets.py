@@ -2,7 +2,7 @@
 
 from reid_nas.api.settings import model_settings
 from reid_nas.runs.results import Result
-from reid_nas.spec.effects import idle_in_data, name_idle_keys
+from reid_nas.spec.effects import name_idle_keys
 from reid_nas.spec.loading import Overrides, keys_given
 from reid_nas.system.files import PathLike
 
@@ -21,7 +21,8 @@ def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> R
     with model_settings("data", overrides) as settings:
         from reid_nas.data.checks import inspect
         from reid_nas.data.discovery import open_dataset
+        from reid_nas.data.inputs import idle_in_data
 
         dataset = open_dataset(location, settings.data)
-        name_idle_keys(keys_given(None, overrides or {}, "cpu"), idle_in_data(dataset.needs_split))
+        name_idle_keys(keys_given(None, overrides or {}, "cpu"), idle_in_data([dataset]))
         return inspect(dataset)

@@ -1,5 +1,6 @@
 """The command that writes files for other runtimes."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,6 @@ from typer import Option
 import reid_nas
 from reid_nas.cli.options import Camera, Model, Torchreid, Words, overrides_of
 from reid_nas.cli.printing import Result, say
-from reid_nas.spec.preprocessing import InputKind
 
 _TAKES = {
     "normalised": "RGB normalised by ImageNet's mean and deviation, as boxmot supplies. "
@@ -18,12 +18,20 @@ _TAKES = {
 }
 
 
+class _Input(StrEnum):
+    """Typer takes a Literal only in its later versions."""
+
+    normalised = "normalised"
+    rgb01 = "rgb01"
+    bgr255 = "bgr255"
+
+
 def export(
     model: Model,
     out: Annotated[Path, Option(help="A name ending in .onnx, .pt2 or .json.")],
     words: Words = None,
     input: Annotated[
-        InputKind | None,
+        _Input | None,
         Option(
             help="What the ONNX file takes: normalised (the default; boxmot), rgb01 (Ultralytics) "
             "or bgr255 (OpenCV, OpenVINO)."
@@ -41,7 +49,7 @@ def export(
         reid_nas.export_model(
             model,
             out,
-            input=input,
+            input=input.value if input else None,
             int8=int8,
             data=data,
             torchreid=torchreid,

@@ -127,6 +127,20 @@ class Batches:
             "camid": torch.from_numpy(data.camids[chosen]),
         }
 
+    def taken_from(self, images: np.ndarray, step: int) -> Tensor:
+        """This step's images, augmented alike, from a store of the same crops at another size."""
+        (chosen, plan), size = self._choose(step), (images.shape[1], images.shape[2])
+        rows, ratio = self.data.rows[chosen], np.divide(size, self.data.size)
+        plan = plan._replace(
+            shift=np.round(plan.shift * ratio).astype(int),
+            erase=np.round(plan.erase * ratio.repeat(2)).astype(int),
+        )
+        if self._device.type == "cpu":
+            return apply_with_opencv(images, rows, plan, size)
+        return apply_with_torch(
+            to_device(images[rows], self._device), to_device(plan.packed(), self._device), size
+        )
+
     def drawn(self, step: int) -> dict[str, Tensor]:
         """The host's part of a batch: which images, and what to do to each."""
         (chosen, plan), data = self._choose(step), self.data

@@ -12,8 +12,10 @@ from typing import Any
 from reid_nas.data.content import content_digest
 from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, identities
 from reid_nas.data.duplicates import count_queries_in_gallery, duplicate_warnings
+from reid_nas.data.folders import instead_of_people
 from reid_nas.data.images import in_parallel, read_image
 from reid_nas.data.listing import find_images
+from reid_nas.data.names import is_named, parse_name
 from reid_nas.data.split import TRACKS_PER_CAMERA
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import cache_folder
@@ -122,7 +124,23 @@ def concerns(dataset: Dataset, min_gap: float = MIN_GAP) -> list[str]:
             )
     # A track is as long as its person stayed.
     imbalance = [] if dataset.tracks else _imbalance(dataset.train)
-    return found + duplicate_warnings(dataset) + imbalance + _lookalikes(dataset)
+    return (
+        found + duplicate_warnings(dataset) + imbalance + _lookalikes(dataset) + _overruled_folders(dataset)
+    )
+
+
+def _overruled_folders(dataset: Dataset) -> list[str]:
+    """Names like 0001_c2 give the person, even where they were meant as a shot in a person's folder."""
+    places = {(os.path.dirname(crop.path), crop.pid) for crop in dataset.train}
+    folders = [Path(folder) for folder in {folder for folder, _ in places}]
+    if dataset.root.is_dir() and 1 < len(folders) < len(places) and not instead_of_people(folders):
+        first = dataset.train[0]
+        if is_named(first.path) and parse_name(first.path).pid == first.pid != Path(first.path).parent.name:
+            return [
+                f"The file names give the people, and {len(folders):,} folders like '{min(folders).name}' "
+                "are ignored. If each folder is a person, list the images in a CSV manifest."
+            ]
+    return []
 
 
 def _imbalance(train: Sequence[Crop]) -> list[str]:

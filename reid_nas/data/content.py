@@ -10,7 +10,11 @@ from reid_nas.system.errors import InputError
 
 MAX_FILE_BYTES = 500_000_000
 
+_LARGEST_KEPT, _MOST_KEPT = 8192, 40_000
+"""Opening a small file costs more than holding it, above all on a network disk."""
+
 _checksums: dict[str, tuple[int, str]] = {}
+_kept: dict[str, tuple[int, bytes]] = {}
 
 
 def read_bytes(path: str) -> bytes:
@@ -36,6 +40,12 @@ def stamp(file: str) -> int:
     return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
+def read_again(file: str) -> bytes:
+    """What `checksum` read, if it was kept and the file is unchanged."""
+    kept = _kept.get(file)
+    return kept[1] if kept and kept[0] == stamp(file) else read_bytes(file)
+
+
 def checksum(path: str) -> str | None:
     """Equal for copies of an image, and None for a file that is empty or cannot be opened."""
     file, box = split_box(path)
@@ -48,6 +58,8 @@ def checksum(path: str) -> str | None:
         if not raw:
             return None
         known = _checksums[file] = now, f"{len(raw)}:{zlib.crc32(raw)}"
+        if len(raw) <= _LARGEST_KEPT and len(_kept) < _MOST_KEPT:
+            _kept[file] = now, raw
     return join_box(known[1], box)
 
 

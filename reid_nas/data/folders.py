@@ -51,14 +51,18 @@ def crops_by_folder(folder: Path) -> list[Crop]:
     if loose := images_in(folder):
         raise InputError(f"{loose[0]} lies in no person's folder. Move it into one, or remove it.")
     found = [(person, path) for person in people for path in find_images(person)]
-    if all(is_named(path) for _, path in found):
-        return [Crop(path, person.name, parse_name(path).camid) for person, path in found]
-    below = [path[len(str(person)) + 1 :].partition(os.sep) for person, path in found]
-    has_cameras = all(file and CAMERA_NAME.fullmatch(camera) for camera, _, file in below)
-    return [
-        Crop(path, person.name, camera if has_cameras else "")
-        for (person, path), (camera, _, _) in zip(found, below, strict=True)
-    ]
+    below = (path[len(str(person)) + 1 :].partition(os.sep) for person, path in found)
+    by_name = [parse_name(path).camid if is_named(path) else "" for _, path in found]
+    by_folder = [camera if file and CAMERA_NAME.fullmatch(camera) else "" for camera, _, file in below]
+    cameras = min(by_name, by_folder, key=lambda own: own.count(""))
+    if cameras.count("") >= len(cameras) / 2:
+        cameras = [""] * len(cameras)
+    elif "" in cameras:
+        raise InputError(
+            f"{found[cameras.index('')][1]} has no camera, though most images have. Name or place it "
+            "as they are, or remove it."
+        )
+    return [Crop(path, person.name, camera) for (person, path), camera in zip(found, cameras, strict=True)]
 
 
 def crops_of_splits(splits: Sequence[Sequence[Path]]) -> tuple[list[list[Crop]], int]:

@@ -103,7 +103,7 @@ def generate(
     seed: int = 0,
     colours: int = len(_CLOTHES),
 ) -> None:
-    """Write `shots` images from each camera of `train` + `test` people. Fewer `colours` make them more alike."""
+    """Write `shots` images from each camera of `train` + `test` people, who share `colours` of clothes."""
     rng = np.random.default_rng(seed)
     for folder in ("bounding_box_train", "query", "bounding_box_test"):
         (root / folder).mkdir(parents=True)

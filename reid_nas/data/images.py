@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from reid_nas.data.boxes import split_box
-from reid_nas.data.content import read_bytes, stamp
+from reid_nas.data.content import read_again, stamp
 from reid_nas.data.decoding import decode
 from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
 from reid_nas.system.errors import InputError
@@ -39,7 +39,7 @@ def read_image(path: str) -> np.ndarray:
 
 
 def _read_whole(file: str) -> np.ndarray:
-    raw = read_bytes(file)
+    raw = read_again(file)
     try:
         return decode(raw, MAX_PIXELS)
     except InputError as error:

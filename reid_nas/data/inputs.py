@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -15,6 +15,7 @@ from reid_nas.data.generated import demo_dataset
 from reid_nas.data.names import DISTRACTOR
 from reid_nas.data.tracks import as_track, with_lone_crops
 from reid_nas.spec.config import DataConfig
+from reid_nas.spec.effects import Idle
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log
 
@@ -100,6 +101,16 @@ def open_inputs(options: DataConfig, min_gap: float = MIN_GAP, of_a_site: bool =
     if sum(len(identities(source.train)) for source in sources) < 2:
         raise InputError(f"{sources[0].root}: training needs images of at least two people. Add some.")
     return Inputs(sources, scored, warnings)
+
+
+def idle_in_data(datasets: Sequence[Dataset], draws_identities: bool = False) -> Iterator[Idle]:
+    if not any(dataset.needs_split for dataset in datasets):
+        keys = ["data.test_share"] + ([] if draws_identities else ["data.split_seed"])
+        yield Idle(keys, "the data has a split of its own.")
+    if not any((dataset.root / "images").is_dir() for dataset in datasets):
+        yield Idle(["data.distractors"], "the data has no folder 'images'.")
+    if all(crop.seconds is None for dataset in datasets for crop in dataset.query):
+        yield Idle(["evaluation.min_gap_seconds"], "the test images have no times.")
 
 
 def _combined(source: Dataset) -> Dataset:

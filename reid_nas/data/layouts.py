@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from reid_nas.data.dataset import Crop, Dataset, Reader, identities, in_order
-from reid_nas.data.folders import crops_of_splits
+from reid_nas.data.folders import crops_of_splits, subfolders
 from reid_nas.data.listing import entries
 from reid_nas.data.names import DISTRACTOR, is_named, unpadded
 from reid_nas.data.split import SPLIT_WORDS, from_parts
@@ -64,11 +64,22 @@ def _require(folder: Path, inside: dict[str, Path], *names: str) -> Path:
     raise InputError(f"{folder} has no '{names[0]}', which its layout needs. Is the dataset fully unpacked?")
 
 
+def _other_training_folders(folder: Path) -> list[Path]:
+    """Under another usual name, or beside a test folder that holds the queries and the gallery."""
+    places = [folder, folder.parent] if SPLIT_WORDS.get(folder.name.lower()) == "test" else [folder]
+    return [
+        path
+        for place in places
+        for path in subfolders(place)
+        if SPLIT_WORDS.get(path.name.lower()) == "train"
+    ][:1]
+
+
 def _read_named(
     folder: Path, inside: dict[str, Path], names: tuple[str, str, str], distractors: bool
 ) -> Dataset:
     train, query, gallery = names
-    sources = {"train": [inside[train]] if train in inside else []}
+    sources = {"train": [inside[train]] if train in inside else _other_training_folders(folder)}
     val = [path for name, path in inside.items() if SPLIT_WORDS.get(name) == "val" and path.is_dir()]
     notes = []
     if train == "train":

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reid_nas.data.dataset import Crop, Dataset, Labels, encode
+from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Footage, Labels, encode, seconds_of
 from reid_nas.data.store import decoded
 from reid_nas.spec.plan import Identities
 from reid_nas.spec.preprocessing import Size
+from reid_nas.system.progress import log
 
 
 def _named(sources: Sequence[Dataset]) -> list[str]:
@@ -30,6 +31,9 @@ def draw_identities(sources: Sequence[Dataset], validation: float, logits: float
         return tuple(among[number] for number in sorted(chosen))
 
     own = {f"{number}/{pid}" for number, source in enumerate(sources, 1) for pid in source.validation}
+    if own and validation and sum(images[name] > 1 for name in own) < 2:
+        log.warning("The validation split lacks two people with two images each, so others are drawn.")
+        own = set()
     validated = (
         tuple(name for name in images if name in own)
         if own and validation
@@ -72,6 +76,8 @@ class TrainingSet:
     """The name of each identity."""
     spans: np.ndarray | None = None
     """Where there are tracks, [images, 2]: the frames of each image's track; NaN for a labelled person."""
+    crops: Sequence[Crop] = ()
+    """One for each row of the store."""
 
     @classmethod
     def join(cls, sources: Sequence[Dataset], size: Size) -> "TrainingSet":
@@ -90,7 +96,12 @@ class TrainingSet:
             np.concatenate([_spans(source) for source in sources])
             if any(s.tracks for s in sources)
             else None,
+            [crop for _, crop in crops],
         )
+
+    def images_at(self, size: Size) -> np.ndarray:
+        """The same store at another size."""
+        return self.images if size == self.size else decoded([crop.path for crop in self.crops], size)
 
     @property
     def num_identities(self) -> int:
@@ -128,4 +139,14 @@ class TrainingSet:
         """Each image queries those of other cameras; or all others, where one camera alone saw its person."""
         alone = ~Labels(self.pids, self.camids, self.pids, self.camids).matched()
         cameras = np.where(alone, -1 - self.rows, self.camids)
-        return Labels(self.pids, cameras, self.pids, cameras)
+        labels = Labels(self.pids, cameras, self.pids, cameras)
+        seconds = seconds_of(self.crops[row] for row in self.rows)
+        of_tracks = self.spans is not None and not np.isnan(self.spans).any()
+        if np.isnan(seconds).all() and not of_tracks:
+            return labels
+        # As in a test on footage. Tracks that are all too short for the gap are scored without one.
+        gapped, plain = (
+            labels._replace(footage=Footage(self.camids, seconds, self.camids, seconds, gap, of_tracks))
+            for gap in (MIN_GAP, 0.0)
+        )
+        return gapped if gapped.matched().any() else plain

@@ -20,6 +20,7 @@ from reid_nas.data.folders import images_in
 from reid_nas.data.listing import is_image_name
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import read_text
+from reid_nas.system.progress import log
 
 _MAX_PIXELS = 80_000_000
 
@@ -117,6 +118,8 @@ def _in_sequence(folder: Path) -> list[str]:
             f"In {folder}, {os.path.basename(files[odd])} is followed by {os.path.basename(files[odd + 1])}, "
             "so a frame is missing or doubled. Give each frame once."
         )
+    if steps.count(1) == len(steps) and numbers(files[0])[-1] > 1:
+        log.warning(f"{files[0]} is taken for frame 1. If the tracks count by the file names, renumber them.")
     return files
 
 

@@ -57,10 +57,14 @@ class Selector:
         self.seen: set[int] = set()
         """The tracks of people."""
         self.last_kept: dict[int, TrackedBox] = {}
+        self._interval, self._starts_interval = -1, False
 
     def select(self, boxes: Sequence[TrackedBox]) -> dict[int, Box]:
         """The pixels to keep, by track."""
         people: dict[int, TrackedBox] = {}
+        if boxes:  # a tracker need not have seen every frame
+            before, self._interval = self._interval, (boxes[0].frame - 1) // self._step
+            self._starts_interval = self._interval > before
         for box in boxes:
             if box.ignored or not box.is_person:
                 self.dropped["ignored" if box.ignored else "other_class"] += 1
@@ -99,8 +103,7 @@ class Selector:
         if last is None or not self._rules.every:
             return True
         # All tracks are cut from the same frames, so the manifest still shows who was there together.
-        steps, rest = divmod(box.frame - 1, self._step)
-        if rest or 2 * (box.frame - last.frame) < self._step:
+        if not self._starts_interval or 2 * (box.frame - last.frame) < self._step:
             return False
         shift = max(abs(now - before) for now, before in zip(box[2:6], last[2:6], strict=True))
-        return shift >= _STILL_SHIFT * box.height or steps % _STILL_STEPS == 0
+        return shift >= _STILL_SHIFT * box.height or self._interval % _STILL_STEPS == 0

@@ -37,7 +37,10 @@ from reid_nas.training.trial import Trial, cost_of, run_trial
 from reid_nas.training.validation import path_of, validation_scores
 
 _FIXED_BY_THE_RUN = Idle(
-    ("model.", "search.", "train.arch", "train.widen", "train.towers", "train.inherit", "train.start_from"),
+    (
+        *("model.", "search.", "train.arch", "train.widen", "train.towers", "train.inherit"),
+        *("train.start_from", "train.from_torchreid", "train.backbone", "train.adapt"),
+    ),
     "that was settled by the search. Override the recipe instead, as in train.minutes=2.",
     refused=True,
 )
@@ -70,6 +73,8 @@ def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) ->
         inputs = once(lambda: open_inputs(config.data, config.evaluation.min_gap_seconds))
         require_same(folder, differences(record["fingerprints"], once(lambda: fingerprints(inputs))))
         plan = once(lambda: folder.read_plan() or plan_of(original, device, inputs.sources))
+        if not plan.identities.validation:
+            log.warning("The run has no validation identities, so the test split judges. Do not tune by it.")
         candidates, left_out = once(lambda: _candidates(plan, searched["picks"], folder, random))
         estimates = once(lambda: _estimates(candidates, plan, inputs, folder, device))
         begun = once(lambda: _begun_trials(folder))

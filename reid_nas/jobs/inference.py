@@ -14,6 +14,7 @@ from reid_nas.data.checks import (
 )
 from reid_nas.data.dataset import Crop, Dataset, identities, in_order
 from reid_nas.data.discovery import open_dataset
+from reid_nas.data.inputs import idle_in_data
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.retrieval.distances import cosines_to, nearest
 from reid_nas.retrieval.embedder import Embedder, signature_of
@@ -25,12 +26,25 @@ from reid_nas.retrieval.sheet import draw_sheet, require_sheet_path
 from reid_nas.runs.folder import RunFolder
 from reid_nas.runs.results import Result
 from reid_nas.spec.config import Config
-from reid_nas.spec.effects import idle_in_data, name_idle_keys
+from reid_nas.spec.effects import name_idle_keys
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import require_writable_file
 from reid_nas.system.hardware import choose_device
 from reid_nas.system.progress import log
+
+_OF_ITS_OWN_DATA = ("same_camera", "distractors", "skip_unreadable", "labels")
+
+
+def _is_among(location: Path, roots: Iterable[Path]) -> bool:
+    """A dataset is also named by a folder above it."""
+    real = location.resolve()
+    return any(root.is_relative_to(real) or real.is_relative_to(root) for root in map(Path.resolve, roots))
+
+
+def _roots(run: RunFolder) -> list[Path]:
+    """Of the run's datasets, the sources first."""
+    return [Path(dataset["path"]) for dataset in run.read_record()["datasets"]]
 
 
 def settings_of(run: RunFolder, location: Path) -> dict[str, Any]:
@@ -39,9 +53,8 @@ def settings_of(run: RunFolder, location: Path) -> dict[str, Any]:
     if stored is None:
         return {}
     keys = ["test_share", "split_seed"]
-    own = (*stored.data.sources, *stored.data.targets, *map(str, run.split_files()))
-    if os.path.realpath(location) in map(os.path.realpath, own):
-        keys += ["same_camera", "distractors", "skip_unreadable", "labels"]
+    if _is_among(location, [*_roots(run), *run.split_files()]):
+        keys += _OF_ITS_OWN_DATA
     return {f"data.{key}": getattr(stored.data, key) for key in keys} | {
         "evaluation.metric": stored.evaluation.metric,
         "evaluation.min_gap_seconds": stored.evaluation.min_gap_seconds,
@@ -78,6 +91,23 @@ def _leaks(dataset: Dataset, splits: Iterable[Dataset]) -> Iterator[str]:
             )
 
 
+def _departures(
+    dataset: Dataset, splits: Sequence[Dataset], run: RunFolder, given: Collection[str]
+) -> Iterator[str]:
+    """From how the run used its data."""
+    if (stored := run.read_config()) is None:
+        return
+    has_no_split = dataset.needs_split and not any(
+        _named(dataset.gallery) & _named([*split.train, *split.gallery]) for split in splits
+    )
+    if (stored.data.combine_all or has_no_split) and _is_among(
+        dataset.root, _roots(run)[: len(stored.data.sources)]
+    ):
+        yield "The model was trained on all of these people, so the scores mean nothing."
+    if stored.data.same_camera and not dataset.same_camera and "data.same_camera" not in given:
+        yield "The run was scored with data.same_camera=true. If this is its data in another place, add that."
+
+
 def evaluate_model(
     embedder: Embedder, location: Path, config: Config, run: RunFolder, given: Collection[str]
 ) -> Result:
@@ -85,10 +115,10 @@ def evaluate_model(
     device, rerank = choose_device(config.device), config.evaluation.rerank
     dataset, gap = open_dataset(location, config.data), config.evaluation.min_gap_seconds
     splits = [read_manifest(path) for path in run.split_files() if is_manifest(path)]
-    name_idle_keys(given, idle_in_data(dataset.needs_split))
+    name_idle_keys(given, idle_in_data([dataset]))
     if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
         dataset = _as_split_before(dataset, splits)
-    doubts = [*concerns(dataset, gap), *_leaks(dataset, splits)]
+    doubts = [*concerns(dataset, gap), *_leaks(dataset, splits), *_departures(dataset, splits, run, given)]
     require_scorable(dataset, gap)
     if rerank:
         require_feasible(rerank, len(dataset.query) + len(dataset.gallery))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from reid_nas.data.checks import without_unreadable
-from reid_nas.data.dataset import Crop, encode
+from reid_nas.data.dataset import Crop, encode, identities
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.tracks import as_track, track_of
 from reid_nas.data.training_set import track_spans
@@ -72,10 +72,12 @@ def _tracked_crops(location: Path, out: Path, options: DataConfig) -> list[Crop]
     dataset = without_unreadable(dataset, options.skip_unreadable)
     for note in dataset.notes:
         log.warning(f"{dataset.name}: {note}")
-    tested = [
-        crop if dataset.tested_on_tracks else as_track(crop, crop.pid)
-        for crop in (*dataset.query, *dataset.gallery)
-    ]
+    tested = [*dataset.query, *dataset.gallery]
+    if tested and not dataset.tested_on_tracks:
+        shared = identities(dataset.train) & identities(as_track(crop, crop.pid) for crop in tested)
+        prefix = "test-" * bool(shared)
+        log.warning(f"The test images are labelled by person, and are taken as the tracks {prefix}<pid>.")
+        tested = [as_track(crop, prefix + crop.pid) for crop in tested]
     crops = [*dataset.train, *tested]
     if any(crop.frame is None and crop.seconds is None for crop in crops):
         log.warning("The tracks have no frames or times, so two of one camera are never linked.")

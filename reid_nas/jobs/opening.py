@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from reid_nas.data.checks import describe
-from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
+from reid_nas.data.inputs import Inputs, fingerprints, idle_in_data, open_inputs
 from reid_nas.data.manifest import write_manifest
 from reid_nas.jobs.pinning import pinned, stored_config, trained_space, with_validation
 from reid_nas.jobs.planning import plan_of
@@ -20,8 +20,8 @@ from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.runs import claim
 from reid_nas.runs.folder import RunFolder
 from reid_nas.spec.config import Config, limits_in
-from reid_nas.spec.effects import Idle, idle_in_data, idle_in_run, name_idle_keys
-from reid_nas.spec.loading import save_config
+from reid_nas.spec.effects import Idle, idle_in_run, name_idle_keys
+from reid_nas.spec.loading import flattened, save_config
 from reid_nas.spec.plan import Identities, Plan, continued
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError
@@ -55,6 +55,9 @@ def working_in(folder: RunFolder, config: Config) -> Iterator[Runtime]:
 def open_run(request: Request, folder: RunFolder, device: torch.device) -> tuple[Plan, Inputs]:
     stored = stored_config(folder)
     config = pinned(request.config, device, stored, request.given)
+    if stored:  # a run's own config.yaml repeats what was settled, and asks for nothing new
+        settled, asked = flattened(stored), flattened(request.config)
+        request = replace(request, given=[key for key in request.given if asked[key] != settled[key]])
     name_idle_keys(
         request.given, idle_in_run(request.config, trained_space(config), device.type, request.trains)
     )
@@ -67,18 +70,17 @@ def open_run(request: Request, folder: RunFolder, device: torch.device) -> tuple
         )
     config = with_validation(config, inputs.sources)
     plan = plan_of(config, device, inputs.sources)
-    draws = any(dataset.needs_split for dataset in inputs.all)
-    name_idle_keys(request.given, idle_in_data(draws, plan.identities != Identities()))
+    name_idle_keys(request.given, idle_in_data(inputs.all, plan.identities != Identities()))
     if stored is None:
         claim.require_vacant(folder)
-        _check_ahead(config, plan, inputs, folder, device)
+        _check_ahead(config, request.given, plan, inputs, folder, device)
         _begin(folder, request, inputs, device)
     else:
         config = claim.continued_config(folder, stored, config, fingerprints(inputs))
         if before := folder.read_plan():
             plan = continued(before, plan, folder.has_begun_training())
         if not folder.has_begun_training():
-            _check_ahead(config, plan, inputs, folder, device)
+            _check_ahead(config, request.given, plan, inputs, folder, device)
     if not folder.metrics.exists():
         write_json(folder.plan_file, plan.model_dump(mode="json"))
     if config != stored:
@@ -86,7 +88,14 @@ def open_run(request: Request, folder: RunFolder, device: torch.device) -> tuple
     return plan, inputs
 
 
-def _check_ahead(config: Config, plan: Plan, inputs: Inputs, folder: RunFolder, device: torch.device) -> None:
+def _check_ahead(
+    config: Config,
+    given: Collection[str],
+    plan: Plan,
+    inputs: Inputs,
+    folder: RunFolder,
+    device: torch.device,
+) -> None:
     """Open now whatever a later stage will need."""
     load_teacher(plan.train.loss, device)
     if plan.evaluation.rerank:
@@ -99,7 +108,10 @@ def _check_ahead(config: Config, plan: Plan, inputs: Inputs, folder: RunFolder, 
         first_network(Trial(plan.arch, plan.train, plan.seed, start, plan.start_torchreid), 2)
         for key, limit in limits_in(config.search).items():
             cost = MEASURES[key](CostTarget(plan.arch, plan.size))
-            log.warning(f"search.max_{key}={limit} binds only a search; this architecture has {cost:,.10g}.")
+            if cost > limit or f"search.max_{key}" in given:
+                log.warning(
+                    f"search.max_{key}={limit} binds only a search; this architecture has {cost:,.10g}."
+                )
     elif plan.trials:
         read_survey(plan.trials.survey)
         if (space := plan.trials.space).stem.backbone:

@@ -200,7 +200,8 @@ def pinned(
     config: Config, device: torch.device, stored: Config | None = None, given: Collection[str] = ()
 ) -> Config:
     """`stored` is the config of the run that this one continues, and `given` the keys that the user set."""
-    if device.type != "cpu" and "search.time_weight" not in given:  # a preset's weight is for a CPU's times
+    # A preset's weight is for a CPU's times, and a run keeps the one that it began with.
+    if (stored or device.type != "cpu") and "search.time_weight" not in given:
         config = config.changed(search={"time_weight": "auto"})
     if stored:
         config = _as_stored(config, stored)

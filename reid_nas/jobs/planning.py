@@ -62,8 +62,6 @@ def plan_of(config: Config, device: torch.device, sources: Sequence[Dataset]) ->
         )
     return Plan(
         seed=config.seed,
-        device=device.type,
-        threads=torch.get_num_threads(),
         size=data.size,
         identities=people,
         search=search,

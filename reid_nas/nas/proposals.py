@@ -78,7 +78,7 @@ class Proposer:
                 self._genomes.setdefault(arch, genome)
 
     def supernet_of(self, arch: Architecture) -> Architecture:
-        return self._space.supernet(self._genomes[arch])
+        return self._space.supernet(self._space.nearest(arch))
 
     def _excess(self, arch: Architecture, limits: Mapping[str, float]) -> float:
         """Over the limit that it breaks most; at most 1 within them all."""

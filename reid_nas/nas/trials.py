@@ -10,7 +10,7 @@ import torch
 
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.export.latency import latency_ms
+from reid_nas.export.latency import contradicts, discard_table, fresh_latency_ms, latency_ms
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.file import load_model
 from reid_nas.models.shapes import prune_attention
@@ -27,6 +27,7 @@ from reid_nas.spec.space import without_idle_cells
 from reid_nas.system.errors import InputError, RunError
 from reid_nas.system.hardware import using_threads
 from reid_nas.system.progress import log
+from reid_nas.training.cuda_graph import PLAIN_STEPS
 from reid_nas.training.runtime import Runtime
 from reid_nas.training.trainer import Trainer
 from reid_nas.training.trial import Trial, first_network
@@ -39,6 +40,10 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _SUPERNET_STEP_COST, _SUPERNET_PATHS = 3, 200
 _SHARE_IN_TRAINING = 0.8
 """Of a round. The rest goes to proposing, decoding and validating."""
+_ALL_TOO_SLOW = (
+    "When timed again, no trial is within the limits. `front` and `derive` still give them; "
+    "to search by the new timings, choose another --out."
+)
 
 
 def search_trials(plan: Plan, sources: Sequence[Dataset], runtime: Runtime, folder: RunFolder) -> None:
@@ -103,13 +108,13 @@ class _Search:
             Trainer(network.to(runtime.device), data, self._own.recipe, runtime, 0),
             (0.1, 0.3, 0.5, 0.7, 0.9),
         )
-        seconds = []
+        seconds, repeats = [], 2 + PLAIN_STEPS * trainer.is_recorded
         with using_threads(max(1, torch.get_num_threads() // self._own.workers)), torch.random.fork_rng([]):
-            for step, progress in enumerate(np.repeat(moments, 2).tolist()):
+            for step, progress in enumerate(np.repeat(moments, repeats).tolist()):
                 start = time.monotonic()
                 float(trainer.take_step(step, progress, progress)["loss"])
                 seconds.append(time.monotonic() - start)
-        return float(np.mean(seconds[1::2]))
+        return float(np.mean(seconds[repeats - 1 :: repeats]))
 
     @cached_property
     def _first_proposal(self) -> Proposal:
@@ -156,6 +161,8 @@ class _Search:
                 for number, (arch, origin, costs) in enumerate(self._propose(self._room()), first)
             ]
             if not entries:
+                if self._room() > 0:
+                    log.warning("The search ends early: it finds no untried network within the limits.")
                 return []
             rounds.append({"entries": entries, "seconds": self._lap(), "finished": False})
             self._record["timed"] = [
@@ -252,6 +259,9 @@ class _Search:
                 entry["error"] = str(error)
                 log.warning(f"{entry['name']} failed, and the search goes on: {error}")
         latest["seconds"], latest["finished"] = latest["seconds"] + max(seconds), True
+        self._save()
+
+    def _save(self) -> None:
         self._folder.rounds.write(self._record)
         unit, steps = latency_ms(target_of(reference_network())), self._record["trial_steps"]
         rows = (
@@ -266,15 +276,30 @@ class _Search:
         )
         write_survey(rows, self._folder.survey_file)
 
+    def _confirmed(self, winner: Entry) -> Entry:
+        """Timed once more. If that contradicts the table, every trial is, and the choice is made again."""
+        stored, measured = winner["costs"]["latency_ms"], fresh_latency_ms(target_of(_arch_of(winner)))
+        if not contradicts(stored, measured):
+            return winner
+        discard_table(stored, measured)
+        for entry in scored(self._record):
+            entry["costs"]["latency_ms"] = latency_ms(target_of(_arch_of(entry)))
+        self._save()
+        if (best := best_within(self._record, self._own.limits)) is None:
+            raise RunError(_ALL_TOO_SLOW)
+        return best
+
     def conclude(self) -> None:
         record, limits = self._record, self._own.limits
         failed = [
             f"{entry['name']} failed: {entry['error']}" for entry in self._entries() if "error" in entry
         ]
         if (winner := best_within(record, limits)) is None:
+            if scored(record):
+                raise RunError(_ALL_TOO_SLOW)
             self._folder.rounds.path.unlink()  # so that the same command tries again
             raise RunError(f"No trial ended well. {failed[0]}")
-        short = []
+        winner, short = self._confirmed(winner), []
         if record["trial_steps"] < TRIAL_STEPS // 2:
             short = [
                 f"Trials of {record['trial_steps']} steps rank networks poorly, so the survey has "

@@ -138,6 +138,8 @@ class Workers:
         for slot, future in zip(slots, futures, strict=True):
             try:
                 errors.append(future.result())
+                if errors[-1] and self._devices[slot].type == "cuda" and slots.count(slot) == 1:
+                    self._pools.pop(slot).shutdown()  # a CUDA error would fail every later trial there
             except BrokenExecutor:
                 self._pools.pop(slot, None)
                 errors.append("its process was killed, as for a lack of memory")

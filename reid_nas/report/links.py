@@ -1,8 +1,10 @@
 """Pages on which a person can check each link between tracks."""
 
 from collections.abc import Iterable
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from reid_nas.data.dataset import Crop
 from reid_nas.data.tracks import track_of
@@ -32,6 +34,11 @@ def write_link_pages(linked: Iterable[Linked], table: Path, threshold: float) ->
     people = list(by_person.values())
     starts = range(0, max(1, len(people)), _PEOPLE_PER_PAGE)
     names = [page_of(table, number).name for number in range(1, len(starts) + 1)]
+    earlier = page_of(table, 1).read_bytes() if page_of(table, 1).is_file() else b""
+    for surplus in (page_of(table, number) for number in count(len(names) + 1)):
+        if f'"./{quote(surplus.name)}"'.encode() not in earlier:
+            break
+        surplus.unlink(missing_ok=True)  # its links are outdated, and it shows people
     for name, start in zip(names, starts, strict=True):
         page = template("links.html").render(
             name=table.name,

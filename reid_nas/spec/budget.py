@@ -1,4 +1,4 @@
-"""What follows from the length of training. docs/results.md has the measurements behind these rules."""
+"""What follows from the length of training. docs/training.md has the reasons for these rules."""
 
 import math
 

@@ -129,6 +129,9 @@ def idle_in_run(config: Config, arch: Architecture | ShapeSpace, device: str, tr
     if train.start_from or train.inherit:
         drawn = ["init.method", "init.output_method", "init.std", "init.branch_scale", "init.mup_scale"]
         yield Idle([*drawn, "model.weights"], "the first weights come from the given model.")
+    if train.adapt:
+        reason = "`adapt` normalises each camera's share of a whole batch. Lower train.batch_size instead."
+        yield Idle(["train.accumulate"], reason, refused=train.accumulate > 1)
     if not train.start_from:
         reason = "there is no model to start from. Use --from, or `adapt`."
         yield Idle(["train.adapt"], reason, refused=train.adapt)
@@ -186,9 +189,3 @@ def _idle_in_stage(name: str, stage: StageConfig) -> Iterator[Idle]:
         "beta2": stage.optimizer != "sgd",
     }
     yield Idle([f"{name}.{key}" for key in uses if not uses[key]], f"{name}.optimizer is {stage.optimizer}.")
-
-
-def idle_in_data(draws_split: bool, draws_identities: bool = False) -> Iterator[Idle]:
-    if not draws_split:
-        keys = ["data.test_share"] + ([] if draws_identities else ["data.split_seed"])
-        yield Idle(keys, "the data has a split of its own.")

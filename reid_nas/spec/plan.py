@@ -88,8 +88,6 @@ class TrialsPlan(Frozen):
 class Plan(Frozen):
     version: int = PLAN_VERSION
     seed: int
-    device: str
-    threads: int
     size: Size
     identities: Identities
     search: SearchPlan | None

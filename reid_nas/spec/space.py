@@ -1,6 +1,7 @@
 """A space of shapes as well as cells: an architecture with a list wherever there is a choice."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -163,6 +164,8 @@ class ShapeSpace(Frozen):
             wanted[f"stage{s + 1}.depth"] = len(stage.cells)
             for c in range(max(options.depths)):  # a cell that is added later is like the last
                 cell = stage.cells[min(c, len(stage.cells) - 1)]
+                if len(stage.cells) <= c < min(options.depths, key=partial(distance, len(stage.cells))):
+                    cell = CellSpec(operation=(SKIP,))  # unless the space allows no fewer
                 wanted |= {f"{cell_name(s, c)}.{part}": getattr(cell, part)[0] for part in CELL_CHOICES}
         return {
             gene: min(options, key=lambda option: distance(option, wanted.get(gene, options[0])))

@@ -55,13 +55,15 @@ def require_writable(folder: Path) -> None:
 def require_writable_file(path: Path) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
-    require_writable(path.parent)
+    # Missing folders are made only with the file, so that a refused command leaves none.
+    require_writable(next(folder for folder in path.absolute().parents if os.path.lexists(folder)))
 
 
 @contextmanager
 def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
     """Yield a temporary name. If the block succeeds, that file is synced and renamed to `path`."""
     partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield partial
         with partial.open("rb+") as file:

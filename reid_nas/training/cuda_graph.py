@@ -60,10 +60,12 @@ class CudaGraphStep:
 
     def _record(self, step: Step, inputs: Tensors, frozen: bool) -> _Recording | None:
         graph, own = torch.cuda.CUDAGraph(), {key: tensor.clone() for key, tensor in inputs.items()}
-        for group in self._of_logits.param_groups if self._of_logits else ():
+        groups = self._of_logits.param_groups if self._of_logits else []
+        for group in groups:
             group["capturable"] = True
         try:
             with (
+                torch.cuda.stream(self._stream),  # a capture that fails does not restore the stream
                 torch.cuda.graph(graph, stream=self._stream),
                 self._optimisers.following(self._lr_factor, frozen),
             ):
@@ -71,9 +73,13 @@ class CudaGraphStep:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # a backbone or a user's operation may read the device
+            cause = first_line(error.__context__ or error)
             log.warning(
-                f"The step cannot be recorded as a CUDA graph ({first_line(error)}), and so is slower. "
+                f"The step cannot be recorded as a CUDA graph ({cause}), and so is slower. "
                 "If the run now fails, set cuda_graph=false."
             )
             self._has_failed = True
             return None
+        finally:
+            for group in groups:
+                group["capturable"] = False

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from reid_nas.data.training_set import TrainingSet
@@ -75,6 +74,9 @@ class Trainer:
         self.lr = 0.0
         self._optimisers = build_optimisers(network, recipe)
         self._teacher = load_teacher(recipe.loss, runtime.device)
+        if self._teacher:
+            self._teachers_images = data.images_at(self._teacher.size)
+            runtime.dist_env.wait_for_all()
         network.trunk.set_recompute(recipe.recompute)
         self.engine = self._assemble()
         self._cuda_graph = None
@@ -183,10 +185,10 @@ class Trainer:
         )
 
     def _taught(self, step: int) -> Batch:
-        """The teacher sees the images whole, however small the student's are."""
+        """The teacher sees the crops at its own size, however small the student's are."""
         if self._teacher is None:
             return {}
-        images = F.interpolate(self.batches.at(step)["img"], self._teacher.size, mode="bilinear")
+        images = self.batches.taken_from(self._teachers_images, step)
         return {"teacher": self._teacher.embed_batch(images).to(images.device)}
 
     def _learn_on_the_device(self, inputs: Batch, scale: float) -> dict[str, Tensor]:
