@@ -12,6 +12,7 @@ import pytest
 from support import TINY, arch_of, cli
 
 import reid_nas
+from reid_nas.models.cost import count_macs
 from reid_nas.spec import config as schema
 from reid_nas.spec.effects import KEYS_OF_COMMAND, idle_in_run, name_idle_keys
 from reid_nas.spec.loading import flattened, keys_given, load_config, parse_overrides
@@ -54,24 +55,18 @@ def named(text):
 
 
 @pytest.mark.parametrize("command", ["run", "search", "train", "compare"])
-def test_commands_that_train(command, people, own_run, tmp_path, caplog, read):
+def test_commands_that_train(command, people, own_run, tmp_path, caplog, read, monkeypatch):
+    monkeypatch.setattr(
+        "reid_nas.jobs.compare.latency_ms", count_macs
+    )  # which spares an export for each rival
     arch_of({}).save(tmp_path / "arch.json")
     logging.getLogger("reid_nas").propagate = True  # the command line, which made the run, turned it off
     given = every_key("search.steps=2", "train.steps=1", f"data.sources={people}")
     if command == "compare":
-        fixed = (
-            "model.",
-            "search.",
-            "train.arch",
-            "train.widen",
-            "train.towers",
-            "train.inherit",
-            "train.start_from",
-        )
-        for key in (key for key in given if key.startswith(fixed)):
+        fixed = r"(model|search)\..*|train\.(arch|widen|towers|inherit|.*from(_torchreid)?|backbone|adapt)"
+        for key in [key for key in given if re.fullmatch(fixed, key)]:
             with pytest.raises(reid_nas.InputError, match=key):
-                reid_nas.compare_run(own_run, overrides={key: given[key]})
-        given = {key: value for key, value in given.items() if not key.startswith(fixed)}
+                reid_nas.compare_run(own_run, overrides={key: given.pop(key)})
         reid_nas.compare_run(own_run, random=1, seeds=1, overrides=given)
     else:
         given |= {"train.arch": str(tmp_path / "arch.json")} if command == "train" else {}
@@ -81,8 +76,10 @@ def test_commands_that_train(command, people, own_run, tmp_path, caplog, read):
 
 
 def commands_without_training(run, people, out):
-    image = min(people.glob("query/*"))
+    image, other = sorted(people.glob("query/*"))[:2]
+    (out / "site.csv").write_text(f"path,camid,track,frame\n{image},1,1,1\n{other},1,2,1\n")
     return {
+        "link": ("link", run, "--data", out / "site.csv", "--out", out / "people.csv"),
         "evaluate": ("evaluate", run, "--data", people),
         "embed": ("embed", run, image, "--out", out / "g.npz"),
         "query": ("query", run, image, "--gallery", image.parent),
@@ -91,7 +88,7 @@ def commands_without_training(run, people, out):
     }
 
 
-@pytest.mark.parametrize("command", ["evaluate", "embed", "query", "export", "data"])
+@pytest.mark.parametrize("command", ["evaluate", "embed", "query", "export", "data", "link"])
 def test_commands_that_do_not(command, finished, people, tmp_path, read):
     words, accepted = commands_without_training(finished, people, tmp_path)[command], {}
     for key, value in every_key().items():

@@ -93,7 +93,7 @@ def test_a_winner_that_proves_slower_gives_way(searched, people, tmp_path, monke
     (run / "search.json").unlink()
 
     def latency(target):
-        return 9.0 if target.arch == winner else count_macs(target) / 1e6
+        return 9.0 if target == costs.target_of(winner) else count_macs(target) / 1e6
 
     by_work(monkeypatch)
     for name in ("latency_ms", "fresh_latency_ms"):

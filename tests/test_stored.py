@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from support import STORED, cli, read_json
 
 from reid_nas import Embedder, load_network
+from reid_nas.models.cost import count_macs
 from reid_nas.nas.survey import read_survey
 from reid_nas.runs.folder import RunFolder
 from reid_nas.spec.architecture import load_architecture
@@ -53,7 +54,10 @@ def test_a_version_1_run_folder_gives_its_report(tmp_path):
     assert read_json(run / "compare.json")["verdict"] in page
 
 
-def test_version_1_trials_are_not_trained_again(tmp_path):
+def test_version_1_trials_are_not_trained_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "reid_nas.jobs.compare.latency_ms", count_macs
+    )  # which spares an export for each rival
     run = shutil.copytree(V1 / "finished", tmp_path / "run")
     outcome = cli(
         "compare",
