@@ -122,6 +122,12 @@ def test_boxes_on_some_frames_only_are_thinned_alike(cut, tmp_path):
     assert [row["frame"] for row in listed(tmp_path / "out")] == ["3", "6", "9", "12", "15", "18"]
 
 
+def test_tracks_share_a_frame_even_where_one_gives_no_crop(cut, finished, tmp_path):
+    tiny_at_first = [(frame, 2, 150, 20, 30, 70 if frame > 12 else 10) for frame in range(8, 21)]
+    cut(WALK[:10] + tiny_at_first)
+    assert reid_nas.link(finished, tmp_path / "out", tmp_path / "people.csv", threshold=-1)["people"] == 2
+
+
 def test_someone_who_stands_still_is_thinned_further(cut, tmp_path):
     cut([(frame, 1, 100, 20, 30, 70) for frame in range(1, 21)])
     assert [row["frame"] for row in listed(tmp_path / "out")] == ["1", "19"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Footage, Labels, encode, seconds_of
+from reid_nas.data.spans import track_spans
 from reid_nas.data.store import decoded
 from reid_nas.spec.plan import Identities
 from reid_nas.spec.preprocessing import Size
@@ -43,20 +44,6 @@ def draw_identities(sources: Sequence[Dataset], validation: float, logits: float
     return Identities(
         logits=drawn(logits, [name for name in images if name not in taken]), validation=validated
     )
-
-
-def track_spans(crops: Sequence[Crop]) -> np.ndarray:
-    """For each crop, the first and last frame of its track.
-
-    Without frames or times, a track is taken to be there throughout, so that a camera's tracks all differ.
-    """
-    by_frames = all(crop.frame is not None for crop in crops)
-    times = np.array([crop.frame if by_frames else crop.seconds for crop in crops], float)
-    tracks = encode(crop.pid for crop in crops)
-    first, last = np.full((2, len(crops)), [[np.inf], [-np.inf]])
-    np.minimum.at(first, tracks, np.nan_to_num(times, nan=-np.inf))
-    np.maximum.at(last, tracks, np.nan_to_num(times, nan=np.inf))
-    return np.stack([first[tracks], last[tracks]], axis=1)
 
 
 def _spans(source: Dataset) -> np.ndarray:

@@ -13,7 +13,8 @@ _NEIGHBOURS = 16
 _MOST_PAIRS = 2_000_000
 _CAMERA_PRIOR = 10
 """A camera's mean feature counts for half once it has this many tracks."""
-FALSE_LINKS_PER_TRACK = 0.3
+FALSE_LINKS_PER_TRACK, _MOST_FALSE_ACCEPTS = 8.0, 0.05
+"""On held-out training identities, F1 stops rising at these. Average linkage turns most such links down."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,8 @@ class Tracks:
     def threshold(self, false_links: float = FALSE_LINKS_PER_TRACK) -> float | None:
         """The cosine that a track's strangers pass `false_links` times. None if no two share a frame."""
         cosines = cosines_of(self.features, sharing_a_frame(self.cameras, self.spans))
-        return (
-            float(np.quantile(cosines, max(0.5, 1 - false_links / len(self.cameras))))
-            if len(cosines)
-            else None
-        )
+        rate = min(_MOST_FALSE_ACCEPTS, false_links / len(self.cameras))
+        return float(np.quantile(cosines, 1 - rate)) if len(cosines) else None
 
 
 def sharing_a_frame(cameras: np.ndarray, spans: np.ndarray) -> np.ndarray:

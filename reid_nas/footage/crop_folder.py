@@ -16,6 +16,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from reid_nas.data.cells import unguard
+from reid_nas.data.spans import Spans, write_spans
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import as_cell, replacing, require_writable
 
@@ -78,8 +79,9 @@ class CameraCrops:
         )
         self.count += 1
 
-    def commit(self) -> None:
+    def commit(self, spans: Spans) -> None:
         """List these crops in place of the camera's earlier ones, and delete those."""
+        write_spans(spans, self._root / self._place)
         with (
             FileLock(self._root / ".lock"),
             replacing(self._root / MANIFEST) as partial,

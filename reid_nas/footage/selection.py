@@ -54,8 +54,8 @@ class Selector:
         self._rules, self._size = rules, size
         self._step = max(1, round(rules.every * fps))
         self.dropped = Counter(dict.fromkeys(REASONS, 0))
-        self.seen: set[int] = set()
-        """The tracks of people."""
+        self.spans: dict[int, tuple[int, int]] = {}
+        """The first and last frame of each track of a person."""
         self.last_kept: dict[int, TrackedBox] = {}
         self._interval, self._starts_interval = -1, False
 
@@ -72,7 +72,8 @@ class Selector:
                 self.dropped["untracked" if box.track < 0 else "repeated"] += 1
             else:
                 people[box.track] = box
-        self.seen.update(people)
+        for track, box in people.items():
+            self.spans[track] = self.spans.get(track, (box.frame,))[0], box.frame
         kept = {}
         for box, covered in zip(people.values(), covered_shares(list(people.values())), strict=True):
             if reason := self._fault(box, covered):

@@ -31,7 +31,7 @@ def cut_crops(
         with adding_camera(out, recording.camera, work, replace) as crops:
             _cut(frames, tracks, selector, crops)
             warnings = [*tracks.warnings, *_check_outcome(frames, tracks, selector)]
-            crops.commit()
+            crops.commit(selector.spans)
     (out / GENERATED_MARK).unlink(missing_ok=True)
     for warning in warnings:
         log.warning(warning)
@@ -80,7 +80,7 @@ def _check_outcome(frames: Frames, tracks: Tracks, selector: Selector) -> list[s
         warnings.append(f"{lengths} The boxes past its end are left out.")
     elif tracks.last_frame <= frames.count / 2:
         warnings.append(f"{lengths} If the tracker skipped frames, the boxes do not fit: track every frame.")
-    if lost := sorted(selector.seen - selector.last_kept.keys()):
+    if lost := sorted(selector.spans.keys() - selector.last_kept.keys()):
         warnings.append(f"{len(lost):,} tracks, such as {lost[0]}, have no box that is fit for a crop.")
     return warnings
 
