@@ -35,6 +35,7 @@ format: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m reid_nas.spec.reference > docs/configuration.md
+	$(BIN)/python benchmarks/draw_front.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,9 @@ import torch
 from distributed_worker import CASES, CPU, first_gradients, searcher_of
 from support import ROOT, TINY, cli, read_json, torchrun
 
+from reid_nas import InputError
 from reid_nas.runs.folder import RunFolder
+from reid_nas.system.distributed import joined_processes
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.runtime import Runtime
 
@@ -82,3 +84,13 @@ def test_a_slow_rank_is_waited_for_and_a_faulty_one_is_heard(people, tmp_path):
     errors = process.communicate(timeout=300)[1]
     assert (tmp_path / "slow/search.json").exists() and "deprecated" not in errors
     assert process.returncode != 0 and "Rank 1: Error: an image is missing on this machine" in errors
+
+
+def test_a_machine_that_would_bind_to_loopback_is_refused_at_once(monkeypatch):
+    for name, value in {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "192.0.2.1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr("socket.gethostname", lambda: "127.0.1.1")
+    monkeypatch.setattr("torch.distributed.init_process_group", pytest.fail)
+    with pytest.raises(InputError, match="GLOO_SOCKET_IFNAME"), joined_processes(torch.device("cpu")):
+        pass

@@ -2,13 +2,19 @@
 
 import csv
 import re
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
+from scipy.cluster.hierarchy import fcluster, linkage
+from sklearn.metrics import adjusted_rand_score
 from support import cli
+from test_resume import interrupted
 
 import reid_nas
+from reid_nas.footage.association import Tracks, associate, sharing_a_frame
 
 QUIET = ("threads=1", "device=cpu", "precision=fp32")
 
@@ -60,3 +66,49 @@ def test_adapt_refuses_a_batch_in_pieces(finished, site, tmp_path):
 def test_a_refused_command_makes_no_folder(finished, people, tmp_path):
     assert cli("link", finished, "--data", people, "--out", tmp_path / "new/people.csv").refused("no tracks")
     assert not (tmp_path / "new").exists()
+
+
+def planted_tracks(people, cameras, noise):
+    rng, truth = np.random.default_rng(0), np.tile(np.arange(people), cameras)
+    camids = np.repeat(np.arange(cameras), people)
+    features = rng.normal(size=(people, 64))[truth] + noise * rng.normal(size=(len(truth), 64))
+    features += 2 * rng.normal(size=(cameras, 64))[camids]
+    spans = np.stack([truth, truth + 20], axis=1).astype(float)
+    return Tracks.of_crops(features, np.arange(len(truth)), camids, spans), truth
+
+
+def test_the_default_threshold_finds_planted_people_whatever_each_camera_adds():
+    tracks, truth = planted_tracks(200, 4, noise=0.7)
+    assert adjusted_rand_score(truth, associate(tracks, tracks.threshold())) > 0.95
+
+
+def test_with_no_shared_frames_linking_is_average_linkage():
+    tracks, _ = planted_tracks(30, 3, noise=0.6)
+    apart = replace(tracks, cameras=np.arange(90))
+    reference = fcluster(linkage(apart.features, "average", "cosine"), 1 - 0.5, "distance")
+    assert adjusted_rand_score(reference, associate(apart, 0.5)) == 1
+
+
+def test_pairs_that_share_a_frame_are_all_found():
+    rng = np.random.default_rng(0)
+    cameras, spans = rng.integers(3, size=60), np.sort(rng.integers(100, size=(60, 2)), axis=1)
+    wanted = {
+        (a, b)
+        for a, b in combinations(range(60), 2)
+        if cameras[a] == cameras[b] and max(spans[[a, b], 0]) <= min(spans[[a, b], 1])
+    }
+    assert {tuple(sorted(pair)) for pair in sharing_a_frame(cameras, spans).T.tolist()} == wanted
+
+
+@pytest.mark.parametrize("columns", [4, 2], ids=["tracks", "bare crops"])
+def test_adapting_guesses_people_and_resumes_exactly(finished, site, tmp_path, monkeypatch, columns):
+    monkeypatch.setattr("reid_nas.footage.adaptation._FEWEST_TO_TRAIN", 0)
+    data = tmp_path / "site.csv"
+    data.write_text("".join(",".join(line.split(",")[:columns]) + "\n" for line in site.read_text().split()))
+    command = ("adapt", finished, "--data", data, "train.steps=8", "train.batch_size=32", *QUIET, "--out")
+    guesses = re.findall(r"taken for (\d+) people", cli(*command, tmp_path / "whole").err)
+    assert len(guesses) > 1 and all(20 <= int(count) < 120 for count in guesses)
+    assert interrupted((*command, tmp_path / "parts"), "train", 4).status == 130
+    assert cli(*command, tmp_path / "parts").status == 0
+    whole, parts = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts"))
+    np.testing.assert_equal(parts, whole)

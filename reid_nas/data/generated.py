@@ -23,6 +23,7 @@ _CLOTHES = (
 )
 _SKIN = ((150, 180, 225), (110, 145, 195), (70, 95, 140))
 _HAIR = ((25, 25, 30), (40, 70, 110), (110, 180, 205), (180, 180, 180))
+_CROWDS_COLOURS = 4
 Colour = tuple[int, ...]
 
 
@@ -81,12 +82,26 @@ def draw_figure(image: np.ndarray, person: Person, rng: np.random.Generator) -> 
     cv2.ellipse(image, (x, y + 14), (9, 8), 0, 180, 360, person.hair, cv2.FILLED)
 
 
-def _photograph(person: Person, camera: int, rng: np.random.Generator) -> np.ndarray:
+def _draw_in_a_crowd(image: np.ndarray, person: Person, rng: np.random.Generator) -> None:
+    """Before a passer-by, and loosely framed, as by a detector."""
+    for figure, shift in (
+        (Person.draw(rng, _CROWDS_COLOURS), rng.choice([-1, 1]) * rng.integers(12, 26)),
+        (person, 0),
+    ):
+        image[:] = np.roll(image, -shift, axis=1)
+        draw_figure(image, figure, rng)
+        image[:] = np.roll(image, shift, axis=1)
+    framing = cv2.getRotationMatrix2D((WIDTH / 2, HEIGHT / 2), rng.uniform(-8, 8), rng.uniform(0.75, 1.3))
+    image[:] = cv2.warpAffine(image, framing, (WIDTH, HEIGHT), borderMode=cv2.BORDER_REPLICATE)
+    _box(image, rng, top=0)
+
+
+def _photograph(person: Person, camera: int, rng: np.random.Generator, crowded: bool) -> np.ndarray:
     look = np.random.default_rng(camera)
     image = np.full((HEIGHT, WIDTH, 3), look.integers(60, 200, 3), np.uint8)
     for _ in range(5):
         _box(image, rng, top=-30)
-    draw_figure(image, person, rng)
+    (_draw_in_a_crowd if crowded else draw_figure)(image, person, rng)
     if rng.random() < 0.25:
         _box(image, rng, top=HEIGHT // 2)
     light = look.uniform(0.8, 1.15, 3) * look.uniform(0.7, 1.1) * rng.uniform(0.85, 1.15)
@@ -101,26 +116,26 @@ def generate(
     cameras: int = 4,
     shots: int = 3,
     seed: int = 0,
-    colours: int = len(_CLOTHES),
+    crowded: bool = False,
 ) -> None:
-    """Write `shots` images from each camera of `train` + `test` people, who share `colours` of clothes."""
+    """Write `shots` images from each camera of `train` + `test` people. A crowd is harder to tell apart."""
     rng = np.random.default_rng(seed)
     for folder in ("bounding_box_train", "query", "bounding_box_test"):
         (root / folder).mkdir(parents=True)
     for pid in range(1, train + test + 1):
-        person = Person.draw(rng, colours)
+        person = Person.draw(rng, _CROWDS_COLOURS if crowded else len(_CLOTHES))
         for camera in range(1, cameras + 1):
             for shot in range(shots):
                 folder = "bounding_box_train" if pid <= train else "bounding_box_test" if shot else "query"
-                encoded = cv2.imencode(".jpg", _photograph(person, camera, rng))[1]
+                encoded = cv2.imencode(".jpg", _photograph(person, camera, rng, crowded))[1]
                 (root / folder / f"{pid:04d}_c{camera}s1_{shot:06d}_00.jpg").write_bytes(encoded.tobytes())
     (root / GENERATED_MARK).write_text("These pedestrians were drawn by reid-nas. None is a real person.\n")
 
 
 def demo_dataset() -> Path:
-    root = cache_folder("demo-1") / "generated"
+    root = cache_folder("demo-2") / "generated"
     with FileLock(root.with_name("lock")):
         if not (root / GENERATED_MARK).exists():
             shutil.rmtree(root, ignore_errors=True)
-            generate(root, train=250, test=100)
+            generate(root, train=250, test=100, crowded=True)
     return root

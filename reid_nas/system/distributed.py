@@ -1,10 +1,12 @@
 """The processes that `torchrun` started, or this one alone."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,7 @@ from reid_nas.system.errors import RELAYED, InputError, RunError, first_line
 
 T = TypeVar("T")
 _LONG_WAIT = timedelta(hours=2)
+_NAME_THE_INTERFACE = "On several machines, set GLOO_SOCKET_IFNAME on each to the interface that joins them."
 
 
 @dataclass(frozen=True)
@@ -99,11 +102,32 @@ class DistEnv:
 SINGLE_PROCESS = DistEnv()
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return all(ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+    except OSError:  # gloo then binds to loopback
+        return True
+
+
+def _require_an_interface() -> None:
+    """Otherwise one machine fails, and the others wait for it until they time out."""
+    environment = os.environ
+    several = environment.get("LOCAL_WORLD_SIZE", environment["WORLD_SIZE"]) != environment["WORLD_SIZE"]
+    if (
+        several
+        and "GLOO_SOCKET_IFNAME" not in environment
+        and _is_loopback(socket.gethostname())
+        and not _is_loopback(environment.get("MASTER_ADDR", "localhost"))
+    ):
+        raise InputError(f"This machine's name leads to its loopback address. {_NAME_THE_INTERFACE}")
+
+
 @contextmanager
 def joined_processes(device: torch.device) -> Iterator[DistEnv]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield SINGLE_PROCESS
         return
+    _require_an_interface()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     ours = not dist.is_initialized()
@@ -113,8 +137,7 @@ def joined_processes(device: torch.device) -> Iterator[DistEnv]:
         host_group = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
     except RuntimeError as error:
         raise RunError(
-            f"The processes cannot reach each other ({first_line(error)}). On several machines, set "
-            "GLOO_SOCKET_IFNAME on each to the network interface that joins them."
+            f"The processes cannot reach each other ({first_line(error)}). {_NAME_THE_INTERFACE}"
         ) from None
     yield DistEnv(dist.get_rank(), dist.get_world_size(), host_group)
     # Not after an error: under NCCL this waits for the other ranks, which wait for this one.
