@@ -112,3 +112,12 @@ def test_adapting_guesses_people_and_resumes_exactly(finished, site, tmp_path, m
     assert cli(*command, tmp_path / "parts").status == 0
     whole, parts = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts"))
     np.testing.assert_equal(parts, whole)
+
+
+def test_an_epoch_keeps_its_length_when_tracks_are_joined(site, tmp_path):
+    """Each track of two crops fills a group of four alone, and joined tracks fill fewer."""
+    command = ("train", "--arch", "market_10min", "--data", site, "--out", tmp_path, "--json", *QUIET)
+    small = ("model.width=0.25", "data.height=64", "data.width=32", "train.batch_size=16")
+    outcome = cli(*command, *small, "train.epochs=2")
+    assert "taken for" in outcome.err
+    assert outcome.json()["train"]["epochs"] == 2

@@ -8,6 +8,7 @@ from typer import Option
 
 import reid_nas
 from reid_nas.cli.options import (
+    Json,
     Out,
     Preset,
     Sources,
@@ -15,27 +16,37 @@ from reid_nas.cli.options import (
     Words,
     overrides_of,
 )
-from reid_nas.cli.printing import Result, cost_of, print_scores, say, table
+from reid_nas.cli.printing import Result, cost_of, print_scores, say, show, table
 
 
 def run(
-    words: Words = None, config: Preset = None, data: Sources = None, target: Targets = None, out: Out = None
+    words: Words = None,
+    config: Preset = None,
+    data: Sources = None,
+    target: Targets = None,
+    out: Out = None,
+    as_json: Json = False,
 ) -> None:
     """Search, train, evaluate and export. With no --data, a demo on generated pedestrians."""
-    print_metrics(
-        reid_nas.run(data or (), out=out, config=config, targets=target or (), overrides=overrides_of(words))
+    result = reid_nas.run(
+        data or (), out=out, config=config, targets=target or (), overrides=overrides_of(words)
     )
+    show(result, as_json, print_metrics)
 
 
 def search(
-    words: Words = None, config: Preset = None, data: Sources = None, target: Targets = None, out: Out = None
+    words: Words = None,
+    config: Preset = None,
+    data: Sources = None,
+    target: Targets = None,
+    out: Out = None,
+    as_json: Json = False,
 ) -> None:
     """Search, and stop after arch.json."""
-    print_search(
-        reid_nas.search(
-            data or (), out=out, config=config, targets=target or (), overrides=overrides_of(words)
-        )
+    result = reid_nas.search(
+        data or (), out=out, config=config, targets=target or (), overrides=overrides_of(words)
     )
+    show(result, as_json, print_search)
 
 
 def train(
@@ -53,22 +64,22 @@ def train(
     data: Sources = None,
     target: Targets = None,
     out: Out = None,
+    as_json: Json = False,
 ) -> None:
     """Train one architecture, then evaluate and export it."""
-    print_metrics(
-        reid_nas.train(
-            data or (),
-            arch=arch,
-            inherit=inherit,
-            start_from=start_from,
-            torchreid=torchreid,
-            backbone=backbone,
-            out=out,
-            config=config,
-            targets=target or (),
-            overrides=overrides_of(words),
-        )
+    result = reid_nas.train(
+        data or (),
+        arch=arch,
+        inherit=inherit,
+        start_from=start_from,
+        torchreid=torchreid,
+        backbone=backbone,
+        out=out,
+        config=config,
+        targets=target or (),
+        overrides=overrides_of(words),
     )
+    show(result, as_json, print_metrics)
 
 
 def print_metrics(result: Result) -> None:

@@ -36,7 +36,7 @@ class TrainingLoop:
             trainer.runtime.dist_env,
         )
         self._checkpoints, self._log = Checkpoints(folder, self._name), folder.curves(self._name)
-        self._steps = self._recipe.steps or (self._recipe.epochs or 0) * len(trainer.batches)
+        self._steps = self._recipe.steps or (self._recipe.epochs or 0) * trainer.steps_per_epoch
         self._budget = 60 * (self._recipe.minutes or 0)
         self._at = Position()
         self._unrecorded: list[Tensor] = []
@@ -64,7 +64,7 @@ class TrainingLoop:
         self._dist_env.broadcast_buffers(trainer.network)
         steps = self._at.step
         trainer.move_to(steps - 1, annealed=1.0)  # where a finished stage was only loaded
-        return {"steps": steps, "epochs": steps / len(trainer.batches), "seconds": self._at.seconds}
+        return {"steps": steps, "epochs": steps / trainer.steps_per_epoch, "seconds": self._at.seconds}
 
     def _resume(self) -> None:
         saved = self._dist_env.on_rank0(self._checkpoints.load)
@@ -106,7 +106,7 @@ class TrainingLoop:
                     [time.monotonic() - origin, max(signals, default=0)]
                 )
 
-                ends_epoch = at.step % len(trainer.batches) == 0
+                ends_epoch = at.step % trainer.steps_per_epoch == 0
                 if self._passed(1 / _RECORDS, progress) or ends_epoch or is_last or at.step == 1:
                     detail = self._record()
                 elif trainer.runtime.device.type == "cpu":  # where asking costs nothing

@@ -68,6 +68,8 @@ class Trainer:
         self.network, self.recipe, self.runtime, self._gates = network, recipe, runtime, gates
         self._seed = (seed, int(recipe.stage == "train"))
         self.batches = runtime.batches(data, recipe, self._seed)
+        self.steps_per_epoch = len(self.batches)
+        """As at the start: joined tracks fill fewer batches, which must not bring the milestones forward."""
         self._data, self._labeller = data, labeller
         self._labels = None if data.spans is None else PseudoLabels(data, runtime.device)
         self.routes = RouteCounts(network, data.camera_names)
@@ -147,7 +149,7 @@ class Trainer:
         """The temperature's decays are spread over the part of a search in which the logits learn."""
         idle = self.recipe.logits_warmup if isinstance(self.recipe, SupernetRecipe) else 0.0
         self.engine.epoch, self.engine.progress = (
-            step // len(self.batches),
+            step // self.steps_per_epoch,
             max(0.0, annealed - idle) / (1 - idle),
         )
 
