@@ -110,10 +110,10 @@ def test_folding_removes_batch_norm_and_keeps_the_function():
 
 
 def test_recomputation_gives_the_same_gradients():
-    network, x = (
-        network_of(arch_of({"operation": ["residual", "switch"], "inner": ["batch", "instance"]})).train(),
-        images(6),
-    )
+    network = network_of(
+        arch_of({"operation": ["residual", "switch"], "inner": ["batch", "instance"]})
+    ).train()
+    x = images(6)
     outputs = []
     for recompute in (False, True):
         network.trunk.set_recompute(recompute)
@@ -153,10 +153,8 @@ def test_augmentation_is_the_same_by_opencv_and_by_torch(pad):
     config = AugmentConfig(pad=pad, erase=0.5, brightness=0.3, contrast=0.3, saturation=0.3, tint=0.2)
     plan = draw_plan(config, len(rows), SIZE, rng)
     for size in (SIZE, (48, 24)):
-        on_cpu, on_device = (
-            apply_with_opencv(store, rows, plan, size),
-            apply_with_torch(torch.from_numpy(store[rows]), torch.from_numpy(plan.packed()), size),
-        )
+        on_cpu = apply_with_opencv(store, rows, plan, size)
+        on_device = apply_with_torch(torch.from_numpy(store[rows]), torch.from_numpy(plan.packed()), size)
         torch.testing.assert_close(on_cpu, on_device, atol=0.04, rtol=0)
 
 

@@ -24,10 +24,8 @@ def test_a_run_on_the_gpu_scores_the_same_on_the_cpu(people, tmp_path, words):
 
 
 def test_a_dense_step_never_waits_for_the_device(people):
-    data, space = (
-        training_set(people),
-        arch_of({"operation": ["residual", "skip"], "inner": ["batch", "instance"]}),
-    )
+    data = training_set(people)
+    space = arch_of({"operation": ["residual", "skip"], "inner": ["batch", "instance"]})
     network, runtime = new_network(space, 20, InitConfig(), 0).cuda(), Runtime(torch.device("cuda", 0))
     trainer = trainer_of(network, data, "search.mode=dense", "precision=fp16", runtime=runtime, held_out=data)
     trainer.take_step(0, 0.5, 0.5)

@@ -53,10 +53,8 @@ def test_segment_softmax_refuses_a_bad_index(index):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_matches_torch(causal):
-    ours, theirs = (
-        MultiHeadAttention(12, 12, 3, 4, causal),
-        nn.MultiheadAttention(12, 3, bias=False, batch_first=True),
-    )
+    ours = MultiHeadAttention(12, 12, 3, 4, causal)
+    theirs = nn.MultiheadAttention(12, 3, bias=False, batch_first=True)
     theirs.in_proj_weight, theirs.out_proj.weight = ours.parameters()
     x, mask = torch.randn(2, 5, 12), torch.ones(5, 5, dtype=torch.bool).triu(1) if causal else None
     torch.testing.assert_close(ours(x), theirs(x, x, x, attn_mask=mask)[0])

@@ -113,10 +113,8 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(finished, people, tmp_path,
 
 
 def test_a_disk_that_fills_loses_nothing(finished, people, tmp_path):
-    command, before = (
-        words(people, tmp_path, "checkpoint.seconds=0"),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
+    command = words(people, tmp_path, "checkpoint.seconds=0")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.MonkeyPatch.context() as patch:
         # The kernel then fails a write part of the way through, as a full disk does.
         at_step(patch, "search", 6, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, before[1])))

@@ -83,17 +83,15 @@ def test_a_planted_candidate_is_found_ahead_of_a_batch_norm(monkeypatch, mode, o
     )
     rows = np.arange(120)
     colours = np.random.default_rng(0).integers(0, 256, (20, 1, 1, 3), np.uint8)  # one for each person
-    data, found = (
-        TrainingSet(
-            np.tile(colours[rows // 6], (1, 16, 16, 1)),
-            rows,
-            rows // 6,
-            rows % 2,
-            ("a", "b"),
-            tuple(map(str, range(20))),
-        ),
-        0,
+    data = TrainingSet(
+        np.tile(colours[rows // 6], (1, 16, 16, 1)),
+        rows,
+        rows // 6,
+        rows % 2,
+        ("a", "b"),
+        tuple(map(str, range(20))),
     )
+    found = 0
     for seed in range(5):
         names = ["noise_a", "noise_b"]
         names.insert(seed % 3, "pointwise")

@@ -26,10 +26,8 @@ def paths(people):
 
 @pytest.mark.parametrize("model", ["", "model.safetensors", "model.onnx"])
 def test_every_form_of_the_model_scores_as_the_run_did(finished, people, model):
-    scores, wanted = (
-        cli("evaluate", finished / model, "--data", people, "--json").json(),
-        read_json(finished / "metrics.json"),
-    )
+    scores = cli("evaluate", finished / model, "--data", people, "--json").json()
+    wanted = read_json(finished / "metrics.json")
     assert [scores[key] for key in ("rank1", "mAP", "mINP")] == pytest.approx(
         [wanted[k] for k in ("rank1", "mAP", "mINP")], abs=2e-3
     )

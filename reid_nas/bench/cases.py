@@ -146,10 +146,8 @@ def _cpu_batch(arena: Arena) -> Turn:
     trainer, steps = _plain_path(arena)[0], itertools.count()
     batches = trainer.batches
     if trainer.is_recorded:  # and its augmentation with it
-        recorded, augment = (
-            CudaGraphStep(Optimisers([]), None, arena.device),
-            partial(batches.realised, scale=1),
-        )
+        recorded = CudaGraphStep(Optimisers([]), None, arena.device)
+        augment = partial(batches.realised, scale=1)
         return Turn(lambda: recorded(augment, batches.drawn(next(steps)), None, 0, False), repeats=50)
     return Turn(lambda: batches.at(next(steps)), repeats=50)
 

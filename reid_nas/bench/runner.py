@@ -70,10 +70,8 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
         raise InputError(f"{data} lists boxes, which torchreid cannot read. Give a dataset of crops.")
     require_scorable(without_unreadable(arena.dataset, skip=False))
     arena.features if features else arena.config("osnet_ain")  # any fault in them is reported from here
-    threads, context = (
-        choose_threads(load_config("cpu", overrides).threads),
-        multiprocessing.get_context("spawn"),
-    )
+    threads = choose_threads(load_config("cpu", overrides).threads)
+    context = multiprocessing.get_context("spawn")
     pipes, turns = {}, {name: list[Any]() for name in CASES[work]}
     with ExitStack() as stack:
         for name in turns:

@@ -29,9 +29,8 @@ def _take_over_process() -> None:
 
     keep_freed_memory()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # our users handle pictures of people
-    os.environ.setdefault(
-        "PYDANTIC_DISABLE_PLUGINS", "__all__"
-    )  # looking for them reads every package's metadata
+    # Looking for them reads every package's metadata.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     log = logging.getLogger("reid_nas")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

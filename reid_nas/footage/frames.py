@@ -45,10 +45,8 @@ class Frames(Protocol):
 class _Video:
     def __init__(self, path: Path, capture: cv2.VideoCapture):
         self._path, self._capture, self._at = path, capture, 0
-        self.count, self.fps = (
-            max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT))),
-            capture.get(cv2.CAP_PROP_FPS),
-        )
+        self.count = max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT)))
+        self.fps = capture.get(cv2.CAP_PROP_FPS)
         if is_image_name(path.name) or not self.reach(1):
             raise InputError(
                 f"{path} is not a video that can be decoded. Give an MP4 or AVI file, or a folder of frames."

@@ -28,9 +28,8 @@ _VALIDATE_SEARCH_EVERY, _VALIDATE_TRAINING_EVERY = 0.25, 0.1
 def precision_for(device: torch.device, arch: Architecture | ShapeSpace) -> str:
     if device.type == "cuda":
         return "bf16" if has_fast_bf16(device) else "fp16"
-    thin = any(
-        cell.operation == ("omni_scale",) for stage in arch.stages for cell in stage.cells
-    )  # slower in bf16
+    # OSNet's thin convolutions are slower in bf16.
+    thin = any(cell.operation == ("omni_scale",) for stage in arch.stages for cell in stage.cells)
     return "bf16" if has_fast_bf16(device) and not thin else "fp32"
 
 

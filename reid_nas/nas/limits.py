@@ -73,10 +73,8 @@ class CostTable:
         return self.base + self.added_by(picks)
 
     def expected(self, probabilities: Tensor) -> Tensor:
-        self._skips, self._extras = (
-            self._skips.to(probabilities.device),
-            self._extras.to(probabilities.device),
-        )
+        self._skips = self._skips.to(probabilities.device)
+        self._extras = self._extras.to(probabilities.device)
         skipped = torch.where(self._skips >= 0, probabilities[self._skips], 0)
         return self.base + (probabilities * (1 - skipped) * self._extras).sum()
 

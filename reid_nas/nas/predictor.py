@@ -86,9 +86,8 @@ class Predictor:
         return np.asarray(self._by_survey(described) + self._of_trials.predict(described))
 
     def _by_survey(self, described: np.ndarray) -> np.ndarray:
-        if (
-            self._of_survey is None
-        ):  # then the first guess is that more pixels and a larger network are better
+        if self._of_survey is None:
+            # The first guess is that more pixels and a larger network are better.
             return np.asarray(
                 described[:, :2].sum(1) + described[:, 4:6].sum(1) - 2 * described[:, -2] + described[:, -1]
             )

@@ -71,12 +71,10 @@ def derive_within(
 def search_supernet(plan: Plan, sources: Sequence[Dataset], runtime: Runtime, folder: RunFolder) -> None:
     """Leaves `arch.json`, the supernet, and last of all `search.json`."""
     assert plan.search is not None
-    space, final_space, recipe, seed = (
-        plan.search.space,
-        plan.search.final_space,
-        plan.search.recipe,
-        plan.seed,
-    )
+    space = plan.search.space
+    final_space = plan.search.final_space
+    recipe = plan.search.recipe
+    seed = plan.seed
     data = TrainingSet.join(sources, plan.size)
     others, validation = data.set_aside(plan.identities.validation)
     seen, held_out = others.set_aside(plan.identities.logits)

@@ -67,13 +67,11 @@ class _Search:
     def __init__(
         self, plan: Plan, own: TrialsPlan, sources: Sequence[Dataset], runtime: Runtime, folder: RunFolder
     ):
-        self._plan, self._own, self._sources, self._runtime, self._folder = (
-            plan,
-            own,
-            sources,
-            runtime,
-            folder,
-        )
+        self._plan = plan
+        self._own = own
+        self._sources = sources
+        self._runtime = runtime
+        self._folder = folder
         self._width, self._since = own.workers * runtime.dist_env.size, time.monotonic()
 
     @cached_property
@@ -104,10 +102,8 @@ class _Search:
         arch, runtime = self._first_proposal.arch, Runtime(self._runtime.device)
         data = TrainingSet.join(self._sources, target_of(arch).size)
         network = first_network(Trial(arch, self._own.recipe, self._plan.seed), data.num_identities)[0]
-        trainer, moments = (
-            Trainer(network.to(runtime.device), data, self._own.recipe, runtime, 0),
-            (0.1, 0.3, 0.5, 0.7, 0.9),
-        )
+        trainer = Trainer(network.to(runtime.device), data, self._own.recipe, runtime, 0)
+        moments = (0.1, 0.3, 0.5, 0.7, 0.9)
         seconds, repeats = [], 2 + PLAIN_STEPS * trainer.is_recorded
         with using_threads(max(1, torch.get_num_threads() // self._own.workers)), torch.random.fork_rng([]):
             for step, progress in enumerate(np.repeat(moments, repeats).tolist()):
@@ -186,10 +182,8 @@ class _Search:
         )
         proposals = list(self._for_the_supernet(tried)) if tried else [self._first_proposal]
         for number in range(len(tried) + len(proposals), len(tried) + count):
-            rng, taken = (
-                np.random.default_rng([self._plan.seed, number]),
-                {*tried, *(one.arch for one in proposals)},
-            )
+            rng = np.random.default_rng([self._plan.seed, number])
+            taken = {*tried, *(one.arch for one in proposals)}
             for limits in (self._limits_of(number), self._own.limits):
                 if proposal := self._proposer.propose(limits, taken, rng):
                     proposals.append(proposal)
@@ -245,10 +239,8 @@ class _Search:
         seconds = [self._lap()]
         for entry, error in zip(latest["entries"], errors, strict=True):
             if result := self._folder.trial_folder(entry["name"]).trial.read():
-                entry["val_mAP"], entry["val_rank1"] = (
-                    result["validation"]["mAP"],
-                    result["validation"]["rank1"],
-                )
+                entry["val_mAP"] = result["validation"]["mAP"]
+                entry["val_rank1"] = result["validation"]["rank1"]
                 seconds.append(result["seconds"])  # which counts the time before an interruption
                 if entry["origin"] != "supernet":
                     log.info(

@@ -81,10 +81,8 @@ def _train(task: Task, device: torch.device) -> None:
 
 def _attempt(task: Task, device: torch.device, threads: int) -> str | None:
     """Why the trial failed, if it did. A fault of the machine, such as a full disk, is raised."""
-    with (
-        using_threads(threads),
-        FileLock(task.folder.path / ".lock"),
-    ):  # a killed search's worker may still be at it
+    # A killed search's worker may still be at it.
+    with using_threads(threads), FileLock(task.folder.path / ".lock"):
         try:
             if not task.folder.trial.exists():
                 with torch.cuda.device(device if device.type == "cuda" else -1):

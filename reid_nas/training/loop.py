@@ -30,11 +30,9 @@ class Position:
 class TrainingLoop:
     def __init__(self, trainer: Trainer, folder: RunFolder, validate: Callable[[], Validation] | None = None):
         self._trainer, self._engine, self._validate = trainer, trainer.engine, validate
-        self._recipe, self._name, self._dist_env = (
-            trainer.recipe,
-            trainer.recipe.stage,
-            trainer.runtime.dist_env,
-        )
+        self._recipe = trainer.recipe
+        self._name = trainer.recipe.stage
+        self._dist_env = trainer.runtime.dist_env
         self._checkpoints, self._log = Checkpoints(folder, self._name), folder.curves(self._name)
         self._steps = self._recipe.steps or (self._recipe.epochs or 0) * trainer.steps_per_epoch
         self._budget = 60 * (self._recipe.minutes or 0)

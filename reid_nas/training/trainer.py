@@ -148,10 +148,8 @@ class Trainer:
     def move_to(self, step: int, annealed: float) -> None:
         """The temperature's decays are spread over the part of a search in which the logits learn."""
         idle = self.recipe.logits_warmup if isinstance(self.recipe, SupernetRecipe) else 0.0
-        self.engine.epoch, self.engine.progress = (
-            step // self.steps_per_epoch,
-            max(0.0, annealed - idle) / (1 - idle),
-        )
+        self.engine.epoch = step // self.steps_per_epoch
+        self.engine.progress = max(0.0, annealed - idle) / (1 - idle)
 
     def scale_at(self, progress: float) -> float:
         """Of the images. The first steps learn coarse things, and small images buy more of them."""
