@@ -14,7 +14,9 @@ from support import cli
 from test_resume import interrupted
 
 import reid_nas
+from reid_nas.footage.adaptation import SiteLabeller
 from reid_nas.footage.association import Tracks, associate, sharing_a_frame
+from reid_nas.footage.labelling import people_of
 
 QUIET = ("threads=1", "device=cpu", "precision=fp32")
 
@@ -80,6 +82,26 @@ def planted_tracks(people, cameras, noise):
 def test_the_default_threshold_finds_planted_people_whatever_each_camera_adds():
     tracks, truth = planted_tracks(200, 4, noise=0.7)
     assert adjusted_rand_score(truth, associate(tracks, tracks.threshold())) > 0.95
+
+
+def test_look_alikes_stay_apart_when_training_has_parted_the_known_strangers():
+    """Four groups of six pass in turn. Each person has nothing in common with the five beside them."""
+    features = 0.5 * np.tile(np.eye(6), (4, 1))
+    features = np.hstack([features, np.sqrt(0.75) * np.eye(24)])
+    frames = np.repeat(np.arange(4.0), 6)
+    tracks = Tracks(features, np.zeros(24, int), np.stack([frames, frames], axis=1))
+    assert len(set(associate(tracks, tracks.threshold()))) == 24
+
+
+def test_few_false_links_are_taught_on_a_small_site():
+    """Of 40 strangers, the first 20 are in view together and the rest pass one by one."""
+    rng, merged = np.random.default_rng(0), []
+    frames = np.maximum(np.arange(40.0), 19)
+    for _ in range(20):
+        features, spans = rng.normal(size=(40, 8)), np.stack([frames, frames], axis=1)
+        people = people_of(features, np.arange(40), np.zeros(40, int), spans, SiteLabeller().false_links)
+        merged.append(sum(a == b for a, b in combinations(people, 2)) / (40 * 39 / 2))
+    assert np.mean(merged) < 0.01
 
 
 def test_with_no_shared_frames_linking_is_average_linkage():

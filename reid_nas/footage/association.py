@@ -13,8 +13,10 @@ _NEIGHBOURS = 16
 _MOST_PAIRS = 2_000_000
 _CAMERA_PRIOR = 10
 """A camera's mean feature counts for half once it has this many tracks."""
-FALSE_LINKS_PER_TRACK, _MOST_FALSE_ACCEPTS = 8.0, 0.05
+_FALSE_LINKS_PER_TRACK, _MOST_FALSE_ACCEPTS = 8.0, 0.05
 """On held-out training identities, F1 stops rising at these. Average linkage turns most such links down."""
+_LEAST_COSINE = 0.3
+"""Training on a site drives the cosines of its known strangers to 0, but not those of its other strangers."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,13 @@ class Tracks:
             means[own] -= means[own].sum(0) / (own.sum() + _CAMERA_PRIOR)
         return cls(unit(means), cameras, spans[first])
 
-    def threshold(self, false_links: float = FALSE_LINKS_PER_TRACK) -> float | None:
+    def threshold(
+        self, false_links: float = _FALSE_LINKS_PER_TRACK, most_false_accepts: float = _MOST_FALSE_ACCEPTS
+    ) -> float | None:
         """The cosine that a track's strangers pass `false_links` times. None if no two share a frame."""
         cosines = cosines_of(self.features, sharing_a_frame(self.cameras, self.spans))
-        rate = min(_MOST_FALSE_ACCEPTS, false_links / len(self.cameras))
-        return float(np.quantile(cosines, 1 - rate)) if len(cosines) else None
+        rate = min(most_false_accepts, false_links / len(self.cameras))
+        return max(_LEAST_COSINE, float(np.quantile(cosines, 1 - rate))) if len(cosines) else None
 
 
 def sharing_a_frame(cameras: np.ndarray, spans: np.ndarray) -> np.ndarray:

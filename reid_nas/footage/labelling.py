@@ -15,6 +15,8 @@ from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.system.progress import log
 
 _CROPS_PER_IDENTITY = 3
+_MOST_FALSE_ACCEPTS = 0.01
+"""Stricter than `link`: a network that is taught a false link confirms it in every later round."""
 
 
 def people_of(
@@ -25,7 +27,7 @@ def people_of(
     numbers, own = np.unique(identities[rows], return_inverse=True)
     if len(numbers) > 1:
         tracks = Tracks.of_crops(features[rows], own, cameras[rows], spans[rows])
-        if (threshold := tracks.threshold(false_links)) is not None:
+        if (threshold := tracks.threshold(false_links, _MOST_FALSE_ACCEPTS)) is not None:
             people[numbers] = len(people) + associate(tracks, threshold)
     return encode(people.tolist())
 
