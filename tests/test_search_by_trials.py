@@ -240,6 +240,15 @@ def test_compare_gives_every_rival_the_limit(searched, tmp_path, monkeypatch):
     assert 7e6 < count_macs(costs.target_of(scaled)) <= 9e6
 
 
+@pytest.mark.parametrize("limit", [32, 70, 100, 200, 300])
+def test_the_scaled_rival_is_the_widest_that_fits_though_odd_widths_are_slow(limit):
+    def measure(arch):
+        channels = arch.stages[-1].channels
+        return {"latency_ms": channels * (3 if channels % 32 else 1)}
+
+    assert scaled_to({"latency_ms": limit}, (128, 64), measure).stages[-1].channels == limit // 32 * 32
+
+
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), unique=True))
 def test_the_front_is_what_nothing_dominates(points):
     made = [{"origin": "change", "costs": {"latency_ms": ms}, "val_mAP": score} for ms, score in points]

@@ -24,6 +24,8 @@ _HAND_DESIGNED = ("osnet", "osnet_ain")
 Field = tuple[list["Candidate"], dict[str, str]]
 """The networks to train, and why any rival is left out."""
 _SCALED_WIDTHS = [number / 16 for number in range(2, 65)]
+_WIDTHS_TO_ALIGN = 4
+"""A wider network can be quicker, if its channels fill the processor's vectors. One of so many widths does."""
 _WIDTHS = [number / 32 for number in range(2, 65)]
 
 
@@ -62,7 +64,12 @@ def scaled_to(
     """`market_10min` at the greatest width within the limits, which is what a person would try first."""
     reference = reference_network().model_copy(update={"input": size})
     options = list(dict.fromkeys(reference.widened(width) for width in _SCALED_WIDTHS))
-    fitting = bisect(options, False, key=lambda arch: not are_within(measure(arch), limits))
+
+    def widest_from(place: int) -> Architecture | None:
+        run = options[place : place + _WIDTHS_TO_ALIGN]
+        return next((arch for arch in reversed(run) if are_within(measure(arch), limits)), None)
+
+    fitting = bisect(range(len(options)), False, key=lambda place: widest_from(place) is None)
     return options[fitting - 1] if fitting else None
 
 
