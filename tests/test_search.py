@@ -23,7 +23,6 @@ from torch import nn
 
 from reid_nas import InputError
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.export.latency import latency_ms
 from reid_nas.jobs.pinning import pinned, with_validation
 from reid_nas.jobs.planning import plan_of
 from reid_nas.models import operations
@@ -35,6 +34,7 @@ from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.architect import TimeCost
 from reid_nas.nas.limits import CostTable, Limit, best_within, random_path, require_attainable
 from reid_nas.nas.supernet import time_cost_of
+from reid_nas.spec.architecture import load_architecture
 from reid_nas.spec.config import InitConfig
 from reid_nas.spec.loading import load_config
 from reid_nas.spec.plan import training_recipe
@@ -229,25 +229,35 @@ def test_a_search_meets_its_limit_and_reports_skips_and_ties(people, tmp_path):
 
 
 def test_a_latency_limit_is_measured_once_and_met(people, tmp_path, monkeypatch):
+    timed, slowness = [], [1]
+
+    def timing(target):
+        """The same at any load."""
+        timed.append(target)
+        return slowness[0] * (0.1 + count_macs(target) / 1e6)
+
+    def search(limit, name):
+        timed.clear()
+        words = (f"model.space={space}", "search.steps=2", f"search.max_latency_ms={limit}")
+        return cli("search", "--data", people, "--out", tmp_path / name, *TINY, *words)
+
+    def reported(name):
+        return read_json(tmp_path / name / "search.json")["limits"]["search.max_latency_ms"]["measured"]
+
+    (table := tmp_path / "table").mkdir()
+    monkeypatch.setattr("reid_nas.export.latency._table", lambda: table)
+    for module in ("export.latency", "nas.supernet"):
+        monkeypatch.setattr(f"reid_nas.{module}.fresh_latency_ms", timing)
     space = tmp_path / "space.json"
     arch_of({"operation": ["residual", "skip"]}, width=64).save(space)
-    words = (
-        "search",
-        "--data",
-        people,
-        *TINY,
-        f"model.space={space}",
-        "search.steps=2",
-        "--out",
-        tmp_path / "run",
-    )
-    refusal = cli(*words, "search.max_latency_ms=1e-6")
-    least = float(refusal.err.partition("smallest possible value is ")[2].partition(". ")[0])
-    # Only the finalist is timed again.
-    monkeypatch.setattr("reid_nas.export.latency.to_onnx", None)
-    monkeypatch.setattr("reid_nas.nas.supernet.fresh_latency_ms", latency_ms)
-    assert cli(*words, f"search.max_latency_ms={least}").status == 0
-    assert read_json(tmp_path / "run/search.json")["limits"]["search.max_latency_ms"]["measured"] <= least
+    least = float(search(1e-6, "refused").err.partition("smallest possible value is ")[2].partition(". ")[0])
+    assert search(least, "tight").status == 0 and reported("tight") <= least
+    assert len(timed) == 1  # only the finalist is timed again
+
+    slowness[0] = 0.2  # the table was made on a busy machine
+    assert "dropped" in search(least, "idle").err
+    found = load_architecture(str(tmp_path / "idle/arch.json"), "architectures")
+    assert reported("idle") == pytest.approx(timing(CostTarget(found, timed[0].size)))
 
 
 def coordinate_changes(width, mup, optimiser):
