@@ -25,7 +25,7 @@ Field = tuple[list["Candidate"], dict[str, str]]
 """The networks to train, and why any rival is left out."""
 _SCALED_WIDTHS = [number / 16 for number in range(2, 65)]
 _WIDTHS_TO_ALIGN = 4
-"""A wider network can be quicker, if its channels fill the processor's vectors. One of so many widths does."""
+"""A wider network is quicker if its channels fill the processor's vectors, as one in so many widths does."""
 _WIDTHS = [number / 32 for number in range(2, 65)]
 
 
