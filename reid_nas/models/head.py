@@ -19,9 +19,10 @@ _IMPRINTED_SHARPNESS = 12.0
 
 def _pool(maps: Tensor, stripes: int, dtype: torch.dtype) -> Tensor:
     """Means over horizontal stripes. A row on a border is shared, so they are the same at any resolution."""
+    maps = maps.to(dtype)  # onnxscript 0.6 cannot export a mean with a `dtype`
     if stripes == 1:
-        return maps.mean((2, 3), dtype=dtype)
-    rows = maps.permute(0, 2, 3, 1).mean(2, dtype=dtype)
+        return maps.mean((2, 3))
+    rows = maps.permute(0, 2, 3, 1).mean(2)
     if (copies := stripes // math.gcd(rows.shape[1], stripes)) > 1:
         rows = torch.cat([rows] * copies, dim=2)
     return rows.reshape(maps.shape[0], stripes, -1, maps.shape[1]).mean(2).flatten(1)

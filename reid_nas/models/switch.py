@@ -24,7 +24,7 @@ class Switch(nn.Module):
         """Gives a graph of fixed shapes, for export and for counting costs."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
-        routing = self.gate(self.centre(x.mean((2, 3), dtype=self.gate.router.weight.dtype)))
+        routing = self.gate(self.centre(x.to(self.gate.router.weight.dtype).mean((2, 3))))
         if self.run_every_expert:
             return self.by_masks(x, routing.index), routing
         dispatch = self.by_slots if self.training and x.device.type != "cpu" else self.by_loads
