@@ -29,6 +29,8 @@ def _take_over_process() -> None:
 
     keep_freed_memory()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # our users handle pictures of people
+    # By default a waiting thread spins for milliseconds, on the core that a busy machine owes to its fellow.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # Looking for them reads every package's metadata.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     log = logging.getLogger("reid_nas")
