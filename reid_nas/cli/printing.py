@@ -53,7 +53,7 @@ def print_scores(datasets: dict[str, Result], before: dict[str, Result] | None =
                 "(evaluation.min_gap_seconds)."
             )
         if cameras := scores.get("camera_statistics"):
-            say(f"{name}: the model's own statistics were used for the cameras {', '.join(cameras)}.")
+            say(f"{name}: these cameras were scored with their own statistics: {', '.join(cameras)}.")
         if scores["queries_without_match"]:
             say(f"{name}: {scores['queries_without_match']} of {scores['queries']} queries have no match.")
     if any(scores.get("generated") for scores in datasets.values()):
