@@ -23,7 +23,7 @@ def quietly() -> Iterator[None]:
     logging.disable(logging.WARNING)
     try:
         # onnxscript 0.6 prints, which would spoil `--json`.
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(before)

@@ -17,9 +17,8 @@ from reid_nas.spec.architecture import (
 _IMPRINTED_SHARPNESS = 12.0
 
 
-def _pool(maps: Tensor, stripes: int, dtype: torch.dtype) -> Tensor:
+def _pool(maps: Tensor, stripes: int) -> Tensor:
     """Means over horizontal stripes. A row on a border is shared, so they are the same at any resolution."""
-    maps = maps.to(dtype)  # onnxscript 0.6 cannot export a mean with a `dtype`
     if stripes == 1:
         return maps.mean((2, 3))
     rows = maps.permute(0, 2, 3, 1).mean(2)
@@ -47,7 +46,7 @@ class Branch(nn.Module):
         maps, dtype = self.mix(maps), self.neck.get_buffer("running_mean").dtype
         if self.spec.pool == "max":
             maps = F.max_pool2d(maps, (1, maps.shape[3]))
-        pooled = _pool(maps, self.spec.stripes, dtype)
+        pooled = _pool(maps.to(dtype), self.spec.stripes)  # onnxscript 0.6 has no mean with a `dtype`
         raw = self.project(pooled).to(dtype)
         features = self.neck(raw)
         return F.relu(features) if self.spec.relu else features, raw
