@@ -59,7 +59,7 @@ def test_the_verdict_needs_a_lead_in_validation_beyond_the_noise(searched, words
 
     random = (0.47, 0.5, 0.53)
     text = verdict(validated(*searched), [validated(score) for score in random], [])
-    assert words in text
+    assert words in text and f"{100 * (sum(searched) / len(searched) - 0.53):+.1f} against the best" in text
     if len(searched) > 1 and "p = " in text:
         assert (
             f"{stats.ttest_ind(searched, random, equal_var=False, alternative='greater').pvalue:.2g}" in text

@@ -5,13 +5,15 @@ import json
 import shutil
 import signal
 import sys
+from collections import Counter
+from itertools import islice, product
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
-from scipy.stats import spearmanr
+from scipy.stats import chisquare, spearmanr
 from support import SIZE, TINY, arch_of, cli, read_json, torchrun
 
 from reid_nas import Embedder
@@ -23,7 +25,7 @@ from reid_nas.models.shapes import CostTarget
 from reid_nas.nas import costs, workers
 from reid_nas.nas.candidates import scaled_to
 from reid_nas.nas.predictor import Predictor
-from reid_nas.nas.proposals import Proposer, changed, random_genome
+from reid_nas.nas.proposals import Proposer, changed, even_draws, random_genome
 from reid_nas.nas.survey import read_survey
 from reid_nas.runs.rounds import front_of
 from reid_nas.spec.architecture import load_architecture
@@ -234,7 +236,12 @@ def test_ranks_share_the_trials(people, tmp_path):
 def test_compare_gives_every_rival_the_limit(searched, tmp_path, monkeypatch):
     by_work(monkeypatch)
     run = shutil.copytree(searched, tmp_path / "run")
-    result = cli("compare", run, "--random", 1, "--seeds", 1, "--json", "train.steps=1").json()
+    words = ("compare", run, "--random", 1, "--seeds", 1, "--json", "train.steps=1")
+    assert cli(*words, "--without", "searched").refused("--without")
+    result = cli(*words, "--without", "osnet").json()
+    assert [one["name"] for one in result["baselines"]] == ["osnet_ain"] and "osnet" in result["left_out"]
+    seeds = [read_json(path.parent / "trial.json")["seed"] for path in run.glob("trials/*/config.yaml")]
+    assert seeds == [1, 1, 1]  # the winner was chosen under 0
     assert 0.3 < result["random"][0]["latency_ms"] <= 0.5 and "scaled" in result["left_out"]
     scaled = scaled_to({"macs": 9e6}, (128, 64), lambda arch: {"macs": count_macs(costs.target_of(arch))})
     assert 7e6 < count_macs(costs.target_of(scaled)) <= 9e6
@@ -266,6 +273,24 @@ def test_changes_stay_in_the_space_and_a_network_finds_its_own_place(seed):
     genome = changed(random_genome(space, rng), space, rng)
     assert all(genome[gene] in options for gene, options in space.genes().items())
     assert space.build(space.nearest(space.build(genome))) == space.build(genome)
+
+
+def test_random_rivals_are_drawn_evenly_from_a_rare_part_of_the_space():
+    """19 of its 4,096 points."""
+    cell = {"operation": ["skip", "residual", "multi_scale", "large_kernel"]}
+    space = ShapeSpace.model_validate({"stages": [{"cells": [cell] * 6}]})
+
+    def operations_of(genome):
+        return tuple(genome[f"stage1.cell{number}.operation"] for number in range(1, 7))
+
+    def shortfall(genome):
+        return max(0, 5 - operations_of(genome).count("skip"))
+
+    walks = (even_draws(space, shortfall, np.random.default_rng(seed)) for seed in range(40))
+    counts = Counter(operations_of(genome) for walk in walks for genome in islice(walk, 3))
+    allowed = [one for one in product(cell["operation"], repeat=6) if one.count("skip") >= 5]
+    assert counts.keys() <= set(allowed) and counts.total() == 120
+    assert chisquare([counts[one] for one in allowed]).pvalue > 0.01
 
 
 def test_the_survey_predicts_networks_that_it_has_not_seen():

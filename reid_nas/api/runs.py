@@ -1,5 +1,6 @@
 """Jobs on runs that exist."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from reid_nas.api.settings import Locations, listed
@@ -12,9 +13,16 @@ from reid_nas.spec.loading import Overrides, keys_given, load_config
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike, require_writable_file
 
+_OPTIONAL_RIVALS = ("scaled", "plain", "osnet", "osnet_ain")
+
 
 def compare_run(
-    run: PathLike, *, random: int = 5, seeds: int = 3, overrides: Overrides | None = None
+    run: PathLike,
+    *,
+    random: int = 5,
+    seeds: int = 3,
+    without: Sequence[str] = (),
+    overrides: Overrides | None = None,
 ) -> Result:
     """Train a search's result beside random and hand-designed networks, and judge it by validation.
 
@@ -22,6 +30,7 @@ def compare_run(
         run: A run folder whose search has ended.
         random: How many random networks.
         seeds: How often each network is trained.
+        without: Rivals to leave out, from `scaled`, `plain`, `osnet` and `osnet_ain`.
         overrides: Changes to the run's recipe, by dotted key, such as `{"train.steps": 1000}`.
 
     Returns:
@@ -29,10 +38,14 @@ def compare_run(
     """
     if random < 1 or seeds < 1:
         raise InputError("--random and --seeds must be at least 1.")
+    without = [without] if isinstance(without, str) else without
+    for name in without:
+        if name not in _OPTIONAL_RIVALS:
+            raise InputError(f"--without takes one of {', '.join(_OPTIONAL_RIVALS)}, and not '{name}'.")
     load_config("cpu", overrides)
     from reid_nas.jobs.compare import compare
 
-    return compare(RunFolder(Path(run)), random, seeds, overrides or {})
+    return compare(RunFolder(Path(run)), random, seeds, without, overrides or {})
 
 
 def write_report(run: PathLike, *, images: bool | None = None) -> Path:

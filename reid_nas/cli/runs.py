@@ -23,10 +23,15 @@ def compare(
     words: Words = None,
     random: Annotated[int, Option(help="How many random networks.")] = 5,
     seeds: Annotated[int, Option(help="How often each network is trained.")] = 3,
+    without: Annotated[
+        list[str] | None, Option(help="A rival to leave out: scaled, plain, osnet or osnet_ain. Repeatable.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train the searched network beside random and hand-designed ones."""
-    result = reid_nas.compare_run(run, random=random, seeds=seeds, overrides=overrides_of(words))
+    result = reid_nas.compare_run(
+        run, random=random, seeds=seeds, without=without or (), overrides=overrides_of(words)
+    )
     show(result, as_json, print_comparison)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -53,7 +53,9 @@ _IDLE = (
 _NOT_THE_RECIPE = (*NO_EFFECT_ON_WEIGHTS, "search.")
 
 
-def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) -> Result:
+def compare(
+    folder: RunFolder, random: int, seeds: int, without: Collection[str], overrides: Overrides
+) -> Result:
     record, searched, original = folder.read_record(), folder.search.read(), stored_config(folder)
     if not (searched and original):
         raise InputError(f"{folder} has no finished search to compare. Give the --out of `run` or `search`.")
@@ -76,6 +78,10 @@ def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) ->
         if not plan.identities.validation:
             log.warning("The run has no validation identities, so the test split judges. Do not tune by it.")
         candidates, left_out = once(lambda: _candidates(plan, searched["picks"], folder, random))
+        left_out |= {one.name: "it was named in --without" for one in candidates if one.name in without}
+        candidates = [one for one in candidates if one.name not in without]
+        # Trials were won under the search's own seed, and a repeat of that luck would flatter the winner.
+        first_seed = config.seed + (plan.trials is not None and "seed" not in given)
         estimates = once(lambda: _estimates(candidates, plan, inputs, folder, device))
         begun = once(lambda: _begun_trials(folder))
         groups: dict[str, list[Result]] = {"searched": [], "random": [], "plain": [], "baselines": []}
@@ -84,7 +90,7 @@ def compare(folder: RunFolder, random: int, seeds: int, overrides: Overrides) ->
             auto = config.precision == "auto" or (config.precision == "bf16" and "precision" not in given)
             precision = precision_for(device, candidate.arch) if auto else config.precision
             trials = []
-            for seed in range(config.seed, config.seed + seeds):
+            for seed in range(first_seed, first_seed + seeds):
                 own = config.changed(seed=seed, train={"arch": candidate.arch})
                 place = begun.get(_key(own), folder.trial_folder(_key(own)))
                 trials.append(_trial(candidate, own, precision, plan, inputs, runtime, place))

@@ -1,8 +1,9 @@
 """Which network to try next: small changes to the best that are known, ranked by the predictor."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from reid_nas.system.errors import InputError
 
 _PARENTS, _CHILDREN, _GENERATIONS = 5, 40, 2
 _MOST_TIMINGS, _MOST_GENERATIONS_TO_SHRINK = 8, 40
-_NEAR_THE_LIMIT, _MOST_DRAWS = 0.75, 2000
+_NEAR_THE_LIMIT, _MOST_STRIDES, _STRIDES_TO_FORGET = 0.75, 1000, 150
 
 
 class Proposal(NamedTuple):
@@ -55,6 +56,25 @@ def changed(genome: Genome, space: ShapeSpace, rng: np.random.Generator) -> Geno
             alike = (name for name in genes if name.startswith(f"{stage}.") and name.endswith(f".{part}"))
             child |= {name: child[gene] for name in alike if child[gene] in genes[name]}
     return child
+
+
+def even_draws(
+    space: ShapeSpace, shortfall: Callable[[Genome], float], rng: np.random.Generator
+) -> Iterator[Genome]:
+    """From the genomes with no shortfall, which under a tight limit are too rare to be hit blindly.
+
+    A Metropolis walk: each stride draws two genes anew, and is taken back if it leads further from them.
+    """
+    genome, names, strides_within = random_genome(space, rng), list(space.genes()), 0
+    short = shortfall(genome)
+    for _ in range(_MOST_STRIDES):
+        fresh = random_genome(space, rng)
+        moved = {**genome, **{names[place]: fresh[names[place]] for place in rng.choice(len(names), 2)}}
+        if (moved_short := shortfall(moved)) <= short:
+            genome, short = moved, moved_short
+        strides_within += not short
+        if not short and strides_within % _STRIDES_TO_FORGET == 0:
+            yield genome
 
 
 class Proposer:
@@ -140,16 +160,16 @@ class Proposer:
     def random_within(self, limits: Mapping[str, float], rng: np.random.Generator) -> Proposal | None:
         """A rival drawn evenly from the networks that use most of what the limits allow."""
 
-        def draws() -> Iterable[Architecture]:
-            for _ in range(_MOST_DRAWS):
-                with suppress(InputError):
-                    arch = self._space.build(random_genome(self._space, rng))
-                    if self._excess(arch, limits) >= _NEAR_THE_LIMIT:
-                        yield arch
+        def shortfall(genome: Genome) -> float:
+            try:
+                excess = self._excess(self._space.build(genome), limits)
+            except InputError:
+                return math.inf
+            return max(0, excess - 1, _NEAR_THE_LIMIT - excess)
 
-        drawn = draws()
+        drawn = map(self._space.build, even_draws(self._space, shortfall, rng))
         for _ in range(_MOST_TIMINGS):
-            proposal = self.first_within(limits, drawn)
+            proposal = self.first_within(limits, islice(drawn, 1))
             # The guess may have been too high, and a rival far below the limits would be a weak one.
             if proposal and self._excess(proposal.arch, limits) >= _NEAR_THE_LIMIT:
                 return proposal

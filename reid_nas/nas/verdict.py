@@ -46,7 +46,7 @@ def verdict(searched: Result, random: Sequence[Result], others: Sequence[Result]
         text = f"The search is better than random: {against} (p = {chance:.2g})."
     else:
         text = f"The search is not shown to be better than random: {against} (p = {chance:.2g})."
-    rivals = ", ".join(
-        f"{100 * (own - mean(_scores(entry))):+.1f} against {entry['name']}" for entry in others
-    )
-    return f"{text} It scores {rivals}." if others else text
+    rivals = {"the best of them": max(drawn)} if len(drawn) > 1 else {}
+    rivals |= {entry["name"]: mean(_scores(entry)) for entry in others}
+    leads = ", ".join(f"{100 * (own - score):+.1f} against {name}" for name, score in rivals.items())
+    return f"{text} It scores {leads}." if rivals else text
