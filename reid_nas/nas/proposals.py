@@ -63,18 +63,20 @@ def even_draws(
 ) -> Iterator[Genome]:
     """From the genomes with no shortfall, which under a tight limit are too rare to be hit blindly.
 
-    A Metropolis walk: each stride draws two genes anew, and is taken back if it leads further from them.
+    A Metropolis walk: each stride draws a few genes anew, and is taken back if it leads further away.
     """
-    genome, names, strides_within = random_genome(space, rng), list(space.genes()), 0
-    short = shortfall(genome)
+    genome, names = random_genome(space, rng), list(space.genes())
+    names = [name for name, options in space.genes().items() if len(options) > 1] or names
+    short, strides_within = shortfall(genome), 0
     for _ in range(_MOST_STRIDES):
         fresh = random_genome(space, rng)
-        moved = {**genome, **{names[place]: fresh[names[place]] for place in rng.choice(len(names), 2)}}
+        moved = {**genome, **{name: fresh[name] for name in rng.choice(names, rng.geometric(0.4)).tolist()}}
         if (moved_short := shortfall(moved)) <= short:
             genome, short = moved, moved_short
         strides_within += not short
         if not short and strides_within % _STRIDES_TO_FORGET == 0:
             yield genome
+            short = shortfall(genome)  # which may have been measured meanwhile
 
 
 class Proposer:
