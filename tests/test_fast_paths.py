@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SIZE, arch_of, images, network_of
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan
 from reid_nas.data.images import normalise
-from reid_nas.kernels.muon import Muon, orthogonalised
+from reid_nas.kernels.muon import Muon, orthogonalised, orthogonalising_macs
 from reid_nas.kernels.norm import InstanceNorm
 from reid_nas.kernels.winograd import Conv3x3, winograd_conv2d
 from reid_nas.models.cell import NormChoice
@@ -171,3 +172,10 @@ def test_recomputation_counts_a_batch_once_in_the_statistics():
     for network in (plain, checkpointed):
         network(x, noise=noise).logits.square().sum().backward()
     torch.testing.assert_close(checkpointed.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+def test_the_cost_model_counts_muons_products(shape):
+    with FlopCounterMode(display=False) as counter:
+        orthogonalised(torch.randn(1, *shape))
+    assert counter.get_total_flops() == 2 * orthogonalising_macs(*shape)

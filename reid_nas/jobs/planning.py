@@ -9,8 +9,7 @@ import torch
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_set import draw_identities
 from reid_nas.jobs.pinning import is_scaled_up, scale_up, trained_space
-from reid_nas.models.cost import training_seconds
-from reid_nas.nas.costs import reference_network, target_of
+from reid_nas.nas.costs import reference_network, whole_training_seconds
 from reid_nas.nas.workers import default_workers
 from reid_nas.runs.folder import RunFolder
 from reid_nas.spec.architecture import Architecture
@@ -31,9 +30,10 @@ def _trials_plan(config: Config, space: ShapeSpace, device: torch.device, images
         steps = steps or max(1, total // count)
     limits = limits_in(search)
     if not limits and config.train.minutes and device.type == "cpu":
-        reference = training_seconds(target_of(reference_network()))
+        reference = whole_training_seconds(reference_network())
         limits = {"training_seconds": reference * training_cost_for(config.train.minutes)}
-    brief = {"steps": steps or TRIAL_STEPS, "epochs": None, "minutes": None, "validate_every": 0.0}
+    brief = {"steps": steps or TRIAL_STEPS, "epochs": None, "minutes": None}
+    config = config.changed(search=brief, train=brief | {"validate_every": 0.0}, compile=False)
     return TrialsPlan(
         space=space,
         limits=limits,
@@ -42,7 +42,7 @@ def _trials_plan(config: Config, space: ShapeSpace, device: torch.device, images
         trial_steps=steps,
         workers=default_workers(device) if search.workers == "auto" else search.workers,
         survey=None if search.survey == "none" else search.survey,
-        recipe=training_recipe(config.changed(train=brief, compile=False)),
+        recipe=training_recipe(config),
         supernet=supernet_recipe(config) if search.supernet else None,
     )
 

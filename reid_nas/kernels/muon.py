@@ -27,7 +27,8 @@ def _uses_onednn(matrices: Tensor) -> bool:
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     linear = torch.ops.mkldnn._linear_pointwise
-    return torch.stack([linear(a, b.T, None, "none", [], "") for a, b in zip(left, right, strict=True)])
+    products = [linear(a, b.T, None, "none", [], "") for a, b in zip(left, right, strict=True)]
+    return torch.stack(products) if len(products) > 1 else products[0][None]  # which spares a copy
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -50,6 +51,11 @@ def orthogonalised(matrices: Tensor) -> Tensor:
             gram = times(times(factor, gram), factor)
     assert product is not None
     return times(product, matrices)
+
+
+def orthogonalising_macs(rows: int, columns: int) -> int:
+    short, long = sorted((rows, columns))
+    return 2 * short**2 * long + (4 * _ITERATIONS - 3) * short**3
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:

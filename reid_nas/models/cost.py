@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
+from reid_nas.kernels.muon import orthogonalising_macs
 from reid_nas.kernels.winograd import winograd_is_faster
 from reid_nas.models.shapes import CostTarget
 from reid_nas.models.switch import Switch
@@ -27,6 +28,8 @@ class _Work:
 # Fixed, so that a seed gives the same search on any machine at any load; only their ratios matter.
 # docs/search.md says how well they predict.
 _NANOSECONDS_PER_WORK = (0.084, 0.25, -0.037, 1.3, 2150.0)
+# 0.02 ns for each of Muon's multiply-adds, shared by 64 images that have 0.63 of their pixels on average.
+_NANOSECONDS_PER_MUON_MAC = 0.02 / 64 / 0.63
 
 
 class _Counter(TorchDispatchMode):
@@ -68,19 +71,20 @@ def _keep_dearest_expert(switch: Switch, arguments: tuple[Tensor]) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _measure(target: CostTarget) -> tuple[int, _Work]:
+def _measure(target: CostTarget) -> tuple[list[torch.Size], _Work]:
+    """The shape of each parameter, and one image's work."""
     with torch.device("meta"):
         module, example = target.build(), target.example()
-    parameters = sum(parameter.numel() for parameter in module.parameters())
+    shapes = [parameter.shape for parameter in module.parameters()]
     for part in module.modules():
         if isinstance(part, Switch):
             part.register_forward_pre_hook(_keep_dearest_expert)
-    return parameters, _trace(module, example)
+    return shapes, _trace(module, example)
 
 
 def count_params(target: CostTarget) -> int:
     """Every expert, and no classifier."""
-    return _measure(target)[0]
+    return sum(shape.numel() for shape in _measure(target)[0])
 
 
 def count_macs(target: CostTarget) -> int:
@@ -94,7 +98,14 @@ def training_seconds(target: CostTarget) -> float:
     return 1e-9 * sum(count * rate for count, rate in terms)
 
 
+def muon_seconds(target: CostTarget) -> float:
+    """What the optimiser adds to `training_seconds`. Behind a large head it is nearly half of a step."""
+    matrices = (shape for shape in _measure(target)[0] if len(shape) in (2, 4) and shape[1] > 1)
+    macs = sum(orthogonalising_macs(shape[0], shape[1:].numel()) for shape in matrices)
+    return 1e-9 * _NANOSECONDS_PER_MUON_MAC * macs
+
+
 def inference_work(target: CostTarget) -> tuple[float, ...]:
     """The counts that latency roughly adds up from."""
-    parameters, work = _measure(target)
+    parameters, work = count_params(target), _measure(target)[1]
     return work.macs - work.depthwise_macs, work.depthwise_macs, work.values_written, work.kernels, parameters

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from reid_nas.export.latency import latency_ms
-from reid_nas.models.cost import count_macs, count_params, inference_work, training_seconds
+from reid_nas.models.cost import count_macs, count_params, inference_work, muon_seconds, training_seconds
 from reid_nas.models.shapes import CostTarget, prune_attention
 from reid_nas.nas.survey import Surveyed
 from reid_nas.spec.architecture import Architecture, load_architecture
@@ -25,6 +25,10 @@ def reference_network() -> Architecture:
 def target_of(arch: Architecture) -> CostTarget:
     assert arch.input is not None
     return CostTarget(arch, arch.input)
+
+
+def whole_training_seconds(arch: Architecture) -> float:
+    return training_seconds(target_of(arch)) + muon_seconds(target_of(arch))
 
 
 class CostModel:
@@ -56,7 +60,7 @@ class CostModel:
         return {
             "params": count_params(target),
             "macs": count_macs(target),
-            "training_seconds": training_seconds(target),
+            "training_seconds": whole_training_seconds(arch),
             "latency_ms": known.get(arch)
             or self._effort(arch) * median(ms / self._effort(one) for one, ms in known.items()),
         }

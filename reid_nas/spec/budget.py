@@ -8,7 +8,7 @@ from reid_nas.spec.config import AugmentConfig, Config, StageConfig
 _DEFAULT_LENGTH = {"minutes": 8, "epochs": 15, "steps": 3000}
 _LEAST_ERASE, _MOST_ERASE = 0.2, 0.5
 _MINUTES_PER_TOWER, _MOST_TOWERS = 14, 4
-_TIME_WEIGHT = 0.15
+_TIME_WEIGHT, _LEAST_TRAINING_COST = 0.15, 0.5
 TRIAL_STEPS = 1000
 """The length at which the shipped survey was measured."""
 FEWEST_TRIALS_FOR_A_SUPERNET = 6
@@ -50,4 +50,4 @@ def training_cost_for(minutes: float) -> float:
 
     Longer training is shared evenly between more epochs and a larger network.
     """
-    return math.sqrt(minutes / _DEFAULT_LENGTH["minutes"])
+    return max(_LEAST_TRAINING_COST, math.sqrt(minutes / _DEFAULT_LENGTH["minutes"]))
