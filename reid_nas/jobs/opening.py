@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from reid_nas.data.inputs import Inputs, fingerprints, idle_in_data, open_inputs
 from reid_nas.data.manifest import write_manifest
 from reid_nas.jobs.pinning import pinned, stored_config, trained_space, with_validation
 from reid_nas.jobs.planning import plan_of
+from reid_nas.jobs.strategy import by_trials, prefers_trials
 from reid_nas.models.shapes import CostTarget
 from reid_nas.models.trunk import Trunk
 from reid_nas.nas.supernet import MEASURES, limits_of
@@ -55,13 +57,16 @@ def working_in(folder: RunFolder, config: Config) -> Iterator[Runtime]:
 def open_run(request: Request, folder: RunFolder, device: torch.device) -> tuple[Plan, Inputs]:
     stored = stored_config(folder)
     config = pinned(request.config, device, stored, request.given)
+    opened = cache(partial(open_inputs, config.data, config.evaluation.min_gap_seconds, config.train.adapt))
+    if not stored and prefers_trials(request.config, request.given, device, lambda: opened().sources):
+        config = pinned(by_trials(request.config), device, given=request.given)
     if stored:  # a run's own config.yaml repeats what was settled, and asks for nothing new
         settled, asked = flattened(stored), flattened(request.config)
         request = replace(request, given=[key for key in request.given if asked[key] != settled[key]])
     name_idle_keys(
         request.given, idle_in_run(request.config, trained_space(config), device.type, request.trains)
     )
-    inputs = open_inputs(config.data, config.evaluation.min_gap_seconds, config.train.adapt)
+    inputs = opened()
     if request.config.data.validation not in ("auto", 0) and any(
         source.validation for source in inputs.sources
     ):

@@ -184,6 +184,8 @@ def _as_stored(config: Config, stored: Config) -> Config:
         }
         for name, keys in settled.items()
     }
+    if (config.search.strategy, config.model.space, stored.search.strategy) == ("auto", "auto", "trials"):
+        changes["model"] = {"space": stored.model.space}
     return config.changed(
         **changes, precision=stored.precision if config.precision == "auto" else config.precision
     )
