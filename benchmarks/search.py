@@ -30,8 +30,9 @@ def against_random(run: Path, trials: int, seconds: float) -> Any:
     """Random networks are added until their training has taken as long as the whole search."""
     for random in count(trials):
         result = reid_nas.compare_run(run, random=random, seeds=1, without=("osnet", "osnet_ain"))
+        names = {one["name"] for one in result["random"]}
         trained = map(read, run.glob("trials/*/trial.json"))
-        spent = sum(trial["seconds"] for trial in trained if trial["name"].startswith("random"))
+        spent = sum(trial["seconds"] for trial in trained if trial["name"] in names)
         if spent >= seconds or f"random_{random}" in result["left_out"]:
             return result
 

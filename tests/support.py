@@ -13,6 +13,7 @@ from reid_nas.cli import main
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.pinning import pinned, with_validation
+from reid_nas.models.cost import count_macs
 from reid_nas.models.initialise import new_network
 from reid_nas.nas.architect import Architect
 from reid_nas.spec.architecture import Architecture
@@ -61,6 +62,13 @@ def cli(*words):
         except SystemExit as ending:
             status = ending.code
     return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def by_work(patch):
+    """A latency that needs no export, and is the same at any load."""
+    for module in ("nas.costs", "nas.trials", "jobs.compare"):
+        patch.setattr(f"reid_nas.{module}.latency_ms", lambda target: count_macs(target) / 1e6)
+    patch.setattr("reid_nas.nas.trials.fresh_latency_ms", lambda target: count_macs(target) / 1e6)
 
 
 def torchrun(*words, **options):

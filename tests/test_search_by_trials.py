@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from scipy.stats import chisquare, spearmanr
-from support import SIZE, TINY, arch_of, cli, read_json, torchrun
+from support import SIZE, TINY, arch_of, by_work, cli, read_json, torchrun
 
 from reid_nas import Embedder
 from reid_nas.export import latency
@@ -53,13 +53,6 @@ WORDS += [
     "search.trial_steps=6",
     "train.steps=2",
 ]
-
-
-def by_work(patch):
-    """A latency that needs no export, and is the same at any load."""
-    for module in ("nas.costs", "nas.trials", "jobs.compare"):
-        patch.setattr(f"reid_nas.{module}.latency_ms", lambda target: count_macs(target) / 1e6)
-    patch.setattr("reid_nas.nas.trials.fresh_latency_ms", lambda target: count_macs(target) / 1e6)
 
 
 def entries(run):

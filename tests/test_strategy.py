@@ -1,12 +1,15 @@
 """Which search a user gets who names none."""
 
-import pytest
-from support import cli, read_json
+import multiprocessing
 
+import pytest
+from support import CPU, by_work, cli, read_json
+
+from reid_nas import Embedder
 from reid_nas.data.generated import generate
-from reid_nas.jobs import run
+from reid_nas.jobs import run, strategy
 from reid_nas.models.cost import count_macs
-from reid_nas.nas import supernet
+from reid_nas.nas.workers import default_workers
 from reid_nas.spec.loading import load_config
 from reid_nas.system.errors import InputError
 
@@ -27,10 +30,10 @@ def planned(tmp_path, monkeypatch):
 
     monkeypatch.setattr(run, "search_trials", stop)
     monkeypatch.setattr(run, "search_supernet", stop)
-    monkeypatch.setitem(supernet.MEASURES, "latency_ms", lambda target: count_macs(target) / 1e8)
+    monkeypatch.setattr(strategy, "latency_ms", lambda target: count_macs(target) / 1e8)
 
-    def plan(data, *words):
-        outcome = cli("run", "--data", data, "--out", tmp_path, "--config", "cpu", "device=cpu", *words)
+    def plan(data, *words, command="run"):
+        outcome = cli(command, "--data", data, "--out", tmp_path, "--config", "cpu", "device=cpu", *words)
         assert outcome.refused("Stopped."), outcome.err
         return read_json(tmp_path / "plan.json")
 
@@ -44,18 +47,40 @@ def test_trials_are_the_default_and_keep_the_input_size(planned, crowd, words):
     first = planned(crowd, *words)
     assert first["search"] is None and first["trials"]["space"]["input"] == [[128, 64]]
     assert planned(crowd, *words) == first  # the same command continues it
+    assert planned(crowd, *words, "search.strategy=trials") == first
 
 
 @pytest.mark.parametrize(
     "word",
     [
         *("search.strategy=supernet", "search.mc_iter=4", "search.minutes=1", "search.steps=9"),
-        *("search.max_params=9000000", "model.space=cpu", "model.width=0.5", "train.widen=2"),
+        *("search.max_params=400000", "model.space=cpu", "model.width=0.5", "train.widen=2"),
         *("train.towers=1", "train.epochs=3", "data.validation=0", "data.height=64", "data.labels=camera"),
     ],
 )
 def test_a_run_that_counts_on_the_supernet_still_gets_it(planned, crowd, word):
     assert planned(crowd, word)["trials"] is None
+
+
+def test_search_alone_keeps_the_supernet_whose_picks_it_returns(planned, crowd):
+    assert planned(crowd, command="search")["trials"] is None
+
+
+def test_a_size_that_was_not_searched_is_left_to_a_later_preset(people, tmp_path, monkeypatch):
+    by_work(monkeypatch)
+    words = ("model.space={stem: {channels: 8}, stages: [{channels: [8, 16], cells: [{}]}]}", "device=cpu")
+    words += ("search.trials=1", "search.trial_steps=2", "search.survey=none", "search.workers=1")
+    outcome = cli("run", "--data", people, "--out", tmp_path, *words, "train.steps=2", "train.batch_size=16")
+    assert outcome.status == 0, outcome.err
+    assert read_json(tmp_path / "search.json")["winner"] and "input" not in read_json(tmp_path / "arch.json")
+    assert Embedder.load(tmp_path / "model.onnx").size == (128, 64)
+
+
+def test_a_daemonic_process_runs_its_trials_itself(monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 8)
+    assert default_workers(CPU.device) == 8
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert default_workers(CPU.device) == 1
 
 
 def test_few_people_cannot_judge_trials(planned, people):

@@ -68,7 +68,7 @@ def compare(
         name_idle_keys(
             given, [_FIXED_BY_THE_RUN, *_IDLE, *idle_in_training(config, folder.read_arch(), device.type)]
         )
-        if folder.read_arch().input:
+        if original.search.strategy == "trials" or folder.read_arch().input:
             name_idle_keys(
                 given, [Idle(("data.height", "data.width"), "each network has its own input size.")]
             )
@@ -78,6 +78,8 @@ def compare(
         if not plan.identities.validation:
             log.warning("The run has no validation identities, so the test split judges. Do not tune by it.")
         candidates, left_out = once(lambda: _candidates(plan, searched["picks"], folder, random))
+        for name in sorted({*without} - {one.name for one in candidates} - left_out.keys()):
+            log.warning(f"--without {name} has no effect: this search has no such rival.")
         left_out |= {one.name: "it was named in --without" for one in candidates if one.name in without}
         candidates = [one for one in candidates if one.name not in without]
         # Trials were won under the search's own seed, and a repeat of that luck would flatter the winner.
@@ -117,7 +119,9 @@ def compare(
 
 def _candidates(plan: Plan, picks: Picks, folder: RunFolder, random: int) -> Field:
     if plan.trials:
-        return candidates_of_trials(plan.trials, folder.read_arch(), plan.seed, random)
+        searched = folder.read_arch()
+        searched = searched.model_copy(update={"input": searched.input or plan.size})
+        return candidates_of_trials(plan.trials, searched, plan.seed, random)
     assert plan.search is not None
     return candidates_of_supernet(plan.search, plan.size, plan.seed, picks, random)
 

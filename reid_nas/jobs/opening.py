@@ -58,7 +58,9 @@ def open_run(request: Request, folder: RunFolder, device: torch.device) -> tuple
     stored = stored_config(folder)
     config = pinned(request.config, device, stored, request.given)
     opened = cache(partial(open_inputs, config.data, config.evaluation.min_gap_seconds, config.train.adapt))
-    if not stored and prefers_trials(request.config, request.given, device, lambda: opened().sources):
+    # Programs read the supernet's `picks` from `search`, so only `run` may choose trials unasked.
+    is_free = request.trains and not stored
+    if is_free and prefers_trials(request.config, request.given, device, lambda: opened().sources):
         config = pinned(by_trials(request.config), device, given=request.given)
     if stored:  # a run's own config.yaml repeats what was settled, and asks for nothing new
         settled, asked = flattened(stored), flattened(request.config)

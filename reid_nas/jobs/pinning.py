@@ -184,7 +184,11 @@ def _as_stored(config: Config, stored: Config) -> Config:
         }
         for name, keys in settled.items()
     }
-    if (config.search.strategy, config.model.space, stored.search.strategy) == ("auto", "auto", "trials"):
+    if (
+        config.model.space == "auto"
+        and stored.search.strategy == "trials"
+        and config.search.strategy != "supernet"
+    ):
         changes["model"] = {"space": stored.model.space}
     return config.changed(
         **changes, precision=stored.precision if config.precision == "auto" else config.precision

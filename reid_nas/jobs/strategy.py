@@ -1,13 +1,13 @@
-"""What `search.strategy=auto` means in the default space: trials, wherever they have been shown to win."""
+"""When `run` takes `search.strategy=auto` to mean trials in the default space."""
 
 from collections.abc import Callable, Collection, Sequence
 
 import torch
 
 from reid_nas.data.dataset import Dataset, identities
+from reid_nas.export.latency import latency_ms
 from reid_nas.jobs.pinning import is_scaled_up
 from reid_nas.nas.costs import reference_network, target_of
-from reid_nas.nas.supernet import MEASURES
 from reid_nas.spec.config import LENGTH_KEYS, LIMIT_KEYS, Config, SupernetConfig, limits_in
 from reid_nas.spec.space import load_space
 
@@ -33,9 +33,9 @@ def prefers_trials(
     is_surveyed = device.type == "cpu" and config.data.size == reference.size
     if not (is_left_open and is_surveyed and (search.minutes or 0) >= _FEWEST_MINUTES):
         return False
-    if limits := limits_in(search):
-        # Trials use up a limit, and a loose one would give a network too slow to train.
-        if all(MEASURES[key](reference) <= limit for key, limit in limits.items()):
+    if limits_in(search):
+        # Trials use up their limits, and only a tight one on latency keeps the result quick to train.
+        if not (search.max_latency_ms and search.max_latency_ms < latency_ms(reference)):
             return False
     elif not config.train.minutes:
         return False

@@ -300,7 +300,10 @@ class _Search:
             log.warning(short[0])
         costs, steps = winner["costs"], record["trial_steps"] * len(scored(record))
         images = sum(len(source.train) for source in self._sources)
-        _arch_of(winner).save(self._folder.arch_file)
+        arch = _arch_of(winner)
+        if self._own.space.input == (reference_network().input,) and not arch.stem.is_whole_model:
+            arch = arch.model_copy(update={"input": None})  # it was not chosen, so a later preset may set it
+        arch.save(self._folder.arch_file)
         self._folder.search.write(
             {
                 "steps": steps,

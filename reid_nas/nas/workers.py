@@ -1,6 +1,7 @@
 """Trials side by side, each in a process of its own, so that one that crashes takes no other with it."""
 
 import logging
+import multiprocessing
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -48,6 +49,8 @@ def devices_of(device: torch.device) -> list[torch.device]:
 
 def default_workers(device: torch.device) -> int:
     """Each needs a core, on a GPU too."""
+    if multiprocessing.current_process().daemon:  # which may start no others
+        return 1
     cores = torch.get_num_threads()
     if device.type != "cuda":
         return cores if device.type == "cpu" else 1
