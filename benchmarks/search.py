@@ -17,6 +17,7 @@ from scipy import stats
 import reid_nas
 from reid_nas.export.latency import latency_ms
 from reid_nas.nas.costs import reference_network, target_of
+from reid_nas.system.allocator import keep_freed_memory
 
 TRAINING = {"train.steps": 1000, "threads": 1, "device": "cpu", "report.images": False}
 RIVALS = ("random, the mean", "random, the best", "scaled", "supernet")
@@ -104,7 +105,7 @@ def main() -> None:
         asked.out.mkdir(parents=True, exist_ok=True)
         unit.write_text(json.dumps(latency_ms(target_of(reference_network()))))
     folders = {key: asked.out / "{:g}x-seed{}".format(*key) for key in product(asked.limits, asked.seeds)}
-    with ProcessPoolExecutor(asked.cores) as pool:
+    with ProcessPoolExecutor(asked.cores, initializer=keep_freed_memory) as pool:
         for future in [
             pool.submit(contest, asked.data, folder, limit * read(unit), seed, asked.trials)
             for (limit, seed), folder in folders.items()

@@ -7,8 +7,7 @@ from support import CPU, by_work, cli, read_json
 
 from reid_nas import Embedder
 from reid_nas.data.generated import generate
-from reid_nas.jobs import run, strategy
-from reid_nas.models.cost import count_macs
+from reid_nas.jobs import opening, run, strategy
 from reid_nas.nas.workers import default_workers
 from reid_nas.spec.loading import load_config
 from reid_nas.system.errors import InputError
@@ -30,20 +29,20 @@ def planned(tmp_path, monkeypatch):
 
     monkeypatch.setattr(run, "search_trials", stop)
     monkeypatch.setattr(run, "search_supernet", stop)
-    monkeypatch.setattr(strategy, "latency_ms", lambda target: count_macs(target) / 1e8)
+    monkeypatch.setattr(strategy, "latency_ms", lambda target: 1.0)
+    monkeypatch.setattr(opening, "limits_of", lambda *_: [])  # which would time each candidate
 
     def plan(data, *words, command="run"):
-        outcome = cli(command, "--data", data, "--out", tmp_path, "--config", "cpu", "device=cpu", *words)
+        words = ("--config", "cpu", "device=cpu", "search.max_latency_ms=0.5", *words)
+        outcome = cli(command, "--data", data, "--out", tmp_path, *words)
         assert outcome.refused("Stopped."), outcome.err
         return read_json(tmp_path / "plan.json")
 
     return plan
 
 
-@pytest.mark.parametrize(
-    "words", [(), ("train.minutes=57",), ("search.max_latency_ms=0.1", "train.epochs=3"), ("seed=4",)]
-)
-def test_trials_are_the_default_and_keep_the_input_size(planned, crowd, words):
+@pytest.mark.parametrize("words", [(), ("search.minutes=20", "train.epochs=3")])
+def test_trials_are_the_default_under_a_tight_limit_and_keep_the_input_size(planned, crowd, words):
     first = planned(crowd, *words)
     assert first["search"] is None and first["trials"]["space"]["input"] == [[128, 64]]
     assert planned(crowd, *words) == first  # the same command continues it
@@ -54,8 +53,9 @@ def test_trials_are_the_default_and_keep_the_input_size(planned, crowd, words):
     "word",
     [
         *("search.strategy=supernet", "search.mc_iter=4", "search.minutes=1", "search.steps=9"),
-        *("search.max_params=400000", "model.space=cpu", "model.width=0.5", "train.widen=2"),
-        *("train.towers=1", "train.epochs=3", "data.validation=0", "data.height=64", "data.labels=camera"),
+        *("search.max_latency_ms=0.9", "model.space=cpu", "model.width=0.5", "train.widen=2"),
+        *("train.towers=1", "search.max_latency_ms=null", "data.validation=0", "data.height=64"),
+        "data.labels=camera",
     ],
 )
 def test_a_run_that_counts_on_the_supernet_still_gets_it(planned, crowd, word):

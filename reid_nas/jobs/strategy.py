@@ -1,4 +1,4 @@
-"""When `run` takes `search.strategy=auto` to mean trials in the default space."""
+"""When `run` takes `search.strategy=auto` to mean trials in the default space. docs/search.md says why."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -8,10 +8,12 @@ from reid_nas.data.dataset import Dataset, identities
 from reid_nas.export.latency import latency_ms
 from reid_nas.jobs.pinning import is_scaled_up
 from reid_nas.nas.costs import reference_network, target_of
-from reid_nas.spec.config import LENGTH_KEYS, LIMIT_KEYS, Config, SupernetConfig, limits_in
+from reid_nas.spec.config import LENGTH_KEYS, LIMIT_KEYS, Config, SupernetConfig
 from reid_nas.spec.space import load_space
 
 _FEWEST_MINUTES, _FEWEST_PEOPLE = 2, 100
+_TIGHT = 0.6
+"""Of `market_10min`'s latency. Below it a supernet has to empty cells, if it can meet the limit at all."""
 _KEYS_OF_THE_SUPERNET = {
     *(f"search.{key}" for key in SupernetConfig.model_fields if key not in (*LENGTH_KEYS, *LIMIT_KEYS)),
     *("data.holdout", "train.towers"),
@@ -33,11 +35,7 @@ def prefers_trials(
     is_surveyed = device.type == "cpu" and config.data.size == reference.size
     if not (is_left_open and is_surveyed and (search.minutes or 0) >= _FEWEST_MINUTES):
         return False
-    if limits_in(search):
-        # Trials use up their limits, and only a tight one on latency keeps the result quick to train.
-        if not (search.max_latency_ms and search.max_latency_ms < latency_ms(reference)):
-            return False
-    elif not config.train.minutes:
+    if search.max_latency_ms is None or search.max_latency_ms > _TIGHT * latency_ms(reference):
         return False
     people = sum(len(identities(source.train)) for source in sources())
     return people >= _FEWEST_PEOPLE and not any(source.tracks for source in sources())

@@ -151,7 +151,7 @@ def require_attainable(limits: Sequence[Limit]) -> None:
             shown = least if isinstance(least, int) else math.ceil(least * 1000) / 1000
             raise InputError(
                 f"No network in the space meets {limit.key}={limit.value}: the smallest possible value is "
-                f"{shown}. Raise the limit, or lower model.width."
+                f"{shown}. Raise the limit, lower model.width, or set search.strategy=trials."
             )
     if len(limits) > 1:
         space = limits[0].table.space

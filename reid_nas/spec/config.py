@@ -214,7 +214,8 @@ class SupernetConfig(StageConfig):
 class SearchConfig(SupernetConfig):
     strategy: Literal["auto", "supernet", "trials"] = _key(
         "auto",
-        "With `trials`, candidates are also trained and validated; `auto` takes it where it is known to win.",
+        "With `trials`, candidates are also trained and validated; `auto` takes it for a space of shapes, "
+        "and in `run` under a tight latency limit.",
     )
     trials: Count | Auto = _key("auto", "How many candidates are trained; `auto` fills the search's length.")
     trial_steps: Count | Auto = _key(
