@@ -14,6 +14,11 @@ _ITERATIONS = 5
 _FEWEST_ROWS_FOR_ONEDNN = 192
 
 
+def is_matrix(shape: torch.Size) -> bool:
+    """Whether Muon takes a weight of this shape. A depthwise kernel is no matrix."""
+    return len(shape) in (2, 4) and shape[1] > 1
+
+
 def _uses_onednn(matrices: Tensor) -> bool:
     """torch's own product is MKL's, which runs at under half the speed on AMD's processors."""
     return (

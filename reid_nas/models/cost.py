@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
-from reid_nas.kernels.muon import orthogonalising_macs
+from reid_nas.kernels.muon import is_matrix, orthogonalising_macs
 from reid_nas.kernels.winograd import winograd_is_faster
 from reid_nas.models.shapes import CostTarget
 from reid_nas.models.switch import Switch
@@ -100,7 +100,7 @@ def training_seconds(target: CostTarget) -> float:
 
 def muon_seconds(target: CostTarget) -> float:
     """What the optimiser adds to `training_seconds`. Behind a large head it is nearly half of a step."""
-    matrices = (shape for shape in _measure(target)[0] if len(shape) in (2, 4) and shape[1] > 1)
+    matrices = filter(is_matrix, _measure(target)[0])
     macs = sum(orthogonalising_macs(shape[0], shape[1:].numel()) for shape in matrices)
     return 1e-9 * _NANOSECONDS_PER_MUON_MAC * macs
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from reid_nas.kernels.muon import Muon
+from reid_nas.kernels.muon import Muon, is_matrix
 from reid_nas.models.backbone import TimmBackbone
 from reid_nas.models.initialise import Scaling, mup_scalings, pretrained_modules, readouts
 from reid_nas.models.network import Network
@@ -93,9 +93,8 @@ def build_optimisers(network: Network, stage: Recipe) -> Optimisers:
     for name, weight in in_stored_order(network.named_parameters()):
         if name == "choices.logits":
             continue
-        is_matrix = weight.ndim in (2, 4) and weight.shape[1] > 1  # a depthwise kernel is not
         rate, of_backbone = rates.get(weight, 1), weight in rates
-        if stage.optimizer == "muon" and is_matrix and id(weight) not in heads:
+        if stage.optimizer == "muon" and is_matrix(weight.shape) and id(weight) not in heads:
             # Its updates have the spectral size that µP asks for, at any width.
             matrices.setdefault((stage.lr * rate, stage.weight_decay, of_backbone), []).append(weight)
         else:
