@@ -4,8 +4,6 @@ Each search has one core, and as many run side by side as there are cores.
 """
 
 import argparse
-import json
-import os
 from itertools import count, product
 from pathlib import Path
 from statistics import mean
@@ -17,14 +15,13 @@ from scipy import stats
 import reid_nas
 from reid_nas.export.latency import latency_ms
 from reid_nas.nas.costs import reference_network, target_of
+from reid_nas.runs.results import read_json
 from reid_nas.system.allocator import keep_freed_memory
+from reid_nas.system.files import write_json
+from reid_nas.system.hardware import usable_cores
 
 TRAINING = {"train.steps": 1000, "threads": 1, "device": "cpu", "report.images": False}
 RIVALS = ("random, the mean", "random, the best", "scaled", "supernet")
-
-
-def read(path: Path) -> Any:
-    return json.loads(path.read_text())
 
 
 def against_random(run: Path, trials: int, seconds: float) -> Any:
@@ -32,7 +29,7 @@ def against_random(run: Path, trials: int, seconds: float) -> Any:
     for random in count(trials):
         result = reid_nas.compare_run(run, random=random, seeds=1, without=("osnet", "osnet_ain"))
         names = {one["name"] for one in result["random"]}
-        trained = map(read, run.glob("trials/*/trial.json"))
+        trained = map(read_json, run.glob("trials/*/trial.json"))
         spent = sum(trial["seconds"] for trial in trained if trial["name"] in names)
         if spent >= seconds or f"random_{random}" in result["left_out"]:
             return result
@@ -61,16 +58,17 @@ def contest(data: str, out: Path, limit_ms: float, seed: int, trials: int) -> No
     seconds = reid_nas.search(data, out=out / "trials", config="cpu", overrides=search | own)["seconds"]
     result = against_random(out / "trials", trials, seconds)
     (searched,), random = result["searched"], result["random"]
+    first_trial = read_json(out / "trials/rounds.json")["rounds"][0]["entries"][0]
     scores = {
         "searched": searched["mAP"][0],
         "random, the mean": mean(one["mAP"][0] for one in random),
         "random, the best": max(random, key=lambda one: one["val_mAP"])["mAP"][0],
         "scaled": next((one["mAP"][0] for one in result["plain"]), None),
         "supernet": by_the_supernet(data, out, search, seconds / 60),
-        "first trial, validation": read(out / "trials/rounds.json")["rounds"][0]["entries"][0]["val_mAP"],
+        "first trial, validation": first_trial["val_mAP"],
         "searched, validation": searched["val_mAP"][0],
     }
-    (out / "scores.json").write_text(json.dumps({"minutes": seconds / 60, "mAP": scores}))
+    write_json(out / "scores.json", {"minutes": seconds / 60, "mAP": scores})
 
 
 def interval(values: list[float]) -> str:
@@ -81,7 +79,7 @@ def interval(values: list[float]) -> str:
 
 
 def print_scores(folders: list[Path]) -> None:
-    contests = [read(folder / "scores.json") for folder in folders]
+    contests = [read_json(folder / "scores.json") for folder in folders]
     print(f"  minutes of search: {mean(one['minutes'] for one in contests):.1f}")
     for name in contests[0]["mAP"]:
         scores = [one["mAP"] for one in contests if one["mAP"][name] is not None]
@@ -98,21 +96,23 @@ def main() -> None:
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--trials", type=int, default=4)
-    parser.add_argument("--cores", type=int, default=os.cpu_count())
+    parser.add_argument("--cores", type=int, default=usable_cores())
     asked = parser.parse_args()
     unit = asked.out / "unit_ms.json"
     if not unit.exists():  # a continued run must be given the same limit
         asked.out.mkdir(parents=True, exist_ok=True)
-        unit.write_text(json.dumps(latency_ms(target_of(reference_network()))))
+        write_json(unit, {"latency_ms": latency_ms(target_of(reference_network()))})
+    unit_ms = read_json(unit)["latency_ms"]
     folders = {key: asked.out / "{:g}x-seed{}".format(*key) for key in product(asked.limits, asked.seeds)}
-    with ProcessPoolExecutor(asked.cores, initializer=keep_freed_memory) as pool:
+    # An idle worker ends, so that a killed benchmark leaves none behind.
+    with ProcessPoolExecutor(asked.cores, timeout=10, initializer=keep_freed_memory) as pool:
         for future in [
-            pool.submit(contest, asked.data, folder, limit * read(unit), seed, asked.trials)
+            pool.submit(contest, asked.data, folder, limit * unit_ms, seed, asked.trials)
             for (limit, seed), folder in folders.items()
         ]:
             future.result()
     for limit in asked.limits:
-        print(f"Within {limit:g} times market_10min's latency, or {limit * read(unit):.3f} ms")
+        print(f"Within {limit:g} times market_10min's latency, or {limit * unit_ms:.3f} ms")
         print_scores([folders[limit, seed] for seed in asked.seeds])
 
 
