@@ -62,6 +62,33 @@ def test_a_run_that_counts_on_the_supernet_still_gets_it(planned, crowd, word):
     assert planned(crowd, word)["trials"] is None
 
 
+@pytest.mark.parametrize(
+    ("words", "by_trials"),
+    [
+        (["train.minutes=57"], True),
+        (["train.minutes=30"], False),
+        (["train.minutes=57", "search.max_params=900000"], False),
+        (["train.minutes=57", "train.towers=4"], False),
+    ],
+)
+def test_trials_are_the_default_before_an_hour_of_training(planned, crowd, words, by_trials):
+    trials = planned(crowd, "search.max_latency_ms=null", *words)["trials"]
+    assert (trials and trials["space"]["input"]) == ([[128, 64]] if by_trials else None)
+
+
+@pytest.mark.parametrize(
+    ("word", "bounded"),
+    [
+        ("search.max_params=null", {"training_seconds"}),
+        ("search.max_params=900000", {"params", "training_seconds"}),
+        ("search.max_macs=90000000", {"macs"}),
+    ],
+)
+def test_trials_under_a_budget_of_minutes_always_have_a_bound_on_their_work(planned, crowd, word, bounded):
+    plan = planned(crowd, "search.strategy=trials", "search.max_latency_ms=null", word)
+    assert plan["trials"]["limits"].keys() == bounded
+
+
 def test_search_alone_keeps_the_supernet_whose_picks_it_returns(planned, crowd):
     assert planned(crowd, command="search")["trials"] is None
 

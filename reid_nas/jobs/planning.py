@@ -29,9 +29,10 @@ def _trials_plan(config: Config, space: ShapeSpace, device: torch.device, images
         count = count or (max(1, total // steps) if steps else max(_FEWEST_TRIALS, total // TRIAL_STEPS))
         steps = steps or max(1, total // count)
     limits = limits_in(search)
-    if not limits and config.train.minutes and device.type == "cpu":
+    # A limit on parameters leaves the input size free, and with it the time of a step.
+    if limits.keys() <= {"params"} and config.train.minutes and device.type == "cpu":
         reference = whole_training_seconds(reference_network())
-        limits = {"training_seconds": reference * training_cost_for(config.train.minutes)}
+        limits |= {"training_seconds": reference * training_cost_for(config.train.minutes)}
     brief = {"steps": steps or TRIAL_STEPS, "epochs": None, "minutes": None}
     config = config.changed(search=brief, train=brief | {"validate_every": 0.0}, compile=False)
     return TrialsPlan(

@@ -215,7 +215,7 @@ class SearchConfig(SupernetConfig):
     strategy: Literal["auto", "supernet", "trials"] = _key(
         "auto",
         "With `trials`, candidates are also trained and validated; `auto` takes it for a space of shapes, "
-        "and in `run` under a tight latency limit.",
+        "and in `run` under a tight latency limit or before a long training.",
     )
     trials: Count | Auto = _key("auto", "How many candidates are trained; `auto` fills the search's length.")
     trial_steps: Count | Auto = _key(
