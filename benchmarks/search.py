@@ -15,7 +15,7 @@ from scipy import stats
 import reid_nas
 from reid_nas.export.latency import latency_ms
 from reid_nas.nas.costs import reference_network, target_of
-from reid_nas.runs.results import read_json
+from reid_nas.results import read_json
 from reid_nas.system.allocator import keep_freed_memory
 from reid_nas.system.files import write_json
 from reid_nas.system.hardware import usable_cores

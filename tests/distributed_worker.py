@@ -5,8 +5,8 @@ import sys
 import torch
 from support import arch_of, hold_out, trainer_of, training_set
 
+from reid_nas.config import InitConfig
 from reid_nas.models.initialise import new_network
-from reid_nas.spec.config import InitConfig
 from reid_nas.system.distributed import joined_processes
 from reid_nas.training.runtime import Runtime
 

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import torch
 
+from reid_nas.arch import Architecture
 from reid_nas.cli import main
+from reid_nas.config import DataConfig, InitConfig
+from reid_nas.config_files import load_config, parse_overrides
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.pinning import pinned, with_validation
 from reid_nas.models.cost import count_macs
 from reid_nas.models.initialise import new_network
 from reid_nas.nas.architect import Architect
-from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.config import DataConfig, InitConfig
-from reid_nas.spec.loading import load_config, parse_overrides
 from reid_nas.spec.plan import supernet_recipe, training_recipe
 from reid_nas.training.runtime import Runtime
 from reid_nas.training.trainer import Trainer

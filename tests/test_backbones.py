@@ -7,13 +7,13 @@ from safetensors.torch import load_file, save_file
 from support import TINY, cli, images, read_json, trainer_of, training_set
 
 from reid_nas import Embedder
+from reid_nas.arch import load_architecture
+from reid_nas.config import InitConfig
+from reid_nas.config_files import load_config
 from reid_nas.export.writer import write_onnx
 from reid_nas.models.initialise import new_network
 from reid_nas.models.on_backbones import timm_architecture
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.config import InitConfig
-from reid_nas.spec.loading import load_config
-from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from reid_nas.training.optimisers import lr_factor
 
 SIZE = (128, 64)

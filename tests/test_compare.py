@@ -2,6 +2,8 @@ import pytest
 from scipy import stats
 from support import CPU, cli, pinned_config
 
+from reid_nas.arch import load_architecture
+from reid_nas.config_files import load_config
 from reid_nas.jobs import compare as trials
 from reid_nas.jobs.planning import plan_of
 from reid_nas.models.cost import count_macs
@@ -9,8 +11,6 @@ from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.candidates import at_like_cost, candidates_of_supernet
 from reid_nas.nas.verdict import rank_correlation, verdict
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.loading import load_config
 
 
 def entry(*scores, estimate=None):

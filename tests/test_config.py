@@ -4,8 +4,8 @@ import sys
 import pytest
 from support import ROOT, cli
 
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.loading import load_config, parse_overrides, presets, save_config
+from reid_nas.arch import load_architecture
+from reid_nas.config_files import load_config, parse_overrides, presets, save_config
 from reid_nas.spec.reference import reference
 from reid_nas.system.hardware import usable_cores
 

@@ -10,6 +10,7 @@ from PIL import Image
 from support import cli
 
 from reid_nas import InputError
+from reid_nas.config import DataConfig
 from reid_nas.data.checks import concerns
 from reid_nas.data.dataset import identities, labels_of
 from reid_nas.data.discovery import open_dataset
@@ -18,7 +19,6 @@ from reid_nas.data.manifest import write_manifest
 from reid_nas.data.store import decoded
 from reid_nas.data.training_set import draw_identities
 from reid_nas.retrieval.features import Features
-from reid_nas.spec.config import DataConfig
 
 MARKET = {"train": "bounding_box_train", "query": "query", "gallery": "bounding_box_test"}
 TRAIN = [("train", p, c, n) for p in range(1, 7) for c in (1, 2) for n in (0, 1)]

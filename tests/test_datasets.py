@@ -11,13 +11,13 @@ from PIL import Image
 from support import SIZE, TINY, cli, read_json, training_set
 
 from reid_nas import InputError
+from reid_nas.config import DataConfig
 from reid_nas.data import images, manifest, store
 from reid_nas.data.batches import IdentitySampler
 from reid_nas.data.dataset import identities
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.images import read_image
 from reid_nas.data.training_set import draw_identities
-from reid_nas.spec.config import DataConfig
 
 COUNTS = {
     "train": {"images": 120, "identities": 20, "cameras": 3},

@@ -9,7 +9,7 @@ from distributed_worker import CASES, CPU, first_gradients, searcher_of
 from support import ROOT, TINY, cli, read_json, torchrun
 
 from reid_nas import InputError
-from reid_nas.runs.folder import RunFolder
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.distributed import joined_processes
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.runtime import Runtime

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from support import ROOT, SIZE
 
+from reid_nas.arch import load_architecture
+from reid_nas.config_files import load_config
 from reid_nas.models import operations
 from reid_nas.models.shapes import prune_attention
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.loading import load_config
 from reid_nas.spec.space import load_space
 
 PAGES = {

@@ -12,15 +12,15 @@ from support import SIZE, arch_of, images, network_of
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from reid_nas.config import AugmentConfig
 from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan
 from reid_nas.data.images import normalise
-from reid_nas.kernels.muon import Muon, orthogonalised, orthogonalising_macs
-from reid_nas.kernels.norm import InstanceNorm
-from reid_nas.kernels.winograd import Conv3x3, winograd_conv2d
 from reid_nas.models.cell import NormChoice
 from reid_nas.models.folding import fold_batch_norm
+from reid_nas.models.muon import Muon, orthogonalised, orthogonalising_macs
+from reid_nas.models.norm import InstanceNorm
 from reid_nas.models.switch import Switch
-from reid_nas.spec.config import AugmentConfig
+from reid_nas.models.winograd import Conv3x3, winograd_conv2d
 
 
 def assert_same_function(fast, plain, inputs, **tolerances):

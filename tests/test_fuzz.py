@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from support import SIZE, arch_of
 
 from reid_nas import InputError
+from reid_nas.arch import load_architecture
+from reid_nas.config import Config
+from reid_nas.config_files import flattened, load_config, parse_overrides, save_config
 from reid_nas.data.manifest import read_manifest
 from reid_nas.data.names import parse_name
 from reid_nas.models.shapes import prune_attention
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.config import Config
-from reid_nas.spec.loading import flattened, load_config, parse_overrides, save_config
 
 many = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))
 values = st.recursive(

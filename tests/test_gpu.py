@@ -2,8 +2,8 @@ import pytest
 import torch
 from support import TINY, arch_of, cli, read_json, trainer_of, training_set
 
+from reid_nas.config import InitConfig
 from reid_nas.models.initialise import new_network
-from reid_nas.spec.config import InitConfig
 from reid_nas.training.runtime import Runtime
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

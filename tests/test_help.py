@@ -8,7 +8,7 @@ import typer
 from support import cli
 
 from reid_nas.cli.commands import app
-from reid_nas.spec.loading import load_config, parse_overrides
+from reid_nas.config_files import load_config, parse_overrides
 
 COMMANDS = typer.main.get_command(app).commands
 

@@ -12,12 +12,12 @@ import pytest
 from support import TINY, arch_of, cli
 
 import reid_nas
+from reid_nas import config as schema
+from reid_nas.config_files import flattened, keys_given, load_config, parse_overrides
 from reid_nas.models.cost import count_macs
-from reid_nas.spec import config as schema
 from reid_nas.spec.effects import KEYS_OF_COMMAND, idle_in_run, name_idle_keys
-from reid_nas.spec.loading import flattened, keys_given, load_config, parse_overrides
-from reid_nas.spec.parsing import Frozen
 from reid_nas.spec.plan import Plan, Recipe, SupernetRecipe
+from reid_nas.system.parsing import Frozen
 
 SECTIONS = {type(section): f"{name}." for name, section in schema.Config() if isinstance(section, Frozen)}
 SECTIONS |= {schema.Config: "", Plan: "", Recipe: "train.", SupernetRecipe: "search."}

@@ -6,7 +6,7 @@ import cv2
 import pytest
 from support import STORED, TINY, cli, read_json
 
-from reid_nas.spec.loading import load_config, parse_overrides
+from reid_nas.config_files import load_config, parse_overrides
 from reid_nas.system.errors import InputError
 from reid_nas.training.trainer import Trainer
 

@@ -7,6 +7,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from reid_nas import InputError, register_operation
+from reid_nas.arch import HeadSpec, load_architecture
+from reid_nas.config import InitConfig
+from reid_nas.config_files import load_config
 from reid_nas.export.graphs import to_onnx
 from reid_nas.models import operations
 from reid_nas.models.choices import gumbel_noise
@@ -17,9 +20,6 @@ from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget, prune_attention
 from reid_nas.retrieval.embedder import onnx_forward, onnx_session
-from reid_nas.spec.architecture import HeadSpec, load_architecture
-from reid_nas.spec.config import InitConfig
-from reid_nas.spec.loading import load_config
 from reid_nas.system import torchreid_parts as torchreid
 
 EVERYTHING = {

@@ -4,10 +4,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import TINY, cli, images
 
+from reid_nas.arch import load_architecture
+from reid_nas.config import InitConfig
 from reid_nas.models.initialise import new_network
 from reid_nas.models.on_backbones import with_backbone
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.config import InitConfig
 
 
 def saved(name, path):

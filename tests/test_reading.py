@@ -15,6 +15,7 @@ from PIL import Image
 from support import SIZE
 
 from reid_nas import InputError
+from reid_nas.config import DataConfig
 from reid_nas.data import content, images
 from reid_nas.data.batches import IdentitySampler
 from reid_nas.data.dataset import Crop
@@ -22,9 +23,8 @@ from reid_nas.data.images import read_image
 from reid_nas.data.inputs import fingerprint, fingerprints, open_inputs
 from reid_nas.data.store import decoded
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.spec.config import DataConfig
-from reid_nas.spec.parsing import read_mapping
 from reid_nas.system.files import read_text
+from reid_nas.system.parsing import read_mapping
 
 RAMP = np.linspace(0, 255, 32 * 16 * 3).round().reshape(32, 16, 3).astype(np.uint8)
 

@@ -9,8 +9,8 @@ from support import arch_of, trainer_of, training_set
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from reid_nas.config import InitConfig
 from reid_nas.models.initialise import new_network
-from reid_nas.spec.config import InitConfig
 
 
 class Graph(TorchDispatchMode):

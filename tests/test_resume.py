@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock
 from support import TINY, cli, read_json
 
-from reid_nas.runs.folder import RunFolder
+from reid_nas.run_folder import RunFolder
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.trainer import Trainer
 

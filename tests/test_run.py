@@ -12,11 +12,11 @@ from support import CPU, ROOT, TINY, arch_of, cli, pinned_config, read_json, tin
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reid_nas import Embedder
+from reid_nas.arch import load_architecture
+from reid_nas.config_files import load_config, parse_overrides
 from reid_nas.jobs.planning import plan_of
 from reid_nas.models.cost import count_params
 from reid_nas.models.shapes import CostTarget
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.loading import load_config, parse_overrides
 from reid_nas.spec.plan import training_recipe
 from reid_nas.system import torchreid_parts as torchreid
 from reid_nas.training.trial import Trial, first_network

@@ -22,6 +22,9 @@ from support import (
 from torch import nn
 
 from reid_nas import InputError
+from reid_nas.arch import load_architecture
+from reid_nas.config import InitConfig
+from reid_nas.config_files import load_config
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.pinning import pinned, with_validation
 from reid_nas.jobs.planning import plan_of
@@ -34,9 +37,6 @@ from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.architect import TimeCost
 from reid_nas.nas.limits import CostTable, Limit, best_within, random_path, require_attainable
 from reid_nas.nas.supernet import time_cost_of
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.config import InitConfig
-from reid_nas.spec.loading import load_config
 from reid_nas.spec.plan import training_recipe
 from reid_nas.training.optimisers import build_optimisers
 

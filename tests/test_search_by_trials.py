@@ -17,6 +17,8 @@ from scipy.stats import chisquare, spearmanr
 from support import SIZE, TINY, arch_of, by_work, cli, read_json, torchrun
 
 from reid_nas import Embedder
+from reid_nas.arch import load_architecture
+from reid_nas.config_files import load_config
 from reid_nas.export import latency
 from reid_nas.models import operations
 from reid_nas.models.cost import count_macs
@@ -28,8 +30,6 @@ from reid_nas.nas.predictor import Predictor
 from reid_nas.nas.proposals import Proposer, changed, even_draws, random_genome
 from reid_nas.nas.survey import read_survey
 from reid_nas.runs.rounds import front_of
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.loading import load_config
 from reid_nas.spec.space import ShapeSpace, load_space
 
 SPACE = {

@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 from support import STORED, cli, read_json
 
 from reid_nas import Embedder, load_network
+from reid_nas.arch import load_architecture
 from reid_nas.models.cost import count_macs
 from reid_nas.nas.survey import read_survey
-from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.architecture import load_architecture
+from reid_nas.run_folder import RunFolder
 from reid_nas.training.checkpoints import Checkpoints
 
 V1, V2 = STORED / "v1", STORED / "v2"

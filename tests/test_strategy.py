@@ -6,10 +6,10 @@ import pytest
 from support import CPU, by_work, cli, read_json
 
 from reid_nas import Embedder
+from reid_nas.config_files import load_config
 from reid_nas.data.generated import generate
 from reid_nas.jobs import opening, run, strategy
 from reid_nas.nas.workers import default_workers
-from reid_nas.spec.loading import load_config
 from reid_nas.system.errors import InputError
 
 

@@ -3,9 +3,9 @@ import shutil
 import pytest
 from support import cli
 
+from reid_nas.arch import load_architecture
 from reid_nas.cli.torchreid_style import read_settings, translate
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.loading import load_config
+from reid_nas.config_files import load_config
 
 NAS = """
 model: {name: 'osnet_nas', pretrained: False}

@@ -7,12 +7,12 @@ import pytest
 from PIL import Image
 
 from reid_nas import InputError
+from reid_nas.config import DataConfig
 from reid_nas.data.checks import concerns, why_unscorable
 from reid_nas.data.dataset import identities
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.inputs import fingerprint, open_inputs
 from reid_nas.data.manifest import write_manifest
-from reid_nas.spec.config import DataConfig
 
 HEADER = ["path", "track", "camid", "frame", "seconds"]
 

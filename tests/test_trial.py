@@ -26,13 +26,13 @@ from support import (
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from reid_nas import Embedder
+from reid_nas.config import DataConfig, InitConfig
 from reid_nas.data.dataset import Crop, Dataset
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.generated import generate
 from reid_nas.data.training_set import TrainingSet, draw_identities
 from reid_nas.models.initialise import new_network
-from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.config import DataConfig, InitConfig
+from reid_nas.run_folder import RunFolder
 from reid_nas.spec.plan import training_recipe
 from reid_nas.training import loop
 from reid_nas.training.losses import distillation_loss, retrieval_loss

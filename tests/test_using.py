@@ -14,8 +14,8 @@ from support import ROOT, SIZE, cli, images, read_json
 from torchvision.transforms import functional
 
 from reid_nas import Embedder, InputError, load_network
+from reid_nas.config_files import load_config, save_config
 from reid_nas.retrieval import embedder
-from reid_nas.spec.loading import load_config, save_config
 from reid_nas.system import torchreid_parts as torchreid
 
 

@@ -1,7 +1,7 @@
 """What can be set."""
 
-from reid_nas.runs.results import Result
-from reid_nas.spec.loading import Overrides, flattened, load_config
+from reid_nas.config_files import Overrides, flattened, load_config
+from reid_nas.results import Result
 from reid_nas.spec.reference import meaning_of, purposes
 from reid_nas.system.files import PathLike
 

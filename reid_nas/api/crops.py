@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from reid_nas.runs.results import Result
+from reid_nas.results import Result
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 

@@ -1,9 +1,9 @@
 """Looking at a dataset."""
 
-from reid_nas.api.settings import model_settings
-from reid_nas.runs.results import Result
+from reid_nas.config_files import Overrides, keys_given
+from reid_nas.jobs.settings import model_settings
+from reid_nas.results import Result
 from reid_nas.spec.effects import name_idle_keys
-from reid_nas.spec.loading import Overrides, keys_given
 from reid_nas.system.files import PathLike
 
 

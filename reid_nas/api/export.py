@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from reid_nas.api.settings import model_settings, torchreid_size
-from reid_nas.runs.results import Result
-from reid_nas.spec.loading import Overrides
-from reid_nas.spec.preprocessing import INPUTS, InputKind
+from reid_nas.config_files import Overrides
+from reid_nas.jobs.settings import model_settings, torchreid_size
+from reid_nas.preprocessing import INPUTS, InputKind
+from reid_nas.results import Result
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from reid_nas.api.settings import Locations, listed, model_settings, open_embedder
 from reid_nas.api.training import start_job
-from reid_nas.runs.results import Result
-from reid_nas.spec.loading import Overrides
+from reid_nas.config_files import Overrides
+from reid_nas.jobs.settings import Locations, listed, model_settings, open_embedder
+from reid_nas.results import Result
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 

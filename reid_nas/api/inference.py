@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from reid_nas.api.settings import listed, model_settings, open_embedder
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Result
-from reid_nas.spec.loading import Overrides, keys_given, override
+from reid_nas.config_files import Overrides, keys_given, override
+from reid_nas.jobs.settings import listed, model_settings, open_embedder
+from reid_nas.results import Result
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 

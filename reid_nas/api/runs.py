@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from reid_nas.api.settings import Locations, listed
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Result
+from reid_nas.config import LIMIT_KEYS
+from reid_nas.config_files import Overrides, keys_given, load_config
+from reid_nas.jobs.settings import Locations, listed
+from reid_nas.results import Result
+from reid_nas.run_folder import RunFolder
 from reid_nas.runs.summary import front_table, runs_table, write_table
-from reid_nas.spec.config import LIMIT_KEYS
 from reid_nas.spec.effects import Idle, name_idle_keys
-from reid_nas.spec.loading import Overrides, keys_given, load_config
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike, require_writable_file
 

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from reid_nas.api.settings import Locations, listed
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Result
-from reid_nas.spec.architecture import load_architecture
-from reid_nas.spec.config import CONFIG_VERSION, Config
-from reid_nas.spec.loading import Overrides, keys_given, load_config, override, presets, sets_input_size
-from reid_nas.spec.preprocessing import Size
+from reid_nas.arch import load_architecture
+from reid_nas.config import CONFIG_VERSION, Config
+from reid_nas.config_files import Overrides, keys_given, load_config, override, presets, sets_input_size
+from reid_nas.jobs.settings import Locations, listed
+from reid_nas.preprocessing import Size
+from reid_nas.results import Result
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 

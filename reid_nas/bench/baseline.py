@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from reid_nas.config import Config, StageConfig
 from reid_nas.data.dataset import Crop, encode
-from reid_nas.spec.config import Config, StageConfig
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
 from reid_nas.system.torchreid_parts import data, losses, metrics, models, optim, utils
 
 _ain = models.osnet_ain

@@ -10,7 +10,10 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from reid_nas.arch import Architecture, load_architecture
 from reid_nas.bench import baseline
+from reid_nas.config import Config
+from reid_nas.config_files import Overrides, load_config
 from reid_nas.data.dataset import Dataset, identities, labels_of
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.training_set import TrainingSet
@@ -21,9 +24,6 @@ from reid_nas.nas.architect import Architect
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.features import Features, read_features
 from reid_nas.retrieval.metrics import rank
-from reid_nas.spec.architecture import Architecture, load_architecture
-from reid_nas.spec.config import Config
-from reid_nas.spec.loading import Overrides, load_config
 from reid_nas.spec.plan import Recipe, SupernetRecipe, supernet_recipe, training_recipe
 from reid_nas.system.hardware import choose_device
 from reid_nas.training.cuda_graph import PLAIN_STEPS, CudaGraphStep

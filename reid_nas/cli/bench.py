@@ -33,7 +33,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time reid-nas and torchreid side by side."""
-    from reid_nas.spec.loading import load_config
+    from reid_nas.config_files import load_config
 
     overrides = overrides_of(words)
     load_config("cpu", overrides)

@@ -8,14 +8,14 @@ from typer import Argument, Option
 
 
 def preset_names() -> list[str]:
-    from reid_nas.spec.loading import presets
+    from reid_nas.config_files import presets
 
     return list(presets())
 
 
 def _key_names() -> list[str]:
-    from reid_nas.spec.config import Config
-    from reid_nas.spec.loading import flattened
+    from reid_nas.config import Config
+    from reid_nas.config_files import flattened
 
     return [f"{key}=" for key in flattened(Config())]
 
@@ -51,11 +51,14 @@ Camera = Annotated[
     str | None, Option(metavar="NAME", help="With an adapted MODEL, the camera that the crops come from.")
 ]
 Metric = Annotated[str, Option(help="cosine or euclidean.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a file that is not this command's own untouched output.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 
 def overrides_of(words: list[str] | None) -> dict[str, Any]:
-    from reid_nas.spec.loading import parse_overrides
+    from reid_nas.config_files import parse_overrides
 
     return parse_overrides(words or ())
 

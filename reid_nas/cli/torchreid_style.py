@@ -131,7 +131,7 @@ def run(words: Sequence[str]) -> None:
 
 def read_settings(words: Sequence[str]) -> dict[str, Any]:
     """torchreid's defaults, then the file, the flags, and the trailing pairs."""
-    from reid_nas.spec.parsing import parse_yaml, read_mapping
+    from reid_nas.system.parsing import parse_yaml, read_mapping
 
     # Found by hand, since argparse would take the pairs for more dataset names.
     takes_one = ("--config-file", "--root", "--gpu-devices")

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reid_nas.config import AugmentConfig
 from reid_nas.data.images import normalise, resize
-from reid_nas.spec.config import AugmentConfig
-from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
+from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
 
 _FILL = tuple(round(255 * level) for level in IMAGENET_MEAN)
 _LUMA = np.array([0.299, 0.587, 0.114])

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reid_nas.config import AugmentConfig
 from reid_nas.data.augment import Plan, apply_with_opencv, apply_with_torch, draw_plan, to_device
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.spec.config import AugmentConfig
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
 
 _LARGEST_SHARE = 0.25
 _SHARE_OF_FREE_MEMORY = 0.2

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reid_nas.config import EvaluationConfig
 from reid_nas.data.content import checksum
-from reid_nas.spec.config import EvaluationConfig
 
 SPLITS = ("train", "query", "gallery")
 MIN_GAP = EvaluationConfig().min_gap_seconds

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from reid_nas.config import DataConfig
 from reid_nas.data.dataset import Dataset, Reader
 from reid_nas.data.layouts import recognise
 from reid_nas.data.listing import entries, is_image_name
@@ -17,7 +18,6 @@ from reid_nas.data.split import with_drawn_split
 from reid_nas.data.torchreid_layouts import recognise_torchreid
 from reid_nas.data.tracks import track_of, with_tracks
 from reid_nas.data.unlabelled import recognise_unlabelled
-from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import RUN_RECORD, PathLike
 

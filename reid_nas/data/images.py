@@ -13,7 +13,7 @@ import torch
 from reid_nas.data.boxes import split_box
 from reid_nas.data.content import read_again, stamp
 from reid_nas.data.decoding import decode
-from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
+from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
 from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import using_threads
 

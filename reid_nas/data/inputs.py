@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from reid_nas.config import DataConfig
 from reid_nas.data.checks import concerns, require_scorable, why_unscorable, without_unreadable
 from reid_nas.data.content import content_digest
 from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, identities
@@ -14,7 +15,6 @@ from reid_nas.data.duplicates import count_trained_on
 from reid_nas.data.generated import demo_dataset
 from reid_nas.data.names import DISTRACTOR
 from reid_nas.data.tracks import as_track, with_lone_crops
-from reid_nas.spec.config import DataConfig
 from reid_nas.spec.effects import Idle
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from reid_nas.config import DataConfig
 from reid_nas.data.dataset import Crop, Dataset, Reader, identities, in_order
 from reid_nas.data.folders import crops_of_splits, subfolders
 from reid_nas.data.listing import entries
 from reid_nas.data.names import DISTRACTOR, is_named, unpadded
 from reid_nas.data.split import SPLIT_WORDS, from_parts
-from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import read_text
 

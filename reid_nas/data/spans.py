@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from reid_nas.data.dataset import Crop, encode
-from reid_nas.spec.parsing import Frozen, parse_json, require_version, validate
 from reid_nas.system.files import read_text, write_json
+from reid_nas.system.parsing import Frozen, parse_json, require_version, validate
 
 _FILE, _VERSION, _MAX_BYTES = "spans.json", 1, 500_000_000
 Spans = Mapping[int, tuple[int, int]]

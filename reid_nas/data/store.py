@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from reid_nas.data.content import content_digest
 from reid_nas.data.images import in_parallel, read_image, resize
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import cache_folder, replacing
 from reid_nas.system.progress import Progress

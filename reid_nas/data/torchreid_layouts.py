@@ -10,9 +10,9 @@ from pathlib import Path, PureWindowsPath
 from reid_nas.data.dataset import SPLITS, Crop, Dataset, Reader, in_order
 from reid_nas.data.folders import images_in, subfolders
 from reid_nas.data.names import unpadded
-from reid_nas.spec.parsing import parse_json
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import read_text
+from reid_nas.system.parsing import parse_json
 
 _MAX_SPLIT_BYTES = 50_000_000
 _CUHK01_NAME = re.compile(r"(\d{4})(00[1-4])\.\w+", re.ASCII)

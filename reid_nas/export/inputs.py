@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from reid_nas.models.metadata import input_metadata, parse_preprocessing
-from reid_nas.spec.preprocessing import InputKind, conversion
+from reid_nas.preprocessing import InputKind, conversion
 
 
 def with_input(content: bytes, kind: InputKind) -> bytes:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from torch import nn
 
+from reid_nas.arch import Architecture
 from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.metadata import input_metadata, metadata_of, parse_metadata, parse_preprocessing
 from reid_nas.models.site import for_camera
 from reid_nas.models.torchreid_zoo import require_size, usual_size
 from reid_nas.models.weights_io import load_torchreid_model
+from reid_nas.preprocessing import InputKind, Size
 from reid_nas.retrieval.embedder import onnx_session, require_meaningful
-from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.preprocessing import InputKind, Size
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from reid_nas.export.int8 import quantised
 from reid_nas.export.latency import milliseconds, onnx_latency
 from reid_nas.models.metadata import metadata_of
 from reid_nas.models.network import Network
+from reid_nas.preprocessing import InputKind, Size
 from reid_nas.retrieval.embedder import convert_input, onnx_embedder
-from reid_nas.spec.preprocessing import InputKind, Size
 from reid_nas.system.errors import RunError
 from reid_nas.system.files import write_bytes
 from reid_nas.system.hardware import using_threads

@@ -18,7 +18,7 @@ from reid_nas.models.network import Network
 from reid_nas.models.parts import batch_norms, frozen_statistics
 from reid_nas.models.site import Site, read_statistics, write_statistics
 from reid_nas.retrieval.centres import evenly_chosen, mean_features, unit
-from reid_nas.runs.folder import RunFolder
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
 from reid_nas.training.runtime import Runtime
 from reid_nas.training.trial import Outcome, Trial, first_network, run_trial

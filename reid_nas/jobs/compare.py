@@ -8,6 +8,9 @@ from functools import partial
 
 import torch
 
+from reid_nas.arch import Picks
+from reid_nas.config import Config
+from reid_nas.config_files import Overrides, flattened, keys_given, load_config, override, save_config
 from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.latency import latency_ms
@@ -20,15 +23,12 @@ from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.candidates import Candidate, Field, candidates_of_supernet, candidates_of_trials
 from reid_nas.nas.verdict import rank_correlation, verdict
 from reid_nas.report.page import write_page
+from reid_nas.results import Comparison, Result, TrialResult
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.scoring import features_of
+from reid_nas.run_folder import RunFolder
 from reid_nas.runs.claim import NO_EFFECT_ON_WEIGHTS, differences, require_same
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Comparison, Result, TrialResult
-from reid_nas.spec.architecture import Picks
-from reid_nas.spec.config import Config
 from reid_nas.spec.effects import Idle, idle_in_training, name_idle_keys
-from reid_nas.spec.loading import Overrides, flattened, keys_given, load_config, override, save_config
 from reid_nas.spec.plan import Plan, training_recipe
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log

@@ -10,7 +10,7 @@ from reid_nas.footage.crop_folder import MANIFEST, CameraCrops, adding_camera, c
 from reid_nas.footage.frames import Frames, open_frames
 from reid_nas.footage.mot import Tracks, open_tracks
 from reid_nas.footage.selection import Rules, Selector
-from reid_nas.runs.results import Result
+from reid_nas.results import Result
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_bytes, write_text
 from reid_nas.system.progress import Progress, log

@@ -1,11 +1,11 @@
 """Another network from a search that has ended."""
 
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Result
+from reid_nas.arch import Architecture
+from reid_nas.config import Config, limits_in
+from reid_nas.results import Result
+from reid_nas.run_folder import RunFolder
 from reid_nas.runs.rounds import best_within, scored
 from reid_nas.runs.summary import describe_trial
-from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.config import Config, limits_in
 from reid_nas.system.errors import InputError
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from reid_nas.arch import SWITCH
+from reid_nas.config import DataConfig
 from reid_nas.data.checks import readable_images
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.images import normalise, read_image, resize
@@ -12,12 +14,10 @@ from reid_nas.export.inputs import with_input
 from reid_nas.export.int8 import is_quantised
 from reid_nas.export.source import Source
 from reid_nas.export.writer import onnx_of, write_float, write_int8, write_pt2
+from reid_nas.preprocessing import InputKind, Size
+from reid_nas.results import Result
 from reid_nas.retrieval.embedder import onnx_embedder
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Result
-from reid_nas.spec.architecture import SWITCH
-from reid_nas.spec.config import DataConfig
-from reid_nas.spec.preprocessing import InputKind, Size
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import require_writable_file
 

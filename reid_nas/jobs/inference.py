@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from reid_nas.config import Config
 from reid_nas.data.checks import (
     concerns,
     readable_images,
@@ -16,6 +17,7 @@ from reid_nas.data.dataset import Crop, Dataset, identities, in_order
 from reid_nas.data.discovery import open_dataset
 from reid_nas.data.inputs import idle_in_data
 from reid_nas.data.manifest import is_manifest, read_manifest
+from reid_nas.results import Result
 from reid_nas.retrieval.distances import cosines_to, nearest
 from reid_nas.retrieval.embedder import Embedder, signature_of
 from reid_nas.retrieval.features import read_features
@@ -23,9 +25,7 @@ from reid_nas.retrieval.gallery import read_embeddings, write_embeddings
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.retrieval.scoring import cameras_used, features_of, scores_of
 from reid_nas.retrieval.sheet import draw_sheet, require_sheet_path
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Result
-from reid_nas.spec.config import Config
+from reid_nas.run_folder import RunFolder
 from reid_nas.spec.effects import name_idle_keys
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError

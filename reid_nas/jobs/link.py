@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from reid_nas.config import DataConfig
 from reid_nas.data.checks import without_unreadable
 from reid_nas.data.dataset import Crop, encode, identities
 from reid_nas.data.discovery import open_dataset
@@ -12,11 +13,10 @@ from reid_nas.data.spans import track_spans
 from reid_nas.data.tracks import as_track, track_of
 from reid_nas.footage.association import Tracks, associate
 from reid_nas.report.links import Linked, page_of, write_link_pages
+from reid_nas.results import Result
 from reid_nas.retrieval.centres import evenly_chosen, mean_features, summed_features
 from reid_nas.retrieval.embedder import Embedder, embed_crops
-from reid_nas.runs.results import Result
 from reid_nas.runs.summary import write_table
-from reid_nas.spec.config import DataConfig
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import require_writable_file
 from reid_nas.system.progress import log

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from reid_nas.config import Config, limits_in
+from reid_nas.config_files import flattened, save_config
 from reid_nas.data.checks import describe
 from reid_nas.data.inputs import Inputs, fingerprints, idle_in_data, open_inputs
 from reid_nas.data.manifest import write_manifest
@@ -19,11 +21,9 @@ from reid_nas.models.trunk import Trunk
 from reid_nas.nas.supernet import MEASURES, limits_of
 from reid_nas.nas.survey import read_survey
 from reid_nas.retrieval.rerank import require_feasible
+from reid_nas.run_folder import RunFolder
 from reid_nas.runs import claim
-from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.config import Config, limits_in
 from reid_nas.spec.effects import Idle, idle_in_run, name_idle_keys
-from reid_nas.spec.loading import flattened, save_config
 from reid_nas.spec.plan import Identities, Plan, continued
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError

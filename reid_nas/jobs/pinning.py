@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
+from reid_nas.arch import Architecture, load_architecture
+from reid_nas.config import Config, TrainConfig, limits_in
 from reid_nas.data.dataset import Dataset, identities
 from reid_nas.models import on_backbones
 from reid_nas.models.file import describe_model
 from reid_nas.models.shapes import prune_attention, skeleton
-from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.architecture import Architecture, load_architecture
+from reid_nas.run_folder import RunFolder
 from reid_nas.spec.budget import time_weight_for, towers_for
-from reid_nas.spec.config import Config, TrainConfig, limits_in
 from reid_nas.spec.space import ShapeSpace, load_space
 from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import has_fast_bf16

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
+from reid_nas.arch import Architecture
+from reid_nas.config import Config, limits_in
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_set import draw_identities
 from reid_nas.jobs.pinning import is_scaled_up, scale_up, trained_space
 from reid_nas.nas.costs import reference_network, whole_training_seconds
 from reid_nas.nas.workers import default_workers
-from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.architecture import Architecture
+from reid_nas.run_folder import RunFolder
 from reid_nas.spec.budget import TRIAL_STEPS, training_cost_for
-from reid_nas.spec.config import Config, limits_in
 from reid_nas.spec.plan import Plan, SearchPlan, TrialsPlan, supernet_recipe, training_recipe
 from reid_nas.spec.space import ShapeSpace
 from reid_nas.system.errors import InputError

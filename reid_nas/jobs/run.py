@@ -7,8 +7,8 @@ from reid_nas.models.file import load_model
 from reid_nas.nas.supernet import search_supernet
 from reid_nas.nas.trials import search_trials
 from reid_nas.report.page import refresh_page
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Result
+from reid_nas.results import Result
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log
 

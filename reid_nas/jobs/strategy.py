@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
+from reid_nas.config import LENGTH_KEYS, LIMIT_KEYS, Config, SupernetConfig, limits_in
 from reid_nas.data.dataset import Dataset, identities
 from reid_nas.export.latency import latency_ms
 from reid_nas.jobs.pinning import is_scaled_up
 from reid_nas.nas.costs import reference_network, target_of
-from reid_nas.spec.config import LENGTH_KEYS, LIMIT_KEYS, Config, SupernetConfig, limits_in
 from reid_nas.spec.space import load_space
 
 _FEWEST_MINUTES, _FEWEST_PEOPLE = 2, 100

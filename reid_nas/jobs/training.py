@@ -10,10 +10,10 @@ from reid_nas.footage.adaptation import adapt_to_site
 from reid_nas.footage.labelling import TrackLabeller
 from reid_nas.models.file import save_model
 from reid_nas.models.shapes import CostTarget
+from reid_nas.results import Metrics, Result
 from reid_nas.retrieval.embedder import Embedder, embedder_of
 from reid_nas.retrieval.scoring import cameras_used, features_of, query_details, scores_of
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Metrics, Result
+from reid_nas.run_folder import RunFolder
 from reid_nas.spec.plan import Plan
 from reid_nas.system.progress import log
 from reid_nas.training.runtime import Runtime

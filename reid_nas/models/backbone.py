@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reid_nas.arch import StemSpec
 from reid_nas.models.parts import batch_norms
 from reid_nas.models.torchreid_zoo import build_torchreid_model, require_size
 from reid_nas.models.weights_io import read_state_dict
-from reid_nas.spec.architecture import StemSpec
-from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
+from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
 from reid_nas.system.errors import InputError, did_you_mean, first_line
 
 

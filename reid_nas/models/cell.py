@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from reid_nas.kernels.norm import Affine, InstanceNorm, affine_of, by_moments
+from reid_nas.arch import SKIP, SWITCH, CellSpec
 from reid_nas.layers.switch import Routing
 from reid_nas.models.attention import ATTENTIONS
+from reid_nas.models.norm import Affine, InstanceNorm, affine_of, by_moments
 from reid_nas.models.operations import build_operation
 from reid_nas.models.parts import conv
 from reid_nas.models.switch import Switch
-from reid_nas.spec.architecture import SKIP, SWITCH, CellSpec
 
 Gate = str | Mapping[str, Tensor]
 """The one candidate that runs, or a weight for each."""

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from reid_nas.arch import Architecture
 from reid_nas.models.backbone import create, has_imagenet_input, remove_stride, strided_layers
 from reid_nas.models.weights_io import load_exactly, read_state_dict
-from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.parsing import validate
 from reid_nas.system.errors import InputError
+from reid_nas.system.parsing import validate
 
 
 def is_plain_chain(name: str) -> bool:

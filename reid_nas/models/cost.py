@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
-from reid_nas.kernels.muon import is_matrix, orthogonalising_macs
-from reid_nas.kernels.winograd import winograd_is_faster
+from reid_nas.models.muon import is_matrix, orthogonalising_macs
 from reid_nas.models.shapes import CostTarget
 from reid_nas.models.switch import Switch
+from reid_nas.models.winograd import winograd_is_faster
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from reid_nas.arch import Architecture
 from reid_nas.models.network import Network
 from reid_nas.models.parts import batch_norms
 from reid_nas.models.weights_io import load_exactly
-from reid_nas.spec.architecture import Architecture
 
 
 def inherit(network: nn.Module, state: Mapping[str, Tensor], source: object) -> None:

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from reid_nas.arch import Architecture
 from reid_nas.models.metadata import metadata_of, parse_calibration, parse_metadata
 from reid_nas.models.network import Network
 from reid_nas.models.parts import batch_norms
@@ -17,9 +18,8 @@ from reid_nas.models.shapes import prune_attention, skeleton
 from reid_nas.models.site import Site
 from reid_nas.models.stored_names import current_key
 from reid_nas.models.weights_io import load_exactly, require_same_shapes, shapes_of
-from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import write_bytes
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from reid_nas.kernels.winograd import Conv3x3
+from reid_nas.models.winograd import Conv3x3
 
 # Exactly these: another subclass may do more than convolve.
 _FOLDABLE = (nn.Conv2d, Conv3x3, nn.BatchNorm2d)

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reid_nas.models.parts import activated, conv
-from reid_nas.spec.architecture import (
+from reid_nas.arch import (
     Architecture,
     HeadSpec,
 )
+from reid_nas.models.parts import activated, conv
 
 _IMPRINTED_SHARPNESS = 12.0
 

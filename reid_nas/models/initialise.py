@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import nn
 
+from reid_nas.arch import MAX_CHANNELS, Architecture
+from reid_nas.config import InitConfig
 from reid_nas.layers import SwitchGate, get_init
 from reid_nas.models.network import Network
 from reid_nas.models.stored_names import in_stored_order
-from reid_nas.spec.architecture import MAX_CHANNELS, Architecture
-from reid_nas.spec.config import InitConfig
 
 _FIXED_DEVIATION = ("normal", "scaled_normal", "single_residual_scaled_normal")
 _READOUT_DEVIATION = 0.01

@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from reid_nas.spec.architecture import MAX_SIDE, Architecture
-from reid_nas.spec.parsing import MAX_DOCUMENT_BYTES, Frozen, parse_json, require_version, validate
-from reid_nas.spec.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INPUTS, InputKind, Size
+from reid_nas.arch import MAX_SIDE, Architecture
+from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INPUTS, InputKind, Size
 from reid_nas.system.errors import InputError
+from reid_nas.system.parsing import MAX_DOCUMENT_BYTES, Frozen, parse_json, require_version, validate
 
 MODEL_VERSION = 2
 

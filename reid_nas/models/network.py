@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from reid_nas.arch import (
+    Architecture,
+)
 from reid_nas.models.cell import Gate
 from reid_nas.models.choices import Choices, gumbel_noise
 from reid_nas.models.head import Classifier, Head
 from reid_nas.models.site import Site
 from reid_nas.models.stored_names import rename_version_1_keys
 from reid_nas.models.trunk import Routes, Trunk
-from reid_nas.spec.architecture import (
-    Architecture,
-)
 
 
 @dataclass

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from reid_nas.arch import SKIP, Architecture, StemSpec
 from reid_nas.models.backbone import TimmBackbone, TorchreidBackbone, whole_model
 from reid_nas.models.chain import is_plain_chain, with_chain
-from reid_nas.spec.architecture import SKIP, Architecture, StemSpec
-from reid_nas.spec.parsing import validate
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
 from reid_nas.spec.space import ShapeSpace
 from reid_nas.system.errors import InputError
+from reid_nas.system.parsing import validate
 
 _SHARES_OF_THE_SIZE = (1, 0.75, 0.5)
 _PARTS = 4

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from reid_nas.arch import SKIP, SWITCH
 from reid_nas.models.attention import ChannelGate
 from reid_nas.models.parts import NormFactory, activated, conv, residual_output
-from reid_nas.spec.architecture import SKIP, SWITCH
 from reid_nas.system.errors import InputError, did_you_mean
 
 Operation = Callable[[int, int, NormFactory], nn.Module]

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from reid_nas.kernels.winograd import Conv3x3
+from reid_nas.models.winograd import Conv3x3
 
 Layer = TypeVar("Layer", bound=nn.Module)
 NormFactory = Callable[[int], nn.Module]

@@ -6,12 +6,12 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from reid_nas.arch import SKIP, Architecture, CellSpec
 from reid_nas.models.attention import MAX_TOKENS
 from reid_nas.models.cell import Cell
 from reid_nas.models.network import Network
 from reid_nas.models.switch import Switch
-from reid_nas.spec.architecture import SKIP, Architecture, CellSpec
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError
 
 MAX_PARAMETERS = 500_000_000

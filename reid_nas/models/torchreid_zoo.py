@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError, first_line
 
 TORCHREID_SIZE = (256, 128)

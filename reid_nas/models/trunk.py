@@ -8,12 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from reid_nas.layers.switch import Routing
-from reid_nas.models.backbone import TimmBackbone, whole_model
-from reid_nas.models.cell import Cell, Gate, NormChoice
-from reid_nas.models.chain import backbone_pieces
-from reid_nas.models.parts import activated, conv, frozen_statistics
-from reid_nas.spec.architecture import (
+from reid_nas.arch import (
     CELL_CHOICES,
     STEM_CHOICE,
     Architecture,
@@ -21,6 +16,11 @@ from reid_nas.spec.architecture import (
     StemSpec,
     cell_name,
 )
+from reid_nas.layers.switch import Routing
+from reid_nas.models.backbone import TimmBackbone, whole_model
+from reid_nas.models.cell import Cell, Gate, NormChoice
+from reid_nas.models.chain import backbone_pieces
+from reid_nas.models.parts import activated, conv, frozen_statistics
 from reid_nas.system.errors import InputError
 
 Routes = dict[str, Routing]

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from reid_nas.config import AugmentConfig
 from reid_nas.data.augment import to_device
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.network import Network, Output
 from reid_nas.nas.limits import CostTable, Limit
-from reid_nas.spec.config import AugmentConfig
 from reid_nas.spec.plan import SupernetRecipe
 from reid_nas.training.losses import retrieval_loss
 from reid_nas.training.runtime import Runtime

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reid_nas.arch import Architecture, Picks, load_architecture
+from reid_nas.config import limits_in
 from reid_nas.models.cost import count_macs
 from reid_nas.models.shapes import CostTarget, prune_attention, reference_path
 from reid_nas.nas.costs import CostModel, Costs, reference_network, target_of
@@ -13,11 +15,9 @@ from reid_nas.nas.limits import meets, random_path
 from reid_nas.nas.proposals import Proposer
 from reid_nas.nas.supernet import limits_of
 from reid_nas.nas.survey import read_survey
+from reid_nas.preprocessing import Size
 from reid_nas.runs.rounds import are_within
-from reid_nas.spec.architecture import Architecture, Picks, load_architecture
-from reid_nas.spec.config import limits_in
 from reid_nas.spec.plan import SearchPlan, TrialsPlan
-from reid_nas.spec.preprocessing import Size
 from reid_nas.system.errors import InputError
 
 _HAND_DESIGNED = ("osnet", "osnet_ain")

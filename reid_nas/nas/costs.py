@@ -6,11 +6,11 @@ from statistics import median
 import numpy as np
 from scipy.optimize import nnls
 
+from reid_nas.arch import Architecture, load_architecture
 from reid_nas.export.latency import latency_ms
 from reid_nas.models.cost import count_macs, count_params, inference_work, muon_seconds, training_seconds
 from reid_nas.models.shapes import CostTarget, prune_attention
 from reid_nas.nas.survey import Surveyed
-from reid_nas.spec.architecture import Architecture, load_architecture
 
 Costs = dict[str, float]
 """`params`, `macs`, `training_seconds` and `latency_ms`."""

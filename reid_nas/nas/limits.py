@@ -10,8 +10,7 @@ import torch
 from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import Tensor
 
-from reid_nas.models.shapes import CostTarget, cell_targets, reference_path
-from reid_nas.spec.architecture import (
+from reid_nas.arch import (
     SKIP,
     STEM_CHOICE,
     Architecture,
@@ -20,7 +19,8 @@ from reid_nas.spec.architecture import (
     is_moot,
     operation_behind,
 )
-from reid_nas.spec.preprocessing import Size
+from reid_nas.models.shapes import CostTarget, cell_targets, reference_path
+from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError
 
 Scores = Mapping[str, Mapping[str, float]]

@@ -9,8 +9,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct, WhiteKernel
 
+from reid_nas.arch import SKIP, Architecture
 from reid_nas.nas.survey import Surveyed
-from reid_nas.spec.architecture import SKIP, Architecture
 from reid_nas.spec.budget import TRIAL_STEPS
 
 _OPERATIONS = ("residual", "inverted_residual", "multi_scale", "large_kernel", "omni_scale", "switch")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reid_nas.arch import Architecture
 from reid_nas.nas.costs import CostModel, Costs
 from reid_nas.nas.predictor import Predictor
 from reid_nas.nas.survey import Surveyed
 from reid_nas.runs.rounds import are_within
-from reid_nas.spec.architecture import Architecture
 from reid_nas.spec.space import Genome, ShapeSpace, distance
 from reid_nas.system.errors import InputError
 

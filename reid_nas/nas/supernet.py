@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from reid_nas.arch import SKIP, Architecture, Picks, is_moot
+from reid_nas.config import limits_in
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.latency import contradicts, discard_table, fresh_latency_ms, latency_ms
@@ -12,12 +14,10 @@ from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget
 from reid_nas.nas.architect import Architect, TimeCost
 from reid_nas.nas.limits import CostTable, Limit, Scores, best_within, require_attainable
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import SearchResult
-from reid_nas.spec.architecture import SKIP, Architecture, Picks, is_moot
-from reid_nas.spec.config import limits_in
+from reid_nas.preprocessing import Size
+from reid_nas.results import SearchResult
+from reid_nas.run_folder import RunFolder
 from reid_nas.spec.plan import Plan, SearchPlan
-from reid_nas.spec.preprocessing import Size
 from reid_nas.system.progress import log
 from reid_nas.training.runtime import Runtime
 from reid_nas.training.trial import Trial, cost_of, run_trial

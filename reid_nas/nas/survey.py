@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.parsing import Frozen, parse_json, require_version, validate
+from reid_nas.arch import Architecture
 from reid_nas.system.files import read_text, shipped_configs, write_text
+from reid_nas.system.parsing import Frozen, parse_json, require_version, validate
 
 SURVEY_VERSION = 1
 _MAX_BYTES = 20_000_000

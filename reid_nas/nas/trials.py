@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
+from reid_nas.arch import Architecture
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.latency import contradicts, discard_table, fresh_latency_ms, latency_ms
@@ -18,9 +19,8 @@ from reid_nas.nas.costs import reference_network, target_of
 from reid_nas.nas.proposals import Proposal, Proposer
 from reid_nas.nas.survey import Surveyed, read_survey, write_survey
 from reid_nas.nas.workers import Task, Workers
-from reid_nas.runs.folder import RunFolder
+from reid_nas.run_folder import RunFolder
 from reid_nas.runs.rounds import Entry, Round, Rounds, best_within, scored
-from reid_nas.spec.architecture import Architecture
 from reid_nas.spec.budget import FEWEST_TRIALS_FOR_A_SUPERNET, TRIAL_STEPS
 from reid_nas.spec.plan import Plan, Recipe, TrialsPlan
 from reid_nas.spec.space import without_idle_cells

@@ -5,7 +5,7 @@ from statistics import mean, stdev
 
 from scipy import stats
 
-from reid_nas.runs.results import Result
+from reid_nas.results import Result
 
 _SIGNIFICANCE = 0.05
 

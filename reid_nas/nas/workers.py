@@ -19,7 +19,7 @@ from reid_nas.footage.labelling import TrackLabeller
 from reid_nas.models import operations
 from reid_nas.models.file import save_model
 from reid_nas.nas.architect import Architect
-from reid_nas.runs.folder import RunFolder
+from reid_nas.run_folder import RunFolder
 from reid_nas.spec.plan import Identities, SupernetRecipe
 from reid_nas.system.allocator import keep_freed_memory
 from reid_nas.system.errors import first_line

@@ -8,16 +8,16 @@ from typing import Any
 
 import jinja2
 
+from reid_nas.arch import is_moot
+from reid_nas.config_files import load_config, save_config
 from reid_nas.models.file import load_model
 from reid_nas.report import charts, pictures
 from reid_nas.report.published import published_scores
-from reid_nas.runs.folder import RunFolder
+from reid_nas.results import Result
+from reid_nas.run_folder import RunFolder
 from reid_nas.runs.metrics_log import Curves
-from reid_nas.runs.results import Result
 from reid_nas.runs.rounds import Entry, front_of, scored
 from reid_nas.runs.summary import front_table
-from reid_nas.spec.architecture import is_moot
-from reid_nas.spec.loading import load_config, save_config
 from reid_nas.system.files import read_text, write_text
 
 _GROUPS = {

@@ -9,7 +9,7 @@ import torch
 
 from reid_nas.data.images import normalise, read_image, resize
 from reid_nas.models.network import Network
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError
 
 _SHOWN = (128, 64)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from reid_nas.runs.results import Result
+from reid_nas.results import Result
 
 
 class Published(NamedTuple):

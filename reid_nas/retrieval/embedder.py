@@ -18,9 +18,9 @@ from reid_nas.models.network import Network
 from reid_nas.models.site import for_camera
 from reid_nas.models.torchreid_zoo import require_size, usual_size
 from reid_nas.models.weights_io import load_torchreid_model
+from reid_nas.preprocessing import InputKind, Size, conversion
 from reid_nas.retrieval.gallery import probe_image
 from reid_nas.retrieval.pixels import Image, as_rgb, list_images
-from reid_nas.spec.preprocessing import InputKind, Size, conversion
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import PathLike
 from reid_nas.system.hardware import choose_device

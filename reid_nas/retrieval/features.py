@@ -13,9 +13,9 @@ from reid_nas.data.dataset import Labels, encode
 from reid_nas.retrieval.distances import CPU, Metric, distance_rows
 from reid_nas.retrieval.metrics import Ranking, rank
 from reid_nas.retrieval.rerank import METHODS
-from reid_nas.spec.parsing import require_version
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.hardware import memory_bytes
+from reid_nas.system.parsing import require_version
 
 EMBEDDINGS_VERSION = 1
 

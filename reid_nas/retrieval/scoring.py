@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Labels
+from reid_nas.results import Queries, Result
 from reid_nas.retrieval.distances import CPU, Metric, distance_rows
 from reid_nas.retrieval.embedder import Embedder, embed_crops, known_cameras
 from reid_nas.retrieval.features import Features
 from reid_nas.retrieval.metrics import Ranking
 from reid_nas.retrieval.thresholds import distributions_of, pair_cosines, thresholds_of
-from reid_nas.runs.results import Queries, Result
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 
 _EXAMPLES, _MATCHES, _CMC_RANKS = 4, 8, 20

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from reid_nas.data.images import read_image, resize
-from reid_nas.runs.results import Result
+from reid_nas.results import Result
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import require_writable_file, write_bytes
 

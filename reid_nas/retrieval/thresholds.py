@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reid_nas.results import Distributions, Threshold
 from reid_nas.retrieval.distances import prepare
 from reid_nas.retrieval.features import Features
-from reid_nas.runs.results import Distributions, Threshold
 
 FALSE_ACCEPT_RATES = (0.01, 0.001)
 _FEWEST_FALSE_ACCEPTS = 5

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from reid_nas import __version__
-from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.config import Config, TrainConfig
-from reid_nas.spec.loading import flattened
+from reid_nas.config import Config, TrainConfig
+from reid_nas.config_files import flattened
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 
 NO_EFFECT_ON_WEIGHTS = (

@@ -5,10 +5,10 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Result
+from reid_nas.config_files import flattened, load_config
+from reid_nas.results import Result
+from reid_nas.run_folder import RunFolder
 from reid_nas.runs.rounds import Entry, front_of
-from reid_nas.spec.loading import flattened, load_config
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import as_cell, require_writable_file, write_text
 

@@ -2,8 +2,8 @@
 
 import math
 
-from reid_nas.spec.architecture import Architecture, load_architecture
-from reid_nas.spec.config import AugmentConfig, Config, StageConfig
+from reid_nas.arch import Architecture, load_architecture
+from reid_nas.config import AugmentConfig, Config, StageConfig
 
 _DEFAULT_LENGTH = {"minutes": 8, "epochs": 15, "steps": 3000}
 _LEAST_ERASE, _MOST_ERASE = 0.2, 0.5

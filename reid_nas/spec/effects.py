@@ -7,9 +7,9 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from reid_nas.spec.architecture import SWITCH, Architecture
+from reid_nas.arch import SWITCH, Architecture
+from reid_nas.config import LENGTH_KEYS, LIMIT_KEYS, Config, SearchConfig, StageConfig, SupernetConfig
 from reid_nas.spec.budget import FEWEST_TRIALS_FOR_A_SUPERNET
-from reid_nas.spec.config import LENGTH_KEYS, LIMIT_KEYS, Config, SearchConfig, StageConfig, SupernetConfig
 from reid_nas.spec.space import ShapeSpace
 from reid_nas.system.errors import InputError
 

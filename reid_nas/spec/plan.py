@@ -2,9 +2,8 @@
 
 from typing import Any, Literal, TypeVar
 
-from reid_nas.spec.architecture import Architecture
-from reid_nas.spec.budget import augmentation_for
-from reid_nas.spec.config import (
+from reid_nas.arch import Architecture
+from reid_nas.config import (
     AugmentConfig,
     Config,
     EvaluationConfig,
@@ -13,9 +12,10 @@ from reid_nas.spec.config import (
     StageConfig,
     SupernetConfig,
 )
-from reid_nas.spec.parsing import Frozen
-from reid_nas.spec.preprocessing import Size
+from reid_nas.preprocessing import Size
+from reid_nas.spec.budget import augmentation_for
 from reid_nas.spec.space import ShapeSpace
+from reid_nas.system.parsing import Frozen
 
 PLAN_VERSION = 1
 FREE_TO_CHANGE = ("accumulate", "recompute", "compile", "cuda_graph", "checkpoint_seconds")

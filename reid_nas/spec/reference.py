@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from reid_nas.spec.config import Config, StageConfig
-from reid_nas.spec.loading import presets
+from reid_nas.config import Config, StageConfig
+from reid_nas.config_files import presets
 
 _INTRODUCTION = """# Configuration
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from reid_nas.spec.architecture import (
+from reid_nas.arch import (
     ARCH_VERSION,
     CELL_CHOICES,
     MAX_CELLS,
@@ -24,7 +24,7 @@ from reid_nas.spec.architecture import (
     cell_name,
     locate,
 )
-from reid_nas.spec.parsing import Frozen, read_mapping, require_version, validate
+from reid_nas.system.parsing import Frozen, read_mapping, require_version, validate
 
 T = TypeVar("T")
 Options = Annotated[

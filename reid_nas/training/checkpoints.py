@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from reid_nas.models.weights_io import read_torch_file
-from reid_nas.runs.folder import RunFolder
-from reid_nas.spec.parsing import require_version
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import replacing
+from reid_nas.system.parsing import require_version
 from reid_nas.system.progress import log
 
 CHECKPOINT_VERSION = 2

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Length, Validation
+from reid_nas.results import Length, Validation
+from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError, RunError, first_line
 from reid_nas.system.progress import Progress, log
 from reid_nas.system.signals import deferring_signals

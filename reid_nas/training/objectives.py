@@ -7,8 +7,8 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor
 
+from reid_nas.config import LossConfig
 from reid_nas.models.network import Output
-from reid_nas.spec.config import LossConfig
 from reid_nas.system.errors import InputError
 from reid_nas.training.losses import (
     cross_entropy,

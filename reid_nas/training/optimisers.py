@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from reid_nas.kernels.muon import Muon, is_matrix
+from reid_nas.config import StageConfig
 from reid_nas.models.backbone import TimmBackbone
 from reid_nas.models.initialise import Scaling, mup_scalings, pretrained_modules, readouts
+from reid_nas.models.muon import Muon, is_matrix
 from reid_nas.models.network import Network
 from reid_nas.models.stored_names import in_stored_order
-from reid_nas.spec.config import StageConfig
 from reid_nas.spec.plan import Recipe
 
 _Groups = dict[tuple[float, float, bool], list[nn.Parameter]]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from reid_nas.arch import SWITCH
 from reid_nas.models.network import Network
 from reid_nas.models.trunk import Routes
-from reid_nas.spec.architecture import SWITCH
 
 _MAX_CAMERAS = 32
 

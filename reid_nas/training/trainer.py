@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reid_nas.config import LossConfig
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.network import Network
 from reid_nas.models.parts import statistics_by_group
 from reid_nas.retrieval.embedder import Embedder
-from reid_nas.spec.config import LossConfig
 from reid_nas.spec.plan import Recipe, SupernetRecipe
 from reid_nas.system.progress import log
 from reid_nas.training.cuda_graph import CudaGraphStep

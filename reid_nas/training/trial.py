@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from reid_nas.arch import Architecture
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.cost import count_macs, count_params
 from reid_nas.models.derive import inherit, inherit_in_towers
@@ -16,11 +17,10 @@ from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget
 from reid_nas.models.weights_io import load_torchreid_model
-from reid_nas.runs.folder import RunFolder
-from reid_nas.runs.results import Cost, Length, Validation
-from reid_nas.spec.architecture import Architecture
+from reid_nas.preprocessing import Size
+from reid_nas.results import Cost, Length, Validation
+from reid_nas.run_folder import RunFolder
 from reid_nas.spec.plan import Recipe, SupernetRecipe
-from reid_nas.spec.preprocessing import Size
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.engine import Gates
 from reid_nas.training.imprinting import imprint_classifier

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from reid_nas.arch import Picks
+from reid_nas.config import AugmentConfig
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.derive import derive, reestimate_batch_norm
 from reid_nas.models.network import Network
+from reid_nas.results import Validation
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.features import Features
-from reid_nas.runs.results import Validation
-from reid_nas.spec.architecture import Picks
-from reid_nas.spec.config import AugmentConfig
 
 _MOST_IMAGES = 3000
 _STATISTICS_BATCH, _STATISTICS_STEPS = 32, 16

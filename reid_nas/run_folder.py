@@ -7,17 +7,17 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from reid_nas.runs import results
+from reid_nas import results
+from reid_nas.arch import ARCH_FILE, Architecture, load_architecture
+from reid_nas.config import Config
+from reid_nas.config_files import load_config
+from reid_nas.results import ResultFile, read_json
 from reid_nas.runs.metrics_log import MetricsLog
-from reid_nas.runs.results import ResultFile, read_json
 from reid_nas.runs.rounds import Rounds
-from reid_nas.spec.architecture import ARCH_FILE, Architecture, load_architecture
-from reid_nas.spec.config import Config
-from reid_nas.spec.loading import load_config
-from reid_nas.spec.parsing import require_version, validate
 from reid_nas.spec.plan import PLAN_VERSION, Plan
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import remove_partial_files, require_writable
+from reid_nas.system.parsing import require_version, validate
 
 
 class RunFolder:

@@ -19,9 +19,9 @@ from pydantic import (
     model_validator,
 )
 
-from reid_nas.spec.parsing import Frozen, read_mapping, require_version, validate
 from reid_nas.system.errors import InputError, did_you_mean
 from reid_nas.system.files import shipped_configs, write_json
+from reid_nas.system.parsing import Frozen, read_mapping, require_version, validate
 
 ARCH_VERSION = 2
 ARCH_FILE = "arch.json"

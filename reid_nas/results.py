@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NotRequired, TypedDict, TypeVar, cast
 
-from reid_nas.spec.parsing import parse_json, require_version
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import read_text, write_json
+from reid_nas.system.parsing import parse_json, require_version
 
 RESULTS_VERSION = 1
 Result = dict[str, Any]

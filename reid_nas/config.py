@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from reid_nas.spec.architecture import MAX_SIDE, MAX_TOWERS, Architecture
-from reid_nas.spec.parsing import Frozen
+from reid_nas.arch import MAX_SIDE, MAX_TOWERS, Architecture
 from reid_nas.spec.space import ShapeSpace, has_open_shape
+from reid_nas.system.parsing import Frozen
 
 CONFIG_VERSION = 2
 LENGTH_KEYS = ("epochs", "steps", "minutes")

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from reid_nas.spec.config import Config
+from reid_nas.config import Config
+from reid_nas.config_files import Overrides, keys_given, load_config
+from reid_nas.preprocessing import Size
 from reid_nas.spec.effects import idle_in_command, name_idle_keys
-from reid_nas.spec.loading import Overrides, keys_given, load_config
-from reid_nas.spec.preprocessing import Size
 from reid_nas.system.files import PathLike
 
 if TYPE_CHECKING:

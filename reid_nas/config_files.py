@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from reid_nas.spec.config import CONFIG_VERSION, LENGTH_KEYS, Config
-from reid_nas.spec.parsing import MAX_DEPTH, parse_yaml, read_mapping, require_version, validate
+from reid_nas.config import CONFIG_VERSION, LENGTH_KEYS, Config
 from reid_nas.system.errors import InputError, did_you_mean
 from reid_nas.system.files import PathLike, shipped_configs, write_text
+from reid_nas.system.parsing import MAX_DEPTH, parse_yaml, read_mapping, require_version, validate
 
 _PATH_KEYS = (
     *("data.sources", "data.targets", "model.space", "model.weights", "loss.teacher", "search.survey"),
