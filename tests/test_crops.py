@@ -11,8 +11,8 @@ from PIL import Image
 from support import STORED, cli
 
 import reid_nas
-from reid_nas.data.generated_footage import generate_footage
 from reid_nas.footage.crop_folder import CameraCrops
+from reid_nas.footage.generated import generate_footage
 
 WALK = [(frame, 1, 10 + 4 * frame, 20, 30, 70) for frame in range(1, 21)]
 

@@ -54,8 +54,8 @@ def crops(
     if out is None:
         raise InputError("Give --out, the folder for the crops.")
     from reid_nas.data.cells import clean
-    from reid_nas.data.generated_footage import Recording
     from reid_nas.footage.frames import camera_of
+    from reid_nas.footage.generated import Recording
     from reid_nas.footage.selection import Rules
     from reid_nas.jobs.crops import cut_crops, cut_demo
 
