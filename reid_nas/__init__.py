@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from reid_nas.api.datasets import inspect_data
     from reid_nas.api.export import export_model
     from reid_nas.api.footage import adapt, link
-    from reid_nas.api.inference import embed, evaluate, query
+    from reid_nas.api.inference import embed, evaluate
     from reid_nas.api.runs import compare_run, derive, front, tabulate_runs, write_report
     from reid_nas.api.training import run, search, train
+    from reid_nas.jobs.query import query
     from reid_nas.models.operations import register_operation
     from reid_nas.retrieval.embedder import Embedder, load_network
     from reid_nas.training.engine import ImageSoftmaxNASEngine
@@ -57,9 +58,10 @@ _HOMES = {
     "api.datasets": ("inspect_data",),
     "api.export": ("export_model",),
     "api.footage": ("adapt", "link"),
-    "api.inference": ("embed", "evaluate", "query"),
+    "api.inference": ("embed", "evaluate"),
     "api.runs": ("compare_run", "derive", "front", "tabulate_runs", "write_report"),
     "api.training": ("run", "search", "train"),
+    "jobs.query": ("query",),
     "models.operations": ("register_operation",),
     "retrieval.embedder": ("Embedder", "load_network"),
     "training.engine": ("ImageSoftmaxNASEngine",),

@@ -32,7 +32,7 @@ def _top(
 
 for command in (
     *(training.run, training.search, training.train, datasets.data, crops.crops, footage.adapt, footage.link),
-    *(inference.evaluate, inference.embed, inference.query, export.export),
+    *(inference.evaluate, inference.embed, footage.query, export.export),
     *(runs.front, runs.derive, runs.runs, runs.compare, runs.report, settings.config, bench.bench),
 ):
     app.command(cls=Command)(command)

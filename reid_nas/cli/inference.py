@@ -10,11 +10,8 @@ import reid_nas
 from reid_nas.cli.options import (
     Camera,
     Json,
-    Metric,
     Model,
     Torchreid,
-    Words,
-    overrides_of,
     paths_and_overrides,
 )
 from reid_nas.cli.printing import Result, print_scores, say, show
@@ -69,50 +66,5 @@ def embed(
     say(f"Wrote the features of {result['images']:,} images to {out}")
 
 
-def query(
-    model: Model,
-    image: Annotated[Path, Argument(help="A crop of the person to find.")],
-    gallery: Annotated[Path, Option(help="A folder of crops, or an .npz from `embed`.")],
-    words: Words = None,
-    top: Annotated[int, Option(min=1, help="How many matches to show.")] = 10,
-    threshold: Annotated[
-        float | None, Option(help="The least cosine that passes. Default: an adapted model's own.")
-    ] = None,
-    sheet: Annotated[Path | None, Option(help="Draw the matches in this .png.")] = None,
-    camera: Camera = None,
-    metric: Metric = "cosine",
-    torchreid: Torchreid = None,
-    as_json: Json = False,
-) -> None:
-    """Find a person in a gallery."""
-    result = reid_nas.query(
-        model,
-        image,
-        gallery,
-        top=top,
-        threshold=threshold,
-        camera=camera,
-        sheet=sheet,
-        metric=metric,
-        torchreid=torchreid,
-        overrides=overrides_of(words),
-    )
-    show(result, as_json, print_matches)
-
-
 def print_evaluation(result: Result) -> None:
     print_scores({result["dataset"]: result})
-
-
-def print_matches(result: Result) -> None:
-    threshold = result["threshold"]
-    say(f"Rank  Distance   Cosine  {'' if threshold is None else 'Passes  '}Image")
-    for match in result["matches"]:
-        mark = "" if threshold is None else f"{'yes' if match['passes'] else 'no':>6}  "
-        say(f"{match['rank']:>4}  {match['distance']:>8.4f}  {match['cosine']:>7.4f}  {mark}{match['path']}")
-    if threshold is not None:
-        limit = f"the threshold, a cosine of {threshold:.3f}"
-        if result["passing"]:
-            say(f"{result['passing']:,} of the gallery's images pass {limit}.")
-        else:
-            say(f"Nothing passes {limit}: nobody in the gallery seems to be this person.")

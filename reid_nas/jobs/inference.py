@@ -18,13 +18,11 @@ from reid_nas.data.discovery import open_dataset
 from reid_nas.data.inputs import idle_in_data
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.results import Result
-from reid_nas.retrieval.distances import cosines_to, nearest
 from reid_nas.retrieval.embedder import Embedder, signature_of
 from reid_nas.retrieval.features import read_features
-from reid_nas.retrieval.gallery import read_embeddings, write_embeddings
+from reid_nas.retrieval.gallery import write_embeddings
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.retrieval.scoring import cameras_used, features_of, scores_of
-from reid_nas.retrieval.sheet import draw_sheet, require_sheet_path
 from reid_nas.run_folder import RunFolder
 from reid_nas.spec.effects import name_idle_keys
 from reid_nas.system.distributed import joined_processes
@@ -153,38 +151,3 @@ def embed(
     paths = readable_images(locations, skip)
     write_embeddings(out, paths, embedder(paths, batch_size=batch_size), signature_of(embedder))
     return len(paths)
-
-
-def query(
-    embedder: Embedder,
-    image: Path,
-    gallery: Path,
-    top: int,
-    sheet: Path | None,
-    config: Config,
-    threshold: float | None = None,
-) -> Result:
-    metric, skip = config.evaluation.metric, config.data.skip_unreadable
-    if sheet:
-        require_sheet_path(sheet)
-    wanted, threshold = embedder([image]), embedder.threshold if threshold is None else threshold
-    if gallery.suffix.lower() == ".npz":
-        paths, features, root = read_embeddings(gallery, signature_of(embedder))
-    else:
-        paths, root = readable_images([gallery], skip), Path()
-        features = embedder(paths)
-    cosines = cosines_to(wanted[0], features)
-    matches: list[Result] = [
-        {"rank": rank, "path": paths[row], "distance": distance, "cosine": float(cosines[row])}
-        for rank, (row, distance) in enumerate(nearest(wanted[0], features, metric, top), 1)
-    ]
-    result: Result = {"query": str(image), "metric": metric, "threshold": threshold, "matches": matches}
-    if threshold is not None:
-        result["passing"] = int((cosines >= threshold).sum())
-        for match in matches:
-            match["passes"] = match["cosine"] >= threshold
-    if sheet:
-        if os.path.realpath(sheet) in map(os.path.realpath, (image, *(root / path for path in paths))):
-            raise InputError(f"--sheet {sheet} is one of the images, and would be lost. Choose another name.")
-        draw_sheet(str(image), matches, root, sheet)
-    return result
