@@ -16,9 +16,9 @@ import reid_nas
 from reid_nas.export.latency import latency_ms
 from reid_nas.nas.costs import reference_network, target_of
 from reid_nas.results import read_json
-from reid_nas.system.allocator import keep_freed_memory
 from reid_nas.system.files import write_json
 from reid_nas.system.hardware import usable_cores
+from reid_nas.system.process import keep_freed_memory
 
 TRAINING = {"train.steps": 1000, "threads": 1, "device": "cpu", "report.images": False}
 RIVALS = ("random, the mean", "random, the best", "scaled", "supernet")

@@ -12,12 +12,12 @@ from reid_nas.system.errors import InputError, Interrupted, RunError
 if TYPE_CHECKING:
     from reid_nas.api.config import describe_config
     from reid_nas.api.crops import crops
-    from reid_nas.api.datasets import inspect_data
     from reid_nas.api.export import export_model
     from reid_nas.api.footage import adapt, link
     from reid_nas.api.inference import embed, evaluate
     from reid_nas.api.runs import compare_run, derive, front, tabulate_runs, write_report
     from reid_nas.api.training import run, search, train
+    from reid_nas.jobs.datasets import inspect_data
     from reid_nas.jobs.query import query
     from reid_nas.models.operations import register_operation
     from reid_nas.retrieval.embedder import Embedder, load_network
@@ -55,7 +55,7 @@ __all__ = [
 _HOMES = {
     "api.config": ("describe_config",),
     "api.crops": ("crops",),
-    "api.datasets": ("inspect_data",),
+    "jobs.datasets": ("inspect_data",),
     "api.export": ("export_model",),
     "api.footage": ("adapt", "link"),
     "api.inference": ("embed", "evaluate"),

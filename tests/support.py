@@ -13,7 +13,7 @@ from reid_nas.arch import Architecture
 from reid_nas.cli import main
 from reid_nas.config import DataConfig, InitConfig
 from reid_nas.config_files import load_config, parse_overrides
-from reid_nas.data.discovery import open_dataset
+from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.pinning import pinned, with_validation
 from reid_nas.models.cost import count_macs

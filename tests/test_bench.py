@@ -10,7 +10,7 @@ from support import cli
 from reid_nas.bench import baseline
 from reid_nas.bench.cases import CASES, Arena
 from reid_nas.bench.runner import figures_of
-from reid_nas.system.allocator import peak_memory_bytes
+from reid_nas.system.process import peak_memory_bytes
 
 SMALL = {"data.height": 64, "data.width": 32, "search.batch_size": 4, "device": "cpu"}
 

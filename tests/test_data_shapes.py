@@ -13,8 +13,7 @@ from reid_nas import InputError
 from reid_nas.config import DataConfig
 from reid_nas.data.checks import concerns
 from reid_nas.data.dataset import identities, labels_of
-from reid_nas.data.discovery import open_dataset
-from reid_nas.data.inputs import fingerprints, open_inputs
+from reid_nas.data.inputs import fingerprints, open_dataset, open_inputs
 from reid_nas.data.manifest import write_manifest
 from reid_nas.data.store import decoded
 from reid_nas.data.training_set import draw_identities

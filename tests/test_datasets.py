@@ -15,8 +15,8 @@ from reid_nas.config import DataConfig
 from reid_nas.data import images, manifest, store
 from reid_nas.data.batches import IdentitySampler
 from reid_nas.data.dataset import identities
-from reid_nas.data.discovery import open_dataset
 from reid_nas.data.images import read_image
+from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import draw_identities
 
 COUNTS = {

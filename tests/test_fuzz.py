@@ -13,8 +13,8 @@ from reid_nas import InputError
 from reid_nas.arch import load_architecture
 from reid_nas.config import Config
 from reid_nas.config_files import flattened, load_config, parse_overrides, save_config
+from reid_nas.data.folders import parse_name
 from reid_nas.data.manifest import read_manifest
-from reid_nas.data.names import parse_name
 from reid_nas.models.shapes import prune_attention
 
 many = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))

@@ -13,7 +13,7 @@ from support import TINY, cli
 
 from reid_nas import InputError
 from reid_nas.runs import claim
-from reid_nas.system import allocator, hardware
+from reid_nas.system import hardware, process
 
 
 def test_a_gpu_without_kernels_is_passed_over_or_refused(monkeypatch, caplog):
@@ -40,8 +40,8 @@ def test_trimming_is_left_alone_where_the_mmap_threshold_is_refused(monkeypatch,
     options = []
     library = SimpleNamespace(mallopt=lambda option, _: options.append(option) or accepts)
     monkeypatch.setattr(ctypes, "CDLL", lambda _: library)
-    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", "2.31"))
-    allocator.keep_freed_memory()
+    monkeypatch.setattr(process.platform, "libc_ver", lambda: ("glibc", "2.31"))
+    process.keep_freed_memory()
     assert options == wanted
 
 
@@ -64,7 +64,7 @@ def test_ranks_share_the_cores_though_torchrun_asks_for_one(monkeypatch, process
 def test_windows_is_not_asked_for_what_it_lacks(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setitem(sys.modules, "resource", None)
-    assert allocator.peak_memory_bytes() is None
+    assert process.peak_memory_bytes() is None
 
 
 def test_onnx_runtime_may_be_installed_under_another_name(monkeypatch):
@@ -85,7 +85,7 @@ def test_a_run_outlives_its_reader_and_leaves_no_telemetry(people, tmp_path):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=environment | home,
-    ) as process:
-        process.stdout.close()
-    assert process.returncode == 0 and (tmp_path / "run/report.html").exists()
+    ) as child:
+        child.stdout.close()
+    assert child.returncode == 0 and (tmp_path / "run/report.html").exists()
     assert not [path for path in (tmp_path / "home").rglob("*") if "onnxruntime" in str(path).lower()]

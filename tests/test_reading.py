@@ -16,7 +16,7 @@ from support import SIZE
 
 from reid_nas import InputError
 from reid_nas.config import DataConfig
-from reid_nas.data import content, images
+from reid_nas.data import files, images
 from reid_nas.data.batches import IdentitySampler
 from reid_nas.data.dataset import Crop
 from reid_nas.data.images import read_image
@@ -84,11 +84,11 @@ def test_a_damaged_store_is_made_again(people, tmp_path, monkeypatch, damage):
 def test_a_start_reads_each_file_once(people, monkeypatch, tmp_path):
     monkeypatch.setenv("REID_NAS_CACHE", str(tmp_path))
     reads = Counter()
-    monkeypatch.setattr(content, "read_bytes", lambda path: reads.update([path]) or Path(path).read_bytes())
+    monkeypatch.setattr(files, "read_bytes", lambda path: reads.update([path]) or Path(path).read_bytes())
     for _ in ("first", "later"):
         reads.clear()
-        monkeypatch.setattr(content, "_checksums", {})
-        monkeypatch.setattr(content, "_kept", {})
+        monkeypatch.setattr(files, "_checksums", {})
+        monkeypatch.setattr(files, "_kept", {})
         inputs = open_inputs(DataConfig(sources=[str(people)]))
         fingerprints(inputs)
         TrainingSet.join(inputs.sources, SIZE)

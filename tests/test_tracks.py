@@ -10,8 +10,7 @@ from reid_nas import InputError
 from reid_nas.config import DataConfig
 from reid_nas.data.checks import concerns, why_unscorable
 from reid_nas.data.dataset import identities
-from reid_nas.data.discovery import open_dataset
-from reid_nas.data.inputs import fingerprint, open_inputs
+from reid_nas.data.inputs import fingerprint, open_dataset, open_inputs
 from reid_nas.data.manifest import write_manifest
 
 HEADER = ["path", "track", "camid", "frame", "seconds"]

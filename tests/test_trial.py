@@ -28,8 +28,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from reid_nas import Embedder
 from reid_nas.config import DataConfig, InitConfig
 from reid_nas.data.dataset import Crop, Dataset
-from reid_nas.data.discovery import open_dataset
 from reid_nas.data.generated import generate
+from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import TrainingSet, draw_identities
 from reid_nas.models.initialise import new_network
 from reid_nas.run_folder import RunFolder

@@ -53,7 +53,7 @@ def crops(
             raise InputError(f"{flag} must be {wanted}, not {value}.")
     if out is None:
         raise InputError("Give --out, the folder for the crops.")
-    from reid_nas.data.cells import clean
+    from reid_nas.data.manifest import clean
     from reid_nas.footage.frames import camera_of
     from reid_nas.footage.generated import Recording
     from reid_nas.footage.selection import Rules

@@ -15,7 +15,7 @@ from reid_nas.bench import baseline
 from reid_nas.config import Config
 from reid_nas.config_files import Overrides, load_config
 from reid_nas.data.dataset import Dataset, identities, labels_of
-from reid_nas.data.discovery import open_dataset
+from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.pinning import pinned, with_validation
 from reid_nas.models.cost import count_macs

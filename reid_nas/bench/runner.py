@@ -13,13 +13,13 @@ import torch
 
 from reid_nas.bench.cases import BASELINE, CASES, OURS, Arena
 from reid_nas.config_files import Overrides, load_config
-from reid_nas.data.boxes import split_box
 from reid_nas.data.checks import require_scorable, without_unreadable
+from reid_nas.data.files import split_box
 from reid_nas.data.generated import demo_dataset
 from reid_nas.results import Result
-from reid_nas.system.allocator import keep_freed_memory, peak_memory_bytes
 from reid_nas.system.errors import InputError, RunError
 from reid_nas.system.hardware import choose_threads, describe_hardware
+from reid_nas.system.process import keep_freed_memory, peak_memory_bytes
 from reid_nas.system.progress import log
 
 _DESCRIPTIONS = {

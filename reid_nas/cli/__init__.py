@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reid_nas.system.errors import RELAYED, InputError, RunError
-from reid_nas.system.signals import raising_on_signals
+from reid_nas.system.process import raising_on_signals
 
 
 class _Messages(logging.Handler):
@@ -25,7 +25,7 @@ class _Messages(logging.Handler):
 
 def _take_over_process() -> None:
     """Process-wide settings, which the library itself never touches."""
-    from reid_nas.system.allocator import keep_freed_memory
+    from reid_nas.system.process import keep_freed_memory
 
     keep_freed_memory()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # our users handle pictures of people

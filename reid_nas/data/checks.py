@@ -9,14 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from reid_nas.data.content import content_digest
-from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, identities
-from reid_nas.data.duplicates import count_queries_in_gallery, duplicate_warnings
-from reid_nas.data.folders import instead_of_people
+from reid_nas.data.dataset import MIN_GAP, TRACKS_PER_CAMERA, Crop, Dataset, identities
+from reid_nas.data.files import checksum, content_digest, find_images
+from reid_nas.data.folders import instead_of_people, is_named, parse_name
 from reid_nas.data.images import in_parallel, read_image
-from reid_nas.data.listing import find_images
-from reid_nas.data.names import is_named, parse_name
-from reid_nas.data.split import TRACKS_PER_CAMERA
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import cache_folder
 from reid_nas.system.progress import log
@@ -214,3 +210,37 @@ def readable_images(locations: Sequence[Path], skip_unreadable: bool) -> list[st
     if len(faults) == len(set(paths)):
         raise InputError(f"There are no images in {', '.join(map(str, locations))}. Check the path.")
     return [path for path in paths if path not in faults]
+
+
+def count_trained_on(train: Sequence[Crop], dataset: Dataset) -> int:
+    """How many of the dataset's test images are also in `train`."""
+    tested = {checksum(crop.path) for crop in (*dataset.query, *dataset.gallery)} - {None}
+    return len(tested.intersection(checksum(crop.path) for crop in train)) if tested else 0
+
+
+def count_queries_in_gallery(dataset: Dataset) -> tuple[int, int]:
+    """Queries with a copy in the gallery: as a match by its labels, and as another person."""
+    copies: dict[str | None, list[Crop]] = {}
+    for crop in dataset.gallery:
+        copies.setdefault(checksum(crop.path), []).append(crop)
+    copies.pop(None, None)
+    matching = mislabelled = 0
+    for query in dataset.query:
+        found = copies.get(checksum(query.path), [])
+        # The public sets keep their queries in the gallery too, under labels that leave them out.
+        field = "path" if dataset.same_camera or not query.camid else "camid"
+        matching += any(c.pid == query.pid and getattr(c, field) != getattr(query, field) for c in found)
+        mislabelled += any(copy.pid != query.pid for copy in found)
+    return matching, mislabelled
+
+
+def duplicate_warnings(dataset: Dataset) -> list[str]:
+    matching, mislabelled = count_queries_in_gallery(dataset)
+    found = {
+        "queries have a duplicate in the gallery, which does not count as their match.": matching,
+        "queries have a duplicate in the gallery under another identity. Check the labels.": mislabelled,
+        "test images have a duplicate in training, which inflates the scores.": count_trained_on(
+            dataset.train, dataset
+        ),
+    }
+    return [f"{count:,} {text}" for text, count in found.items() if count]

@@ -1,14 +1,41 @@
-"""The crops in folders, labelled by their file names or by the sub-folders that they lie in."""
+"""Readers for the folders in which people keep their own crops, labelled by names or by sub-folders."""
 
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from reid_nas.data.dataset import Crop
-from reid_nas.data.listing import entries, find_images, is_image_name
-from reid_nas.data.names import JUNK, is_named, parse_name
+from reid_nas.data.dataset import SPLIT_WORDS, Crop, Dataset, Reader, from_parts, in_order
+from reid_nas.data.files import entries, find_images, is_image_name
 from reid_nas.system.errors import InputError
+
+JUNK, DISTRACTOR = "-1", "0"
+
+_NAME = re.compile(r"(-0*1|\d+)_c(\d+)", re.ASCII | re.IGNORECASE)
+_PATTERNS = (
+    "<identity>_c<camera>..., as in 0001_c1s1_001051_00.jpg (Market-1501), 0005_c2_f0046985.jpg "
+    "(DukeMTMC-reID), 0001_c1_1.png (CUHK03-NP) or 0002_c002_00030600_0.jpg (VeRi-776)"
+)
+
+
+def unpadded(digits: str) -> str:
+    return JUNK if digits.startswith("-") else digits.lstrip("0") or "0"
+
+
+def is_named(path: str) -> bool:
+    return bool(_NAME.match(os.path.basename(path)))
+
+
+def parse_name(path: str) -> Crop:
+    match = _NAME.match(os.path.basename(path))
+    if match is None:
+        raise InputError(
+            f"{path}: the name fits no known pattern. Expected {_PATTERNS}. "
+            "Rename or remove the file, or describe the dataset in a CSV manifest."
+        )
+    return Crop(path, unpadded(match[1]), unpadded(match[2]))
+
 
 SPLIT_NAME = re.compile(
     r"bounding_box_\w+|(\w+_)?(train(ing|_all)?|val(id|idation)?|test(ing)?|query|queries|probe|gallery)",
@@ -73,3 +100,113 @@ def crops_of_splits(splits: Sequence[Sequence[Path]]) -> tuple[list[list[Crop]],
         return [[crop for folder in split for crop in crops_by_folder(folder)] for split in splits], 0
     kept = [[crop for crop in map(parse_name, paths) if crop.pid != JUNK] for paths in listed]
     return kept, sum(map(len, listed)) - sum(map(len, kept))
+
+
+def recognise_people(folder: Path) -> Reader | None:
+    """A reader, if the sub-folders of `folder` are people, or splits or cameras that hold people."""
+    inside = subfolders(folder)
+    splits = [path for path in inside if SPLIT_NAME.fullmatch(path.name) and find_images(path)]
+    if len(splits) > 1:
+        return partial(_read_splits, folder, splits)
+    if len(inside) > 1 and instead_of_people(inside) == "cameras" and find_images(folder):
+        return partial(_read_people, folder)
+    return partial(_read_people, folder) if sum(map(_shows_a_person, inside)) >= 2 else None
+
+
+def recognise_flat(folder: Path) -> Reader | None:
+    """A reader, if `folder` itself holds crops whose names give the identity."""
+    return partial(_read_flat, folder) if any(map(is_named, images_in(folder))) else None
+
+
+def _shows_a_person(folder: Path) -> bool:
+    return bool(images_in(folder)) or any(
+        CAMERA_NAME.fullmatch(camera.name) and images_in(camera) for camera in subfolders(folder)
+    )
+
+
+def _read_splits(folder: Path, splits: list[Path]) -> Dataset:
+    parts = [SPLIT_WORDS.get(path.name.lower(), "") for path in splits]
+    if len(set(parts)) < len(parts) or not set(parts) <= {"train", "val", "test"}:
+        raise InputError(
+            f"{folder} has the folders {', '.join(path.name for path in splits)}, which are not people and "
+            "fit no known layout. Name them train, query and gallery, or train, val and test, "
+            "or list the images in a manifest."
+        )
+    crops, junk = crops_of_splits([[path] for path in splits])
+    notes = [
+        f"The folder '{path.name}' is not a split, and is left out."
+        for path in subfolders(folder)
+        if path not in splits and find_images(path)
+    ]
+    if loose := images_in(folder):
+        notes.append(f"{len(loose):,} images lie in no split's folder, and are left out.")
+    empty = Dataset(folder.name, folder, "a folder per split", [], [], [], junk=junk, notes=tuple(notes))
+    return from_parts(empty, dict(zip(parts, crops, strict=True)))
+
+
+def _read_flat(folder: Path) -> Dataset:
+    (crops,), junk = crops_of_splits([[folder]])
+    return Dataset(folder.name, folder, "named crops", in_order(crops), [], [], junk=junk, needs_split=True)
+
+
+def _read_people(folder: Path) -> Dataset:
+    if instead_of_people(subfolders(folder)) and all(map(is_named, find_images(folder))):
+        return _read_flat(folder)
+    crops = in_order(crops_by_folder(folder))
+    return Dataset(
+        folder.name, folder, "a folder per person", crops, [], [], needs_split=True, notes=_doubts(crops)
+    )
+
+
+def _doubts(crops: list[Crop]) -> tuple[str, ...]:
+    """Signs that a folder is not one person."""
+    named: dict[str, set[str]] = {crop.pid: set() for crop in crops}
+    for crop in crops:
+        if is_named(crop.path):
+            named[crop.pid].add(parse_name(crop.path).pid)
+    found = [f"The folder '{pid}' is taken for a person." for pid in named if SPLIT_NAME.fullmatch(pid)]
+    if mixed := [pid for pid, people in named.items() if len(people) > 1]:
+        found.append(
+            f"Each folder is taken for one person, but in {len(mixed)} of them, such as '{mixed[0]}', the "
+            "file names give several. If the names are right, put all the images in one folder."
+        )
+    return tuple(found)
+
+
+_MOST_CAMERAS = 16
+"""More folders than this are people, unless their names say otherwise."""
+
+
+def recognise_unlabelled(folder: Path) -> Reader | None:
+    """A reader, unless the names in `folder` show that it holds people or splits."""
+    if all(map(is_named, find_images(folder))):
+        return None
+    inside = [path for path in subfolders(folder) if find_images(path)]
+    if not inside:
+        return partial(_read_bare, folder)
+    if instead_of_people(inside):
+        return partial(_read_cameras, folder, inside)
+    is_wrapper = len(inside) == 1 and not images_in(folder) and subfolders(inside[0])
+    has_splits = any(SPLIT_NAME.fullmatch(path.name) for path in inside)
+    has_people = len(inside) > _MOST_CAMERAS or any(
+        CAMERA_NAME.fullmatch(below.name) for path in inside for below in subfolders(path)
+    )
+    return None if is_wrapper or has_splits or has_people else partial(_read_cameras, folder, inside)
+
+
+def _read_bare(folder: Path) -> Dataset:
+    crops = in_order(Crop(path, "", "") for path in images_in(folder))
+    return Dataset(folder.name, folder, "crops of one camera", crops, [], [], needs_split=True)
+
+
+def _read_cameras(folder: Path, cameras: list[Path]) -> Dataset:
+    if loose := images_in(folder):
+        raise InputError(f"{loose[0]} lies in no camera's folder. Move it into one, or remove it.")
+    crops = in_order(Crop(path, "", camera.name) for camera in cameras for path in find_images(camera))
+    dataset = Dataset(folder.name, folder, "a folder per camera", crops, [], [], needs_split=True)
+    if len(cameras) == 1 or instead_of_people(cameras) == "cameras":
+        return dataset
+    return dataset.noting(
+        f"Each of the {len(cameras)} folders, such as '{cameras[0].name}', is taken for a camera. "
+        "If they are people or tracks, list the images in a CSV manifest."
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from reid_nas.data.content import content_digest
+from reid_nas.data.files import content_digest
 from reid_nas.data.images import in_parallel, read_image, resize
 from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError

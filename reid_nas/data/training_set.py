@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Footage, Labels, encode, seconds_of
-from reid_nas.data.spans import track_spans
 from reid_nas.data.store import decoded
+from reid_nas.data.tracks import track_spans
 from reid_nas.preprocessing import Size
 from reid_nas.spec.plan import Identities
 from reid_nas.system.progress import log

@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 from filelock import FileLock, Timeout
 
-from reid_nas.data.cells import unguard
-from reid_nas.data.spans import Spans, write_spans
+from reid_nas.data.manifest import unguard
+from reid_nas.data.tracks import Spans, write_spans
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import as_cell, replacing, require_writable
 

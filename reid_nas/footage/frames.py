@@ -13,11 +13,10 @@ from typing import Protocol
 import cv2
 import numpy as np
 
-from reid_nas.data.cells import number_of
-from reid_nas.data.content import read_bytes
-from reid_nas.data.decoding import decode
+from reid_nas.data.files import is_image_name, read_bytes
 from reid_nas.data.folders import images_in
-from reid_nas.data.listing import is_image_name
+from reid_nas.data.images import decode
+from reid_nas.data.manifest import number_of
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import read_text
 from reid_nas.system.progress import log

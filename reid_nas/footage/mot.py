@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import charset_normalizer
 
-from reid_nas.data.cells import clean, number_of
-from reid_nas.data.columns import EDGES, FOOTAGE, Column, candidates
+from reid_nas.data.manifest import EDGES, FOOTAGE, Column, candidates, clean, number_of
 from reid_nas.system.errors import InputError
 
 _FORM = "frame,id,left,top,width,height"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reid_nas.data.boxes import Box
+from reid_nas.data.files import Box
 from reid_nas.footage.mot import TrackedBox
 
 REASONS = (

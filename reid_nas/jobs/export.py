@@ -8,8 +8,8 @@ from torch import Tensor
 from reid_nas.arch import SWITCH
 from reid_nas.config import DataConfig
 from reid_nas.data.checks import readable_images
-from reid_nas.data.discovery import open_dataset
 from reid_nas.data.images import normalise, read_image, resize
+from reid_nas.data.inputs import open_dataset
 from reid_nas.export.inputs import with_input
 from reid_nas.export.int8 import is_quantised
 from reid_nas.export.source import Source

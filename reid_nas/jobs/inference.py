@@ -14,8 +14,7 @@ from reid_nas.data.checks import (
     without_unreadable,
 )
 from reid_nas.data.dataset import Crop, Dataset, identities, in_order
-from reid_nas.data.discovery import open_dataset
-from reid_nas.data.inputs import idle_in_data
+from reid_nas.data.inputs import idle_in_data, open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.results import Result
 from reid_nas.retrieval.embedder import Embedder, signature_of

@@ -8,9 +8,8 @@ import numpy as np
 from reid_nas.config import DataConfig
 from reid_nas.data.checks import without_unreadable
 from reid_nas.data.dataset import Crop, encode, identities
-from reid_nas.data.discovery import open_dataset
-from reid_nas.data.spans import track_spans
-from reid_nas.data.tracks import as_track, track_of
+from reid_nas.data.inputs import open_dataset
+from reid_nas.data.tracks import as_track, track_of, track_spans
 from reid_nas.footage.association import Tracks, associate
 from reid_nas.report.links import Linked, page_of, write_link_pages
 from reid_nas.results import Result

@@ -21,9 +21,9 @@ from reid_nas.models.file import save_model
 from reid_nas.nas.architect import Architect
 from reid_nas.run_folder import RunFolder
 from reid_nas.spec.plan import Identities, SupernetRecipe
-from reid_nas.system.allocator import keep_freed_memory
 from reid_nas.system.errors import first_line
 from reid_nas.system.hardware import using_threads
+from reid_nas.system.process import keep_freed_memory
 from reid_nas.training.runtime import Runtime
 from reid_nas.training.trial import Trial, run_trial
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from reid_nas.results import Length, Validation
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError, RunError, first_line
+from reid_nas.system.process import deferring_signals
 from reid_nas.system.progress import Progress, log
-from reid_nas.system.signals import deferring_signals
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.trainer import Trainer
 

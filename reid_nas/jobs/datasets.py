@@ -1,6 +1,8 @@
 """Looking at a dataset."""
 
 from reid_nas.config_files import Overrides, keys_given
+from reid_nas.data.checks import inspect
+from reid_nas.data.inputs import idle_in_data, open_dataset
 from reid_nas.jobs.settings import model_settings
 from reid_nas.results import Result
 from reid_nas.spec.effects import name_idle_keys
@@ -19,10 +21,6 @@ def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> R
         `warnings` lists all that a run on this data would warn of.
     """
     with model_settings("data", overrides) as settings:
-        from reid_nas.data.checks import inspect
-        from reid_nas.data.discovery import open_dataset
-        from reid_nas.data.inputs import idle_in_data
-
         dataset = open_dataset(location, settings.data)
         name_idle_keys(keys_given(None, overrides or {}, "cpu"), idle_in_data([dataset]))
         return inspect(dataset)
