@@ -34,7 +34,7 @@ def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypa
     assert {outcome.length["steps"] for outcome in trained} == {2}
     assert first["searched"][0]["val_mAP"] == [outcome.validation["mAP"] for outcome in trained[:2]]
     page = (own_run / "report.html").read_text(encoding="utf-8")
-    assert first["verdict"] in page and "image/jpeg" not in page
+    assert first["verdict"] in page and ".jpg" not in page
 
     for number, folder in enumerate((own_run / "trials").glob("??????*")):  # as a new config key would
         folder.rename(folder.with_name(str(number)))

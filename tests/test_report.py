@@ -6,6 +6,7 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
+from PIL import Image
 from scipy.spatial import distance
 from support import STORED, TINY, cli, read_json
 
@@ -29,12 +30,14 @@ class Page(HTMLParser):
         self.text += data
 
     def photographs(self):
+        return sum(link.endswith(".jpg") for link in self.links)
+
+    def embedded(self):
         return sum(link.startswith("data:image/jpeg") for link in self.links)
 
 
-def test_the_report_is_complete_and_self_contained(finished):
+def test_the_report_is_complete(finished):
     page, search = Page(finished), read_json(finished / "search.json")
-    assert all(link.startswith("data:") for link in page.links) and page.photographs() == 84
     for words in (
         "Architecture",
         "CMC",
@@ -52,8 +55,33 @@ def test_the_report_is_complete_and_self_contained(finished):
     )
 
 
+def test_sending_the_page_sends_nobody(finished):
+    page = Page(finished)
+    assert page.embedded() == 0 and page.photographs() == 84
+    beside = {finished / link for link in page.links if not link.startswith(("data:image/svg", "#"))}
+    assert beside == set((finished / "report_pictures").iterdir())
+    assert {Image.open(file).size for file in beside} == {(64, 128)}
+
+
+def test_pictures_are_embedded_only_while_that_is_asked(own_run):
+    assert cli("report", own_run, "--embed-images").status == 0
+    assert (Page(own_run).embedded(), Page(own_run).photographs()) == (84, 0)
+    assert not (own_run / "report_pictures").exists()
+    assert cli("report", own_run).status == 0
+    assert (Page(own_run).embedded(), Page(own_run).photographs()) == (0, 84)
+    assert cli("report", own_run, "--embed-images", "--no-images").refused("--no-images")
+
+
+def test_only_our_own_untouched_pictures_are_removed(own_run):
+    folder = own_run / "report_pictures"
+    edited, copied, *_ = folder.iterdir()
+    edited.write_bytes(edited.read_bytes() + b"edited")
+    kept = {edited, shutil.copy(copied, folder / "favourite.jpg")}
+    assert cli("report", own_run, "--no-images").status == 0 and set(folder.iterdir()) == kept
+
+
 def test_the_pictures_of_people_can_be_left_out(own_run):
-    assert cli("report", own_run, "--no-images").status == 0
+    assert cli("report", own_run, "--no-images").status == 0 and not (own_run / "report_pictures").exists()
     assert Page(own_run).photographs() == 0 and ".jpg" not in Page(own_run).text
     assert cli("report", own_run.parent).refused("not a run folder")
 

@@ -48,16 +48,19 @@ def compare_run(
     return compare(RunFolder(Path(run)), random, seeds, without, overrides or {})
 
 
-def write_report(run: PathLike, *, images: bool | None = None) -> Path:
+def write_report(run: PathLike, *, images: bool | None = None, embed_images: bool = False) -> Path:
     """Rewrite a run's `report.html`, finished or not, and return its path.
 
     Args:
         run: A run folder.
-        images: Whether to show pictures of people. The run keeps this choice.
+        images: Whether to show pictures of people, from a folder beside the page. The run keeps this choice.
+        embed_images: Put the pictures into the page itself, this once. Whoever gets the page then gets them.
     """
+    if embed_images and images is False:
+        raise InputError("--embed-images and --no-images contradict each other. Give one of them.")
     from reid_nas.report.page import write_page
 
-    return write_page(RunFolder(Path(run)), images=images)
+    return write_page(RunFolder(Path(run)), images, embed_images)
 
 
 def front(run: PathLike, *, csv: PathLike | None = None) -> Result:

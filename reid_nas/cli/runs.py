@@ -40,9 +40,12 @@ def report(
     images: Annotated[
         bool | None, Option("--images/--no-images", help="Pictures of people; the run keeps this choice.")
     ] = None,
+    embed_images: Annotated[
+        bool, Option("--embed-images", help="Put the pictures into the page, and not in a folder beside it.")
+    ] = False,
 ) -> None:
     """Rewrite a run's report.html, finished or not."""
-    print(reid_nas.write_report(run, images=images))
+    print(reid_nas.write_report(run, images=images, embed_images=embed_images))
 
 
 def front(run: Run, csv: Csv = None, as_json: Json = False) -> None:

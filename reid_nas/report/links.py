@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 from reid_nas.data.dataset import Crop
 from reid_nas.data.tracks import track_of
-from reid_nas.report import pictures
 from reid_nas.report.page import template
+from reid_nas.report.pictures import Pictures
 from reid_nas.system.files import write_text
 
 _PEOPLE_PER_PAGE = 1000
@@ -39,14 +39,15 @@ def write_link_pages(linked: Iterable[Linked], table: Path, threshold: float) ->
         if f'"./{quote(surplus.name)}"'.encode() not in earlier:
             break
         surplus.unlink(missing_ok=True)  # its links are outdated, and it shows people
-    for name, start in zip(names, starts, strict=True):
-        page = template("links.html").render(
-            name=table.name,
-            threshold=threshold,
-            total=len(people),
-            people=people[start : start + _PEOPLE_PER_PAGE],
-            pages=names,
-            thumbnail=pictures.thumbnail,
-            track_of=track_of,
-        )
-        write_text(table.with_name(name), page)
+    with Pictures(page_of(table, 1)) as pictures:
+        for name, start in zip(names, starts, strict=True):
+            page = template("links.html").render(
+                name=table.name,
+                threshold=threshold,
+                total=len(people),
+                people=people[start : start + _PEOPLE_PER_PAGE],
+                pages=names,
+                thumbnail=pictures.thumbnail,
+                track_of=track_of,
+            )
+            write_text(table.with_name(name), page)

@@ -9,9 +9,11 @@ from typing import Any
 import jinja2
 
 from reid_nas.arch import is_moot
+from reid_nas.config import Config
 from reid_nas.config_files import load_config, save_config
 from reid_nas.models.file import load_model
-from reid_nas.report import charts, pictures
+from reid_nas.report import charts
+from reid_nas.report.pictures import Pictures
 from reid_nas.report.published import published_scores
 from reid_nas.results import Result
 from reid_nas.run_folder import RunFolder
@@ -37,19 +39,29 @@ def refresh_page(run: RunFolder) -> None:
         write_page(run)
 
 
-def write_page(run: RunFolder, images: bool | None = None) -> Path:
+def write_page(run: RunFolder, images: bool | None = None, embed_images: bool = False) -> Path:
     """A choice of `images` is kept in the run's config, so that no later rewrite undoes it."""
-    record, config = run.read_record(), load_config(run.config_file)
+    run.read_record()
+    config = load_config(run.config_file)
     if images not in (None, config.report.images):
         config = config.changed(report={"images": images})
         save_config(config, run.config_file)
+    with Pictures(run.report_file, embed_images) as pictures:
+        write_text(
+            run.report_file, _page(run, config, pictures if config.report.images or embed_images else None)
+        )
+    return run.report_file
+
+
+def _page(run: RunFolder, config: Config, pictures: Pictures | None) -> str:
+    record = run.read_record()
     search, metrics, queries = run.search.read(), run.metrics.read(), run.queries.read()
     comparison: Result = dict(run.comparison.read() or {})
     curves = {stage: run.curves(stage).read() for stage in ("search", "train")}
     arch = run.read_arch() if run.arch_file.exists() else None
     rounds = run.rounds.read()
     trials = scored(rounds) if rounds else []
-    page = template("page.html").render(
+    return template("page.html").render(
         name=run.path.resolve().name,
         record=record,
         config=config,
@@ -70,15 +82,13 @@ def write_page(run: RunFolder, images: bool | None = None) -> Path:
         cosines=_cosines(dict(queries or {}), dict(metrics or {})),
         published={dataset["name"]: published_scores(dataset) for dataset in record["datasets"]},
         folder=run.path.resolve().as_posix(),
-        examples=_examples(run, dict(queries))
-        if config.report.images and queries and run.model_file.exists()
+        examples=_examples(run, dict(queries), pictures)
+        if pictures and queries and run.model_file.exists()
         else None,
         comparison=comparison,
         groups=_GROUPS,
         scatter=comparison and charts.cost_against_accuracy([comparison[group] for group in _GROUPS]),
     )
-    write_text(run.report_file, page)
-    return run.report_file
 
 
 def template(name: str) -> jinja2.Template:
@@ -179,7 +189,7 @@ def _cosines(queries: Result, metrics: Result) -> str | None:
     return charts.cosines(queries["cosines"], [at["cosine"] for at in thresholds if at])
 
 
-def _examples(run: RunFolder, queries: Result) -> dict[str, list[Result]]:
+def _examples(run: RunFolder, queries: Result, pictures: Pictures) -> dict[str, list[Result]]:
     network, size = load_model(run.model_file)
 
     def shown(item: Result) -> Result:

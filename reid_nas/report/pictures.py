@@ -1,7 +1,12 @@
-"""Crops of people, and where the network looks in them, as JPEG data URLs."""
+"""Crops of people, and where the network looks in them, for a page to show."""
 
 import base64
+import hashlib
 import math
+import os
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
 
 import cv2
 import numpy as np
@@ -15,9 +20,56 @@ from reid_nas.system.errors import InputError
 _SHOWN = (128, 64)
 
 
-def _url(image: np.ndarray) -> str:
-    encoded = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 85])[1]
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.tobytes()).decode()
+class Pictures:
+    """A page's pictures of people. They lie in a folder beside it, so that sending the page sends nobody.
+
+    Write the page inside `with Pictures(page) as pictures`. At the end, the pictures of an earlier page go.
+    With `embed`, the pictures go into the page itself.
+    """
+
+    def __init__(self, page: Path, embed: bool = False):
+        # Windows would copy a folder named `_files` along with its page.
+        self.folder = page.with_name(f"{page.stem}_pictures")
+        self._embed = embed
+        self._shown: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure or not self.folder.is_dir():
+            return
+        for file in self.folder.glob("*.jpg"):
+            if file.name not in self._shown and file.is_file() and file.name == _name(file.read_bytes()):
+                file.unlink()
+        if not self.folder.is_symlink() and not any(self.folder.iterdir()):
+            self.folder.rmdir()
+
+    def thumbnail(self, path: str) -> str | None:
+        """Return the URL of a crop's picture, or None if the crop has gone."""
+        image = _read(path)
+        return None if image is None else self._url(resize(image, _SHOWN))
+
+    def activation(self, network: Network, size: Size, path: str) -> str | None:
+        """Return the URL of a picture of where the network looks in a crop, or None if the crop has gone."""
+        image = _read(path)
+        return None if image is None else self._url(_activation(network, size, image))
+
+    def _url(self, image: np.ndarray) -> str:
+        bgr = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+        jpeg = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
+        if self._embed:
+            return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
+        name = _name(jpeg)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(jpeg)
+        self._shown.add(name)
+        return f"./{quote(os.fsencode(self.folder.name))}/{name}"
+
+
+def _name(jpeg: bytes) -> str:
+    """A picture is named by its content, which tells our own untouched ones from a user's files."""
+    return f"{hashlib.sha256(jpeg).hexdigest()[:20]}.jpg"
 
 
 def _read(path: str) -> np.ndarray | None:
@@ -27,17 +79,9 @@ def _read(path: str) -> np.ndarray | None:
         return None
 
 
-def thumbnail(path: str) -> str | None:
-    image = _read(path)
-    return None if image is None else _url(resize(image, _SHOWN))
-
-
 @torch.no_grad()
-def activation(network: Network, size: Size, path: str) -> str | None:
-    """The energy of the last feature map over the crop (Zagoruyko and Komodakis, 2017)."""
-    image = _read(path)
-    if image is None:
-        return None
+def _activation(network: Network, size: Size, image: np.ndarray) -> np.ndarray:
+    """Lay the energy of the last feature map over the crop (Zagoruyko and Komodakis, 2017)."""
     maps = torch.cat(network.trunk(normalise(resize(image, size)[None]), {})[0][: network.arch.towers], dim=1)
     # A strided convolution is centred on the first of the positions that it stands for, not on their middle.
     stride = math.prod(stage.stride for stage in network.arch.stages if stage.entry in ("conv", "backbone"))
@@ -49,4 +93,4 @@ def activation(network: Network, size: Size, path: str) -> str | None:
     energy = cv2.warpAffine(energy, shift, _SHOWN[::-1], borderMode=cv2.BORDER_REPLICATE)
     levels = (255 * (energy - energy.min()) / max(float(np.ptp(energy)), 1e-12)).astype(np.uint8)
     heat = cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), cv2.COLOR_BGR2RGB)
-    return _url(cv2.addWeighted(resize(image, _SHOWN), 0.45, heat, 0.55, 0))
+    return cv2.addWeighted(resize(image, _SHOWN), 0.45, heat, 0.55, 0)
