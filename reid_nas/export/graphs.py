@@ -1,5 +1,6 @@
 """A network as a graph that other runtimes load: ONNX, or torch.export's."""
 
+import copy
 import io
 import logging
 import warnings
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from reid_nas.models.folding import fold_batch_norm
 from reid_nas.models.shapes import with_fixed_shapes
+from reid_nas.preprocessing import Size
 
 _OPSET = 18
 
@@ -59,6 +61,20 @@ def to_onnx(module: nn.Module, example: Tensor, metadata: Mapping[str, str]) -> 
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
     return bytes(model.SerializeToString())
+
+
+def timing_graph(module: nn.Module, size: Size) -> bytes:
+    """Make a graph for timing alone. It runs as the export does, and is made ten times as fast."""
+    module = with_fixed_shapes(copy.deepcopy(module).cpu())
+    example, buffer = torch.zeros(1, 3, *size), io.BytesIO()
+    try:
+        with quietly():
+            torch.onnx.export(
+                module, (example,), buffer, input_names=["images"], opset_version=_OPSET, dynamo=False
+            )  # type: ignore[arg-type]
+    except RuntimeError:  # TorchScript's exporter knows fewer operators
+        return to_onnx(module, example, {})
+    return buffer.getvalue()
 
 
 def _detach_from_this_machine(program: torch.export.ExportedProgram) -> None:

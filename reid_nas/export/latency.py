@@ -1,14 +1,11 @@
-"""Latency in ONNX Runtime, for one image on one thread, measured on this machine.
-
-A shared or throttled processor changes its speed from one second to the next. So every network is timed
-in turns with one reference block, and its latency is that ratio times the block's time at its quickest.
-"""
+"""Latency for one image on one thread, measured on this machine."""
 
 import hashlib
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 
@@ -25,6 +22,35 @@ from reid_nas.runs.claim import versions
 from reid_nas.system.files import cache_folder, write_text
 from reid_nas.system.hardware import processor_name
 from reid_nas.system.progress import log
+
+_LEAST_TURNS, _CALLS_IN_A_TURN = 7, 4
+_LEAST_SECONDS = 1.0
+# The thread's own clock stops while other programs run. On Windows it ticks too slowly.
+_clock = time.perf_counter if os.name == "nt" else time.thread_time
+
+
+def quickest_ms(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Time the calls in turns. The quickest call counts, because other work only ever adds time."""
+    best, turns, end = [float("inf")] * len(calls), 0, time.monotonic() + _LEAST_SECONDS
+    while turns < _LEAST_TURNS or time.monotonic() < end:
+        turns += 1
+        for place, call in enumerate(calls):
+            for _ in range(_CALLS_IN_A_TURN):  # the first ones refill the processor's cache
+                start = _clock()
+                call()
+                best[place] = min(best[place], 1000 * (_clock() - start))
+    return best
+
+
+def latencies_ms(models: Sequence[bytes]) -> list[float]:
+    """Time ONNX graphs in turns, in ONNX Runtime. One call takes a second or more, for any number of them."""
+    calls = []
+    for session in map(onnx_session, models):
+        images = session.get_inputs()[0]
+        noise = np.random.default_rng(0).standard_normal((1, *images.shape[1:]), np.float32)
+        calls.append(partial(session.run, None, {images.name: noise}))
+    return quickest_ms(calls)
+
 
 _TURNS = 21
 _AGREEMENT = 1.25

@@ -22,7 +22,7 @@ def _pool(maps: Tensor, stripes: int) -> Tensor:
     if stripes == 1:
         return maps.mean((2, 3))
     rows = maps.permute(0, 2, 3, 1).mean(2)
-    if (copies := stripes // math.gcd(rows.shape[1], stripes)) > 1:
+    if (copies := stripes // math.gcd(int(rows.shape[1]), stripes)) > 1:
         rows = torch.cat([rows] * copies, dim=2)
     return rows.reshape(maps.shape[0], stripes, -1, maps.shape[1]).mean(2).flatten(1)
 
