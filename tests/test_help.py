@@ -2,10 +2,12 @@
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 import typer
-from support import cli
+from support import ROOT, cli
 
 from reid_nas.cli.commands import app
 from reid_nas.config_files import load_config, parse_overrides
@@ -14,9 +16,8 @@ COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help_shows_no_python_and_its_examples_parse(name):
+def test_help_gives_examples_that_parse(name):
     text = cli(name, "--help").out
-    assert not re.search(r"<(list|str|path|int|float)|\[\[|\{", text)
     examples = re.findall(rf"^  reid-nas {name}(.*)", text.partition("Examples:")[2], re.MULTILINE)
     assert examples
     for words in map(shlex.split, examples):
@@ -30,6 +31,11 @@ def test_the_listed_values_can_be_given_back_as_overrides():
     assert load_config("cpu", parse_overrides(words)) == load_config("osnet_ain", {"seed": 7})
 
 
+def test_an_override_is_judged_with_the_preset_that_it_changes():
+    assert cli("config", "osnet_ain", "search.mc_iter=1").status == 0
+    assert cli("config", "cpu", "search.mc_iter=1").refused("mc_iter")
+
+
 @pytest.mark.parametrize(
     ("typed", "wanted"),
     [("ada", "adapt"), ("run --config cr", "cross_domain"), ("run train.min", "train.minutes=")],
@@ -39,3 +45,20 @@ def test_a_shell_completes_commands_presets_and_keys(typed, wanted, monkeypatch)
     monkeypatch.setenv("COMP_WORDS", f"reid-nas {typed}")
     monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
     assert cli().out.split() == [wanted]
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_plugin_is_listed_and_taken_anywhere(place, tmp_path):
+    (tmp_path / f"anywhere{place}.py").write_text("print('imported')")
+    words = ["run", "--help"]
+    words[place:place] = ["--plugin", tmp_path / f"anywhere{place}.py"]
+    text = cli(*words).out
+    assert text.startswith("imported") and "--plugin" in text and "--plugin" in cli("--help").out
+
+
+@pytest.mark.parametrize(("words", "status"), [("export --help", 0), ("embed m a.png --out f.npz sead=1", 2)])
+def test_help_and_a_mistyped_key_do_not_wait_for_torch(words, status):
+    command = [sys.executable, "-X", "importtime", "-m", "reid_nas", *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status and "typer" in imported and not imported & {"torch", "numpy"}

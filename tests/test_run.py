@@ -25,8 +25,8 @@ QUICK = ("search.steps=2", "train.steps=2")
 
 
 def scalars(run):
-    events = EventAccumulator(str(run / "tensorboard")).Reload()
-    return {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    stages = [EventAccumulator(str(stage)).Reload() for stage in (run / "tensorboard").iterdir()]
+    return {tag: [event.value for event in of.Scalars(tag)] for of in stages for tag in of.Tags()["scalars"]}
 
 
 def test_a_run_leaves_its_files_and_learns(finished):

@@ -112,7 +112,7 @@ def test_a_running_tensorboard_follows_a_resumed_run(tmp_path):
         return log
 
     write(0, [1, 2, 3, 4], 1.0)
-    board = EventAccumulator(str(tmp_path / "tensorboard"), {"tensors": 0}).Reload()
+    board = EventAccumulator(str(tmp_path / "tensorboard/train"), {"tensors": 0}).Reload()
     with (tmp_path / "curves/train.jsonl").open("a") as file:
         file.write(json.dumps({"step": 5})[:-3])  # as a kill leaves it
     log = write(2, [3, 4, 5], 2.0)

@@ -1,6 +1,5 @@
 """The command line: argument parsing and printing only."""
 
-import copy
 import logging
 import os
 import sys
@@ -59,13 +58,7 @@ def _dispatch(words: list[str]) -> None:
     else:
         from reid_nas.cli.commands import app
 
-        # Typer builds a validator for each option of each command, which would delay a config error.
-        narrowed = copy.copy(app)
-        named = [
-            one for one in app.registered_commands if [getattr(one.callback, "__name__", "")] == words[:1]
-        ]
-        narrowed.registered_commands = named or app.registered_commands
-        narrowed(words, prog_name="reid-nas")
+        app(words, prog_name="reid-nas")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,8 +1,7 @@
 """The command that times reid-nas against torchreid."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -14,16 +13,10 @@ from reid_nas.cli.options import (
 from reid_nas.cli.printing import Result, say, show, table
 
 
-class Work(StrEnum):
-    search = "search"
-    train = "train"
-    embed = "embed"
-    evaluate = "evaluate"
-    rerank = "rerank"
-
-
 def bench(
-    work: Annotated[Work, Argument(help=f"What to measure: {', '.join(Work)}.")],
+    work: Annotated[
+        Literal["search", "train", "embed", "evaluate", "rerank"], Argument(help="What to measure.")
+    ],
     words: Words = None,
     data: Annotated[Path | None, Option(help="Default: generated pedestrians.")] = None,
     features: Annotated[
@@ -33,13 +26,10 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time reid-nas and torchreid side by side."""
-    from reid_nas.config_files import load_config
-
     overrides = overrides_of(words)
-    load_config("cpu", overrides)
     from reid_nas.bench.runner import bench
 
-    show(bench(work.value, data, features, rounds, overrides), as_json, print_benchmark)
+    show(bench(work, data, features, rounds, overrides), as_json, print_benchmark)
 
 
 def print_benchmark(result: Result) -> None:

@@ -4,7 +4,10 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import ValidationError
 from typer import Argument, Option
+
+from reid_nas.system.errors import InputError
 
 
 def preset_names() -> list[str]:
@@ -23,7 +26,7 @@ def _key_names() -> list[str]:
 Words = Annotated[
     list[str] | None,
     Argument(
-        metavar="[KEY=VALUE]...",
+        metavar="KEY=VALUE",
         help="Config overrides; `reid-nas config cpu` lists the keys.",
         autocompletion=_key_names,
     ),
@@ -38,12 +41,15 @@ Preset = Annotated[
     ),
 ]
 Sources = Annotated[
-    list[Path] | None, Option("--data", help="A dataset folder or CSV manifest; several are joined.")
+    list[Path] | None,
+    Option("--data", metavar="DIR|F.csv", help="A dataset folder or CSV manifest; several are joined."),
 ]
-Targets = Annotated[list[Path] | None, Option("--target", help="A dataset that is only evaluated.")]
+Targets = Annotated[
+    list[Path] | None, Option("--target", metavar="DIR|F.csv", help="A dataset that is only evaluated.")
+]
 Out = Annotated[Path | None, Option("--out", help="The run folder. Default: runs/<dataset>.")]
-Model = Annotated[Path, Argument(help="A run folder, a .safetensors or an .onnx.")]
-Run = Annotated[Path, Argument(help="A run folder.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a .safetensors or an .onnx.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Torchreid = Annotated[
     str | None, Option(metavar="NAME", help="MODEL is a torchreid checkpoint of this kind.")
 ]
@@ -58,9 +64,18 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 
 
 def overrides_of(words: list[str] | None) -> dict[str, Any]:
-    from reid_nas.config_files import parse_overrides
+    """A mistyped key or value is refused here, before torch takes seconds to load."""
+    from reid_nas.config_files import load_config, parse_overrides
 
-    return parse_overrides(words or ())
+    overrides = parse_overrides(words or ())
+    try:
+        load_config("cpu", overrides)
+    except InputError as error:
+        # A `value_error` may be a clash between keys, which depends on the preset. The job judges those.
+        cause = error.__context__
+        if isinstance(cause, ValidationError) and any(one["type"] != "value_error" for one in cause.errors()):
+            raise
+    return overrides
 
 
 def paths_and_overrides(words: list[str]) -> tuple[list[Path], dict[str, Any]]:

@@ -1,10 +1,7 @@
-"""A stage's curves: a line of JSON for each record, mirrored to TensorBoard.
-
-Events are written directly rather than by SummaryWriter's thread, so that a full disk is an ordinary error.
-"""
+"""A stage's curves: a line of JSON for each record, mirrored to TensorBoard."""
 
 import json
-import time
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,31 +15,22 @@ Curves = dict[str, dict[int, float]]
 class MetricsLog:
     def __init__(self, path: Path, events: Path):
         self._path, self._first_events = path, events
-        self._events = events
 
     def continue_from(self, step: int) -> None:
-        """Drop what came after the checkpoint.
+        """Drop what came after the checkpoint, and get ready to write."""
+        from torch.utils.tensorboard import SummaryWriter
 
-        A running TensorBoard never reads a file again, so each start gets a new one. They have no version
-        header: TensorBoard then takes a step that goes back for a restart, and drops the same records.
-        """
-        kept = [_line(at, values) for at, values in self._records() if at <= step]
-        for folder in (self._path.parent, self._events.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        write_text(self._path, "".join(kept))
-        starts = len(list(self._events.parent.glob(f"{self._first_events.name}*")))
-        self._events = Path(f"{self._first_events}.{starts:05}")
+        write_text(self._path, "".join(_line(at, values) for at, values in self._records() if at <= step))
+        # TensorBoard drops the later steps of every curve in a folder, so each stage has its own.
+        self._board = SummaryWriter(self._first_events.with_name(self._path.stem), purge_step=step + 1)
+        weakref.finalize(self, self._board.close)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        event = event_pb2.Event(wall_time=time.time(), step=step)
-        for tag, value in values.items():
-            event.summary.value.add(tag=tag.encode(errors="replace").decode(), simple_value=value)
-        with self._path.open("a") as lines, self._events.open("ab") as events:
+        with self._path.open("a") as lines:
             lines.write(_line(step, values))
-            RecordWriter(events).write(event.SerializeToString())
+        for tag, value in values.items():
+            self._board.add_scalar(tag.encode(errors="replace").decode(), value, step)
+        self._board.flush()
 
     def read(self) -> Curves:
         curves: Curves = {}
