@@ -4,6 +4,7 @@ The names in `__all__`, here and in `reid_nas.layers`, are the public interface.
 use, so that importing the package does not import torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +13,21 @@ from reid_nas.system.errors import InputError, Interrupted, RunError
 if TYPE_CHECKING:
     from reid_nas.api.config import describe_config
     from reid_nas.api.crops import crops
-    from reid_nas.api.export import export_model
     from reid_nas.api.footage import adapt, link
-    from reid_nas.api.inference import embed, evaluate
     from reid_nas.api.runs import compare_run, derive, front, tabulate_runs, write_report
     from reid_nas.api.training import run, search, train
     from reid_nas.jobs.datasets import inspect_data
+    from reid_nas.jobs.evaluate import embed, evaluate
+    from reid_nas.jobs.export import export_model
     from reid_nas.jobs.query import query
     from reid_nas.models.operations import register_operation
     from reid_nas.retrieval.embedder import Embedder, load_network
     from reid_nas.training.engine import ImageSoftmaxNASEngine
 
 __version__ = "0.1.0"
+
+# Our users handle pictures of people. ONNX Runtime reads this once, as it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Embedder",
@@ -56,9 +60,9 @@ _HOMES = {
     "api.config": ("describe_config",),
     "api.crops": ("crops",),
     "jobs.datasets": ("inspect_data",),
-    "api.export": ("export_model",),
+    "jobs.export": ("export_model",),
     "api.footage": ("adapt", "link"),
-    "api.inference": ("embed", "evaluate"),
+    "jobs.evaluate": ("embed", "evaluate"),
     "api.runs": ("compare_run", "derive", "front", "tabulate_runs", "write_report"),
     "api.training": ("run", "search", "train"),
     "jobs.query": ("query",),

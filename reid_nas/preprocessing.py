@@ -7,7 +7,7 @@ Size = tuple[int, int]
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
-InputKind = Literal["normalised", "rgb01", "bgr255"]
+InputKind = Literal["normalised", "rgb01", "rgb255", "bgr255"]
 
 
 class Scaling(NamedTuple):
@@ -21,6 +21,7 @@ class Scaling(NamedTuple):
 INPUTS: dict[InputKind, Scaling] = {
     "normalised": Scaling("RGB", IMAGENET_MEAN, IMAGENET_STD),
     "rgb01": Scaling("RGB", (0, 0, 0), (1, 1, 1)),
+    "rgb255": Scaling("RGB", (0, 0, 0), (1 / 255, 1 / 255, 1 / 255)),
     "bgr255": Scaling("BGR", (0, 0, 0), (1 / 255, 1 / 255, 1 / 255)),
 }
 

@@ -11,11 +11,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import torchvision
 from support import ROOT, SIZE, STORED, arch_of, cli, images, network_of
 from torchvision.transforms.functional import normalize
 
 from reid_nas import Embedder, InputError, export_model, load_network
-from reid_nas.export.graphs import to_pt2
+from reid_nas.export.graphs import to_onnx, to_pt2
 from reid_nas.models.file import save_model
 
 RUN, PEOPLE = STORED / "v1/finished", STORED / "v1/people"
@@ -58,6 +59,50 @@ def test_a_file_takes_the_input_that_it_records(wanted, tmp_path):
         source = out
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_default_file_recognises_the_scale_of_each_image(tmp_path, int8):
+    out, random = tmp_path / "m.onnx", np.random.default_rng(0)
+    export_model(RUN / "model.onnx", out, int8=int8, data=PEOPLE / "bounding_box_train" if int8 else None)
+    # Dark, grey and bright crops. Normalised, the grey ones lie in [0, 1] and the bright ones are positive.
+    spans = [(0, 256), (12, 30), (130, 160), (140, 141), (130, 256), (255, 256)]
+    plain = np.stack([random.integers(*span, (3, *SIZE)) for span in spans]).astype(np.float32)
+    rgb01 = np.concatenate([as_clients_feed()["rgb01"], plain / 255])
+    normalised = normalize(torch.tensor(rgb01), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]).numpy()
+    wanted = (
+        run_onnx(out, normalised) if int8 else load_network(RUN)(torch.tensor(normalised)).detach().numpy()
+    )
+    forms = np.stack([normalised, rgb01, 255 * rgb01])
+    rows = np.arange(len(rgb01))
+    for shift in range(3):  # each batch mixes the forms
+        batch = forms[(rows + shift) % 3, rows]
+        found = [run_onnx(out, batch)]
+        if not int8:
+            net = cv2.dnn.readNetFromONNX(str(out))
+            net.setInput(batch)
+            found.append(net.forward())
+        for one in found:
+            errors = np.linalg.norm(one - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+            assert errors.max() < (0.03 if int8 else 1e-3)
+
+
+def test_opencv_runs_a_hard_channel_gate():
+    gate = torchvision.ops.SqueezeExcitation(3, 2, scale_activation=torch.nn.Hardsigmoid)
+    model, x = torch.nn.Sequential(gate, torch.nn.Flatten()), images(2, (4, 4))
+    net = cv2.dnn.readNetFromONNX(np.frombuffer(to_onnx(model, x[:1], {}), np.uint8))
+    net.setInput(x.numpy())
+    np.testing.assert_allclose(net.forward(), model(x).detach(), atol=1e-5)
+
+
+def test_only_an_untouched_export_is_replaced(tmp_path):
+    out = tmp_path / "a.json"
+    assert cli("export", RUN, "--out", out).status == cli("export", RUN, "--out", out).status == 0
+    out.write_text(edited := out.read_text() + " ")
+    assert cli("export", RUN, "--out", out).refused(out, "--overwrite") and out.read_text() == edited
+    assert cli("export", RUN, "--out", out, "--overwrite").status == 0 and out.read_text() != edited
+    run = shutil.copytree(RUN, tmp_path / "run")
+    assert cli("export", run, "--out", run / "metrics.json", "--overwrite").refused("own files")
+
+
 def test_8_bits_keep_the_input_of_their_source(wanted, tmp_path):
     export_model(RUN / "model.onnx", tmp_path / "bgr.onnx", input="bgr255")
     small = tmp_path / "small.onnx"
@@ -91,7 +136,7 @@ def test_requests_that_cannot_be_met_are_refused(tmp_path):
     assert cli("export", run, "--out", run / "m.pt2", "--input", "rgb01").refused(".onnx", "--input")
     assert cli("export", run / "model.onnx", "--out", run / "m.pt2").refused(".safetensors")
     assert cli("export", run, "--out", run / "m.onnx", "data.height=256").refused("records its input size")
-    with pytest.raises(InputError, match="rgb01, bgr255"):
+    with pytest.raises(InputError, match="rgb01, rgb255, bgr255"):
         export_model(run, run / "m.onnx", input="rgb")
 
 

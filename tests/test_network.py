@@ -19,7 +19,7 @@ from reid_nas.models.head import Branch
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network
 from reid_nas.models.shapes import CostTarget, prune_attention
-from reid_nas.retrieval.embedder import onnx_forward, onnx_session
+from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.system import torchreid_parts as torchreid
 
 EVERYTHING = {
@@ -93,9 +93,7 @@ def test_an_image_embeds_the_same_alone_in_a_batch_and_in_onnx(operation):
     torch.testing.assert_close(
         torch.cat([network(image[None]) for image in x]), together, atol=1e-3, rtol=1e-3
     )
-    torch.testing.assert_close(
-        onnx_forward(onnx_session(to_onnx(network, x[:1], {})))(x), together, atol=2e-3, rtol=1e-3
-    )
+    torch.testing.assert_close(OnnxModel(to_onnx(network, x[:1], {}))(x), together, atol=2e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -113,7 +111,7 @@ def test_towers_are_networks_that_share_their_first_stages(stages):
     assert not torch.allclose(wanted[:, :8], wanted[:, 8:16], atol=0.1)
     torch.testing.assert_close(network(x), wanted)
     assert network.head.dim == 24
-    exported = onnx_forward(onnx_session(to_onnx(network, x[:1], {})))
+    exported = OnnxModel(to_onnx(network, x[:1], {}))
     torch.testing.assert_close(exported(x), wanted, atol=2e-3, rtol=1e-3)
     assert len(network.train()(x).routes) == stages + 2
 

@@ -1,20 +1,27 @@
-"""Checkpoints that torchreid wrote."""
+"""Checkpoints that torchreid wrote, and ONNX files of any origin."""
 
 import pickle
 import types
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+import safetensors.torch
 import torch
+from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
 from support import STORED, cli, images
 from torchvision.transforms.functional import normalize
 
-from reid_nas import Embedder, InputError
-from reid_nas.models.torchreid_zoo import make_portable
-from reid_nas.models.weights_io import read_torch_file
+from reid_nas import Embedder, InputError, export_model, load_network
+from reid_nas.models.torchreid_zoo import fitting_names, make_portable
+from reid_nas.models.weights_io import read_torch_file, torchreid_name
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.system.torchreid_parts import models
+
+PEOPLE = STORED / "v1/people"
+PATHS = sorted(PEOPLE.glob("query/*"))
 
 
 def built(name):
@@ -79,15 +86,115 @@ def test_hacnn_gets_its_own_size_and_leaves_the_cpu(tmp_path):
 def test_a_checkpoint_exports(tmp_path):
     model, checkpoint, out = built("squeezenet1_1"), tmp_path / "m.pth", tmp_path / "m.onnx"
     torch.save(model.state_dict(), checkpoint)
-    words = ("export", checkpoint, "--torchreid", "squeezenet1_1", "--out")
+    words = ("export", checkpoint, "--out")
     assert cli(*words, out, "--input", "rgb01", "data.height=96", "data.width=64").status == 0
     x = torch.rand(3, 3, 96, 64)
     wanted = model(normalize(x, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])).detach()
     found = onnxruntime.InferenceSession(out).run(None, {"images": x.numpy()})[0]
     np.testing.assert_allclose(found, wanted, atol=1e-4 * wanted.abs().max())
 
-    paths = sorted(STORED.glob("v1/people/query/*"))
-    features = Embedder.load(checkpoint, torchreid="squeezenet1_1", size=(96, 64))(paths)
-    np.testing.assert_allclose(Embedder.load(out)(paths), features, atol=1e-4 * abs(features).max())
+    features = Embedder.load(checkpoint, torchreid="squeezenet1_1", size=(96, 64))(PATHS)
+    np.testing.assert_allclose(Embedder.load(out)(PATHS), features, atol=1e-4 * abs(features).max())
     assert cli(*words, tmp_path / "a.json").refused("no arch.json")
     assert cli("export", out, "--out", tmp_path / "a.json").refused("no arch.json")
+
+
+def test_a_checkpoint_is_recognised_however_it_was_saved(tmp_path):
+    model, x = built("osnet_x0_25"), images(2)
+    state = model.state_dict()
+    safetensors.torch.save_file(
+        {f"module.{key}": value for key, value in state.items()}, tmp_path / "a.safetensors"
+    )
+    torch.save({key: value for key, value in state.items() if "classifier" not in key}, tmp_path / "b.pt")
+    torch.save(
+        {"model": {f"_orig_mod.{key}": value for key, value in state.items()}}, tmp_path / "resnet18.pt"
+    )
+    for path in tmp_path.iterdir():
+        assert torchreid_name(path) == "osnet_x0_25"
+        assert torch.equal(load_network(path)(x), model(x))
+    assert torchreid_name(STORED / "v1/finished") is torchreid_name(STORED / "v2/adapted.safetensors") is None
+
+
+def test_only_pcb_without_its_classifiers_fits_several_architectures():
+    for name in ("pcb_p4", "pcb_p6", "osnet_ain_x0_25", "osnet_ibn_x1_0", "resnet50_fc512", "hacnn"):
+        with torch.device("meta"):
+            state = built(name).state_dict()
+        assert fitting_names(state, "") == [name]
+        bare = {key: value for key, value in state.items() if "classifier" not in key}
+        assert fitting_names(bare, "") == (["pcb_p4", "pcb_p6"] if "pcb" in name else [name])
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [(["backbone.conv1.weight", "heads.weight"], "fast-reid's"), (["weight"], "do not match")],
+)
+def test_an_unknown_checkpoint_is_sent_to_onnx(tmp_path, keys, words):
+    torch.save({"model": dict.fromkeys(keys, torch.zeros(2)), "epoch": 3}, tmp_path / "m.pth")
+    assert cli("evaluate", tmp_path / "m.pth", "--data", PEOPLE).refused("m.pth", words, "ONNX")
+
+
+def mean_colours(path, shape, kind=TensorProto.FLOAT, pool="GlobalAveragePool", **options):
+    """Another program's model, whose features are twice the mean of each channel that it is given."""
+    nodes = [
+        helper.make_node("Cast", ["data"], ["cast"], to=TensorProto.FLOAT),
+        helper.make_node(
+            "Transpose", ["cast"], ["first"], perm=[0, 3, 1, 2] if shape[3] == 3 else [0, 1, 2, 3]
+        ),
+        helper.make_node("Conv", ["first", "weight"], ["maps"]),
+        helper.make_node(pool, ["maps"], ["out"]),
+    ]
+    ends = helper.make_tensor_value_info("data", kind, shape), helper.make_tensor_value_info("out", 1, None)
+    weight = numpy_helper.from_array(2 * np.eye(3, dtype=np.float32)[:, :, None, None], "weight")
+    graph = helper.make_graph(nodes, "colours", ends[:1], ends[1:], [weight])
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=7), path, **options
+    )
+    return path
+
+
+COLOURS = np.array([np.asarray(Image.open(path)).mean((0, 1)) for path in PATHS])
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "input", "wanted"),
+    [
+        (
+            ["n", 3, 128, 64],
+            TensorProto.FLOAT,
+            None,
+            (COLOURS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225],
+        ),
+        ([1, 3, 128, 64], TensorProto.FLOAT16, "rgb01", COLOURS / 255),
+        ([3, 3, 128, 64], TensorProto.FLOAT, "bgr255", COLOURS[:, ::-1]),
+        (["n", 128, 64, 3], TensorProto.UINT8, "rgb255", COLOURS),
+    ],
+)
+def test_an_onnx_file_is_fed_as_its_graph_asks(tmp_path, shape, kind, input, wanted):
+    path = mean_colours(tmp_path / "m.onnx", shape, kind, save_as_external_data=True, size_threshold=0)
+    embed = Embedder.load(path, input=input)
+    assert embed.size == (128, 64)
+    np.testing.assert_allclose(embed(PATHS), 2 * wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_a_foreign_file_scores_with_its_input_stated_and_can_record_it(tmp_path):
+    path = mean_colours(tmp_path / "m.onnx", ["n", 3, "h", "w"])
+    assert Embedder.load(path).size == (256, 128)
+    outcome = cli("evaluate", path, "--data", PEOPLE, "--json", "data.width=32")
+    assert "normalised" in outcome.err and "--input" in outcome.err
+    assert [outcome.json()[key] for key in ("input", "size", "params")] == ["normalised", [256, 32], 9]
+
+    small = tmp_path / "small.onnx"
+    export_model(path, small, input="bgr255", int8=True, data=PEOPLE / "query")
+    np.testing.assert_allclose(Embedder.load(small)(PATHS), 2 * COLOURS[:, ::-1], rtol=0.05)
+    assert cli("evaluate", small, "--data", PEOPLE, "--input", "rgb01").refused("known to take bgr255")
+
+
+def test_a_graph_that_does_not_embed_crops_is_refused(tmp_path):
+    for words, shape, options in (
+        ("one feature for each", [1, 3, 8, 8], {"pool": "Relu"}),
+        ("--input rgb255", [1, 3, 8, 8], {"kind": TensorProto.UINT8}),
+        ("[batch, 3, height, width]", [1, 3, 8, 8], {"kind": TensorProto.INT64}),
+        ("limits", [10**6, 3, 8, 8], {}),
+    ):
+        path = mean_colours(tmp_path / "m.onnx", shape, **options)
+        assert cli("evaluate", path, "--data", PEOPLE).refused(path, words)

@@ -8,7 +8,7 @@ from support import cli
 from reid_nas.data.dataset import Labels
 from reid_nas.retrieval import distances, rerank
 from reid_nas.retrieval.features import Features
-from reid_nas.retrieval.metrics import rank
+from reid_nas.retrieval.metrics import Ranking, rank
 from reid_nas.system import torchreid_parts as torchreid
 
 
@@ -145,7 +145,19 @@ def test_faulty_features_are_refused(tmp_path):
         "Cannot read": {"query_pids": np.array([{}] * 40)},
     }
     for words, change in faults.items():
-        assert cli("evaluate", "--features", saved(features, tmp_path / "f.npz", **change)).refused(words)
+        assert cli("evaluate", "--features", saved(features, tmp_path / "f.npz", **change)).refused(
+            words, "f.npz"
+        )
+
+
+def test_the_interval_resamples_people_and_not_queries():
+    pids = np.repeat(np.arange(100), 9)
+    precisions = np.random.default_rng(0).uniform(size=100)
+    ranking = Ranking(np.arange(900), pids, precisions[pids], pids, pids, 900)
+    error = 1.96 * precisions.std() / np.sqrt(100)
+    assert ranking.interval(pids) == pytest.approx(
+        precisions.mean() + np.array([-error, error]), abs=error / 10
+    )
 
 
 def test_one_camera_is_scored_through_the_option_that_the_error_names(tmp_path):

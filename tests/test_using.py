@@ -1,5 +1,7 @@
 """evaluate, embed, query, export and Embedder."""
 
+import csv
+import os
 import shutil
 import subprocess
 import sys
@@ -10,12 +12,12 @@ import onnx
 import pytest
 import torch
 from PIL import Image
-from support import ROOT, SIZE, cli, images, read_json
+from support import ROOT, SIZE, STORED, cli, images, read_json
 from torchvision.transforms import functional
 
-from reid_nas import Embedder, InputError, load_network
+from reid_nas import Embedder, InputError, RunError, evaluate, load_network
 from reid_nas.config_files import load_config, save_config
-from reid_nas.retrieval import embedder
+from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.system import torchreid_parts as torchreid
 
 
@@ -31,6 +33,48 @@ def test_every_form_of_the_model_scores_as_the_run_did(finished, people, model):
     assert [scores[key] for key in ("rank1", "mAP", "mINP")] == pytest.approx(
         [wanted[k] for k in ("rank1", "mAP", "mINP")], abs=2e-3
     )
+
+
+def test_several_models_share_one_split_and_one_table(finished, people, tmp_path):
+    models, table = [finished, STORED / "v1/finished/model.onnx"], tmp_path / "table.csv"
+    found = cli("evaluate", *models, "--data", people, "--csv", table, "--json").json()["models"]
+    with table.open() as file:
+        rows = list(csv.DictReader(file))
+    for model, one, row in zip(models, found, rows, strict=True):
+        alone = evaluate(model, people)
+        assert one["model"] == row["model"] == str(model)
+        assert (
+            float(row["mAP_low"]) < one["mAP"] == float(row["mAP"]) == alone["mAP"] < float(row["mAP_high"])
+        )
+        assert one["latency_ms"] == float(row["latency_ms"]) > 0 < alone["latency_ms"]
+    assert found[0]["params"] == sum(weight.numel() for weight in load_network(finished).parameters())
+    assert f"{100 * found[1]['mAP']:.1f}" in cli("evaluate", *models, "--data", people, "--csv", table).out
+    table.write_text("mine")
+    assert cli("evaluate", *models, "--data", people, "--csv", table).refused("--overwrite")
+
+
+def test_a_batch_is_halved_until_it_fits_in_memory():
+    passes = []
+
+    def forward(batch, room=5):
+        passes.append(len(batch))
+        if len(batch) > room:
+            raise torch.OutOfMemoryError
+        return batch.mean((2, 3))
+
+    embed, x = Embedder(forward, SIZE, torch.device("cpu")), images(18)
+    assert torch.equal(embed.embed_batch(x), x.mean((2, 3)))
+    embed.embed_batch(x[:6])
+    assert passes == [18, 9, 4, 4, 4, 4, 2, 4, 2]
+    with pytest.raises(RunError, match="device=cpu"):
+        Embedder(lambda batch: forward(batch, 0), SIZE, torch.device("cpu")).embed_batch(x)
+
+
+def test_embed_keeps_a_file_that_is_not_its_own(finished, paths, tmp_path):
+    np.savez(out := tmp_path / "g.npz", mine=1)
+    words = ("embed", finished, paths[0], "--out", out)
+    assert cli(*words).refused("--overwrite") and "mine" in np.load(out)
+    assert cli(*words, "--overwrite").status == cli(*words).status == 0 and "features" in np.load(out)
 
 
 def test_paths_and_arrays_in_either_channel_order_agree(finished, paths):
@@ -99,8 +143,15 @@ def test_a_checkpoint_from_torchreids_engine_embeds_as_torchreid_does(paths, peo
     )
     found = Embedder.load(checkpoint, torchreid="osnet_x0_25", size=(128, 64))(paths[0])
     np.testing.assert_allclose(found, model(batch[None]).detach(), atol=1e-4)
-    words = ("evaluate", checkpoint, "--data", people, "data.height=64", "data.width=32", "--torchreid")
-    assert cli(*words, "osnet_x0_25").status == 0 and cli(*words, "osnet_x0_5").refused("do not match")
+    words = (
+        "evaluate",
+        checkpoint,
+        "--data",
+        people,
+        "data.height=64",
+        "data.width=32",
+    )
+    assert cli(*words).status == 0 and cli(*words, "--torchreid", "osnet_x0_5").refused("do not match")
 
 
 def test_the_onnx_file_is_folded_and_describes_itself(finished):
@@ -122,7 +173,7 @@ def test_exports_by_suffix(finished, tmp_path):
     )
     assert cli("export", finished / "model.onnx", "--out", tmp_path / "a.json").status == 0
     assert read_json(tmp_path / "a.json") == read_json(finished / "arch.json")
-    assert cli("export", finished, "--out", tmp_path / "m.tflite").refused(".onnx, .pt2 or .json")
+    assert cli("export", finished, "--out", tmp_path / "m.tflite").refused(".onnx", ".pt2", ".json")
     assert cli("export", finished, "--out", tmp_path / "m.onnx", "--int8").refused("--data")
 
 
@@ -142,9 +193,7 @@ def test_int8_keeps_the_features(finished, people, paths, tmp_path):
 
 
 def test_a_wrong_export_is_not_written(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        embedder, "onnx_forward", lambda _: lambda batch: 1.01 * load_network(finished)(batch)
-    )
+    monkeypatch.setattr(OnnxModel, "__call__", lambda _, batch: 1.01 * load_network(finished)(batch))
     outcome = cli("export", finished, "--out", tmp_path / "m.onnx")
     assert outcome.status == 1 and "differs" in outcome.err and not list(tmp_path.iterdir())
 
@@ -155,7 +204,7 @@ def test_opencv_runs_the_onnx_file(finished):
     np.testing.assert_allclose(net.forward(), load_network(finished)(x).detach(), atol=2e-3)
 
 
-def test_importing_the_library_changes_no_process_wide_setting():
+def test_importing_the_library_changes_no_process_wide_setting_but_telemetry():
     program = """
 import os, signal, logging, torch, cv2
 def settings():
@@ -165,14 +214,16 @@ def settings():
 before = settings()
 from reid_nas import *
 import reid_nas.jobs.run
-assert settings() == before
+assert settings() == before and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 """
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+    environment = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == 0
 
 
 def test_evaluate_knows_the_runs_data_by_any_name_and_that_it_was_trained_on(own_run, people):
     config = own_run / "config.yaml"
     save_config(load_config(config, {"data.same_camera": True, "data.combine_all": True}), config)
     found = cli("evaluate", own_run, "--data", people.parent, "--json").json()
-    assert found == cli("evaluate", own_run, "--data", people, "--json", "data.same_camera=true").json()
+    again = cli("evaluate", own_run, "--data", people, "--json", "data.same_camera=true").json()
+    assert found | {"latency_ms": 0} == again | {"latency_ms": 0}
     assert any("trained on all" in warning for warning in found["warnings"])

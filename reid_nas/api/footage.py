@@ -5,8 +5,9 @@ from pathlib import Path
 
 from reid_nas.api.training import start_job
 from reid_nas.config_files import Overrides
-from reid_nas.jobs.settings import Locations, listed, model_settings, open_embedder
+from reid_nas.jobs.settings import Locations, listed, model_settings
 from reid_nas.results import Result
+from reid_nas.retrieval.embedder import open_embedder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 

@@ -27,7 +27,6 @@ def _take_over_process() -> None:
     from reid_nas.system.process import keep_freed_memory
 
     keep_freed_memory()
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # our users handle pictures of people
     # By default a waiting thread spins for milliseconds, on the core that a busy machine owes to its fellow.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # Looking for them reads every package's metadata.

@@ -1,29 +1,22 @@
 """The command that writes files for other runtimes."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 import reid_nas
-from reid_nas.cli.options import Camera, Model, Torchreid, Words, overrides_of
+from reid_nas.cli.options import Camera, Model, Overwrite, Torchreid, Words, overrides_of
 from reid_nas.cli.printing import Result, say
+from reid_nas.preprocessing import InputKind
 
 _TAKES = {
-    "normalised": "RGB normalised by ImageNet's mean and deviation, as boxmot supplies. "
-    "Ultralytics needs an .onnx with --input rgb01",
-    "rgb01": "RGB in [0, 1], as Ultralytics supplies",
+    "normalised": "RGB normalised by ImageNet's mean and deviation",
+    "rgb01": "RGB in [0, 1]",
+    "rgb255": "RGB in [0, 255]",
     "bgr255": "BGR in [0, 255], as OpenCV reads it",
 }
-
-
-class _Input(StrEnum):
-    """Typer takes a Literal only in its later versions."""
-
-    normalised = "normalised"
-    rgb01 = "rgb01"
-    bgr255 = "bgr255"
+_ANY_RGB = "RGB that is normalised (boxmot), in [0, 1] (Ultralytics) or in [0, 255]"
 
 
 def export(
@@ -31,29 +24,31 @@ def export(
     out: Annotated[Path, Option(help="A name ending in .onnx, .pt2 or .json.")],
     words: Words = None,
     input: Annotated[
-        _Input | None,
+        InputKind | None,
         Option(
-            help="What the ONNX file takes: normalised (the default; boxmot), rgb01 (Ultralytics) "
-            "or bgr255 (OpenCV, OpenVINO)."
+            help="What the ONNX file takes: rgb01, rgb255, bgr255 (OpenCV), or by default normalised, "
+            "which recognises RGB at any of the three scales."
         ),
     ] = None,
     int8: Annotated[bool, Option("--int8", help="Quantise the ONNX file to 8 bits.")] = False,
     data: Annotated[
-        Path | None, Option(help="With --int8, the dataset whose training crops calibrate.")
+        Path | None, Option(help="With --int8, a dataset or a folder of crops to calibrate on.")
     ] = None,
     torchreid: Torchreid = None,
     camera: Camera = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Export a model, after checking the export against it."""
     print_export(
         reid_nas.export_model(
             model,
             out,
-            input=input.value if input else None,
+            input=input,
             int8=int8,
             data=data,
             torchreid=torchreid,
             camera=camera,
+            overwrite=overwrite,
             overrides=overrides_of(words),
         )
     )
@@ -63,7 +58,8 @@ def print_export(result: Result) -> None:
     say(f"Wrote {result['path']}")
     if "input" in result:
         height, width = result["size"]
-        say(f"It takes crops {height} high and {width} wide: {_TAKES[result['input']]}.")
+        takes = _ANY_RGB if result["recognises_input"] else _TAKES[result["input"]]
+        say(f"It takes crops {height} high and {width} wide: {takes}.")
     if "error" in result:
         say(f"It matches its source at several batch sizes, to {result['error']:.0e} of the features' size.")
     if "cosine" in result:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import ValidationError
 from typer import Argument, Option
 
+from reid_nas.preprocessing import InputKind
 from reid_nas.system.errors import InputError
 
 
@@ -48,10 +49,13 @@ Targets = Annotated[
     list[Path] | None, Option("--target", metavar="DIR|F.csv", help="A dataset that is only evaluated.")
 ]
 Out = Annotated[Path | None, Option("--out", help="The run folder. Default: runs/<dataset>.")]
-Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a .safetensors or an .onnx.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A run, a .safetensors, a checkpoint or any .onnx.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Torchreid = Annotated[
-    str | None, Option(metavar="NAME", help="MODEL is a torchreid checkpoint of this kind.")
+    str | None, Option(metavar="NAME", help="The kind of checkpoint, where its weights fit several.")
+]
+Input = Annotated[
+    InputKind | None, Option(help="What another program's .onnx takes. Default: normalised, as boxmot's do.")
 ]
 Camera = Annotated[
     str | None, Option(metavar="NAME", help="With an adapted MODEL, the camera that the crops come from.")

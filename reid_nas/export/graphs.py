@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor, nn
 
+from reid_nas.export.inputs import with_input
 from reid_nas.models.folding import fold_batch_norm
 from reid_nas.models.shapes import with_fixed_shapes
 from reid_nas.preprocessing import Size
@@ -39,6 +41,7 @@ def _traced(module: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
 
 
 def to_onnx(module: nn.Module, example: Tensor, metadata: Mapping[str, str]) -> bytes:
+    """Make a graph that takes normalised images alone, at any batch size."""
     with quietly():
         program = torch.onnx.export(
             _traced(module, example),
@@ -58,13 +61,22 @@ def to_onnx(module: nn.Module, example: Tensor, metadata: Mapping[str, str]) -> 
         *model.graph.output,
     ):
         del part.metadata_props[:]  # stack traces, with the paths of this machine
-    for key, value in metadata.items():
-        model.metadata_props.add(key=key, value=value)
+    for node in model.graph.node:
+        if node.op_type == "HardSigmoid":
+            # Where this default is spelled out, OpenCV takes a channel gate for a HardSwish.
+            for attribute in [one for one in node.attribute if (one.name, one.f) == ("beta", 0.5)]:
+                node.attribute.remove(attribute)
+    return with_metadata(model.SerializeToString(), metadata)
+
+
+def with_metadata(content: bytes, metadata: Mapping[str, str]) -> bytes:
+    model = onnx.load_from_string(content)
+    onnx.helper.set_model_props(model, {one.key: one.value for one in model.metadata_props} | dict(metadata))
     return bytes(model.SerializeToString())
 
 
 def timing_graph(module: nn.Module, size: Size) -> bytes:
-    """Make a graph for timing alone. It runs as the export does, and is made ten times as fast."""
+    """Make a graph for timing alone, ten times as fast as an export. It takes as long to run."""
     module = with_fixed_shapes(copy.deepcopy(module).cpu())
     example, buffer = torch.zeros(1, 3, *size), io.BytesIO()
     try:
@@ -73,8 +85,8 @@ def timing_graph(module: nn.Module, size: Size) -> bytes:
                 module, (example,), buffer, input_names=["images"], opset_version=_OPSET, dynamo=False
             )  # type: ignore[arg-type]
     except RuntimeError:  # TorchScript's exporter knows fewer operators
-        return to_onnx(module, example, {})
-    return buffer.getvalue()
+        return with_input(to_onnx(module, example, {}), "normalised", size)
+    return with_input(buffer.getvalue(), "normalised", size)
 
 
 def _detach_from_this_machine(program: torch.export.ExportedProgram) -> None:

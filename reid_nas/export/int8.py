@@ -9,18 +9,20 @@ import onnx
 from torch import Tensor
 
 from reid_nas.export.graphs import quietly
+from reid_nas.preprocessing import InputKind
+from reid_nas.retrieval.onnx_model import OnnxModel
 
+_LEAST_OPSET = 13  # for a scale in each channel
 _LINEAR = ["Gemm", "MatMul"]
 _LEAST_LINEAR_WEIGHTS = 16_384
 
 
 class _Calibration:
-    def __init__(self, images: Tensor):
-        self._batches = iter(images.split(16))
+    def __init__(self, model: OnnxModel, images: Tensor):
+        self._feeds = map(model.feed, images.split(model.batch or 16))
 
     def get_next(self) -> dict[str, Any] | None:
-        batch = next(self._batches, None)
-        return None if batch is None else {"images": batch.contiguous().numpy()}
+        return next(self._feeds, None)
 
 
 def is_quantised(model: bytes) -> bool:
@@ -53,19 +55,22 @@ def _with_short_names(model: onnx.ModelProto) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def quantised(model: bytes, images: Tensor) -> bytes:
-    """The convolutions, what joins them, and the large linear layers. `images` are as `model` takes them."""
+def quantised(model: bytes, kind: InputKind, images: Tensor) -> bytes:
+    """Quantise the convolutions, what joins them, and the large linear layers, for normalised `images`."""
     from onnxruntime import quantization
 
+    content = onnx.load_from_string(model)
+    if any(not one.domain and one.version < _LEAST_OPSET for one in content.opset_import):
+        content = onnx.version_converter.convert_version(content, _LEAST_OPSET)
     with tempfile.TemporaryDirectory() as folder, quietly():
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        source.write_bytes(model)
+        onnx.save(content, source)
         quantization.quantize_static(
             source,
             target,
-            _Calibration(images),
+            _Calibration(OnnxModel(model, kind), images),
             op_types_to_quantize=["Conv", "Relu", "MaxPool", "AveragePool", *_LINEAR],
-            nodes_to_exclude=_small_products(onnx.load_from_string(model).graph),
+            nodes_to_exclude=_small_products(content.graph),
             # The BNNeck scales each feature on its own, and would magnify the rounding of the small ones.
             extra_options={"OpTypesToExcludeOutputQuantization": _LINEAR},
             per_channel=True,

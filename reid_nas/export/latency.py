@@ -11,13 +11,14 @@ from statistics import median
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from torch import Tensor
 
 from reid_nas.export.graphs import to_onnx
 from reid_nas.models.cost import count_macs
 from reid_nas.models.shapes import CostTarget
-from reid_nas.retrieval.embedder import onnx_session
+from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.runs.claim import versions
 from reid_nas.system.files import cache_folder, write_text
 from reid_nas.system.hardware import processor_name
@@ -45,10 +46,9 @@ def quickest_ms(calls: Sequence[Callable[[], object]]) -> list[float]:
 def latencies_ms(models: Sequence[bytes]) -> list[float]:
     """Time ONNX graphs in turns, in ONNX Runtime. One call takes a second or more, for any number of them."""
     calls = []
-    for session in map(onnx_session, models):
-        images = session.get_inputs()[0]
-        noise = np.random.default_rng(0).standard_normal((1, *images.shape[1:]), np.float32)
-        calls.append(partial(session.run, None, {images.name: noise}))
+    for model in map(OnnxModel, models):
+        noise = torch.randn(1, 3, *model.size, generator=torch.Generator())
+        calls.append(partial(model.session.run, None, model.feed(noise)))
     return quickest_ms(calls)
 
 
@@ -75,7 +75,9 @@ def milliseconds(call: Callable[[], object], seconds: float = 0.25) -> float:
 
 
 def _call(model: bytes, example: Tensor) -> Callable[[], object]:
-    session, feed = onnx_session(model), {"images": example.numpy()}
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session, feed = onnxruntime.InferenceSession(model, options), {"images": example.numpy()}
     return lambda: session.run(None, feed)
 
 

@@ -7,92 +7,109 @@ from torch import Tensor
 
 from reid_nas.arch import SWITCH
 from reid_nas.config import DataConfig
+from reid_nas.config_files import Overrides
 from reid_nas.data.checks import readable_images
 from reid_nas.data.images import normalise, read_image, resize
 from reid_nas.data.inputs import open_dataset
-from reid_nas.export.inputs import with_input
-from reid_nas.export.int8 import is_quantised
-from reid_nas.export.source import Source
-from reid_nas.export.writer import onnx_of, write_float, write_int8, write_pt2
+from reid_nas.export.writer import export_onnx, export_pt2
+from reid_nas.jobs.settings import model_settings
 from reid_nas.preprocessing import InputKind, Size
 from reid_nas.results import Result
-from reid_nas.retrieval.embedder import onnx_embedder
+from reid_nas.retrieval.loader import Model, given_sides, open_models, require_input_used
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
-from reid_nas.system.files import require_writable_file
+from reid_nas.system.files import PathLike
+from reid_nas.system.outputs import require_replaceable, write_output
 
+_SUFFIXES = (".onnx", ".pt2", ".json")
 _CALIBRATION_IMAGES = 296
 
 
-def export(
-    source: Source, out: Path, calibration: Path | None, options: DataConfig, input: InputKind | None = None
+def export_model(
+    model: PathLike,
+    out: PathLike,
+    *,
+    input: InputKind | None = None,
+    int8: bool = False,
+    data: PathLike | None = None,
+    torchreid: str | None = None,
+    camera: str | None = None,
+    overwrite: bool = False,
+    overrides: Overrides | None = None,
 ) -> Result:
-    """With a dataset for `calibration`, the export is in 8 bits."""
+    """Write a model for another runtime, after checking the export against it.
+
+    Args:
+        model: A run folder, a .safetensors, a torchreid checkpoint or an .onnx.
+        out: The file to write: an .onnx, a .pt2 (torch.export), or a .json of the architecture alone.
+        input: What the .onnx takes: `rgb01`, `rgb255` or `bgr255`; or by default `normalised`, which
+            also recognises the first two. An .onnx of ours keeps its input unless this is given. For
+            another program's, this says what it takes already.
+        int8: Quantise the .onnx to 8 bits.
+        data: With `int8`, a dataset, tracks or a folder of crops, which calibrate the ranges.
+        torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
+        camera: For an adapted model, the camera whose statistics go into the file.
+        overwrite: Replace a file that is not an untouched export.
+        overrides: Config values by dotted key, such as `{"data.height": 384}` for a torchreid checkpoint.
+
+    Returns:
+        The file's `path`. For a network, also its `input`, `size` and `latency_ms`, with the check's
+        result: `error`, or in 8 bits `cosine`.
+    """
+    path, suffix = Path(out), Path(out).suffix.lower()
+    if int8 != (data is not None):
+        raise InputError("--int8 and --data go together: the crops calibrate the 8-bit ranges.")
+    is_converted = int8 or input not in (None, "normalised")
+    with model_settings("export --int8" if int8 else "export", overrides) as settings:
+        (source,) = open_models([model], torchreid, given_sides(settings, overrides or {}), input)
+        source = source.for_camera(camera)
+        if source.is_foreign:
+            require_input_used([source], input)
+        if is_converted and suffix != ".onnx":
+            raise InputError(f"--out {out}: the name must end in .onnx for --int8 or --input.")
+        _protect_run(source, path, is_converted or camera is not None)
+        require_replaceable(path, "export", overwrite, _SUFFIXES)
+        crops = _calibration_crops(data, source.size, settings.data) if data else None
+        return {"path": str(path)} | _export(source, path, input or source.input, crops)
+
+
+def _export(source: Model, out: Path, kind: InputKind, crops: Tensor | None) -> Result:
     suffix, arch = out.suffix.lower(), source.arch
-    _check_destination(source, out, calibration is not None, input)
     if arch and arch.choices():
         raise InputError(
             f"{source.path} is a supernet. Train its result with `train --inherit`, and export that."
         )
-    result: Result = {
-        "path": str(out),
-        "has_switch": arch is not None and any(SWITCH in cell.operation for _, cell in arch.cells()),
-    }
+    result: Result = {"has_switch": bool(arch and any(SWITCH in cell.operation for _, cell in arch.cells()))}
     if suffix == ".json":
         if arch is None:
-            raise InputError(f"{source.path} is a torchreid model, which has no arch.json. Export an .onnx.")
-        arch.save(out)
+            raise InputError(f"{source.path} is another program's, and has no arch.json. Export an .onnx.")
+        write_output(out, f"{arch.model_dump_json(indent=1)}\n".encode(), "export")
         return result
-
-    kind = input or source.input
-    result |= {"input": kind, "size": list(source.size)}
-    if suffix == ".pt2":
-        if isinstance(source.model, bytes):
-            raise InputError(
-                f"{source.path} cannot become a .pt2. Give a run folder or a .safetensors model."
-            )
-        return result | write_pt2(source.model, source.size, source.metadata, out)
-
-    crops = _training_crops(calibration, source.size, options) if calibration else None
-    if isinstance(source.model, bytes):
-        if is_quantised(source.model):
-            raise InputError(f"{source.path} is already in 8 bits. Export from the model that it came from.")
-        content, reference = source.model, onnx_embedder(source.model).embed_batch
-    else:
-        content, reference = onnx_of(source.model, source.size, source.metadata), source.model
-    content = with_input(content, kind)
-    if crops is None:
-        return result | write_float(content, reference, out)
-    return result | write_int8(content, kind, reference, crops, out)
+    result |= {"input": kind, "size": list(source.size), "recognises_input": False}
+    if suffix == ".onnx":
+        result["recognises_input"] = kind == "normalised" and not source.is_foreign
+        return result | export_onnx(source, out, kind, crops)
+    if source.module is None:
+        raise InputError(
+            f"{source.path} cannot become a {suffix}. Give a run folder or a .safetensors model."
+        )
+    return result | export_pt2(source, out)
 
 
-def _check_destination(source: Source, out: Path, int8: bool, input: InputKind | None) -> None:
-    needs_onnx = int8 or input not in (None, "normalised")
-    if out.suffix.lower() not in ((".onnx",) if needs_onnx else (".onnx", ".pt2", ".json")):
-        ending = " for --int8 or --input." if needs_onnx else ", .pt2 or .json."
-        raise InputError(f"--out {out}: the name must end in .onnx{ending}")
+def _protect_run(source: Model, out: Path, is_changed: bool) -> None:
+    """Not even --overwrite replaces the model or a run's files. A run's model may write its own again."""
     if out.exists() and out.samefile(source.path):
         raise InputError(f"--out {out} is the model itself. Choose another name.")
     run = RunFolder(out.parent)
-    repairs = (
-        not needs_onnx
-        and source.camera is None
-        and source.arch is not None
-        and (out == run.arch_file or (out == run.onnx_file and not isinstance(source.model, bytes)))
-        and out.parent.resolve() == source.path.parent.resolve()
-    )
+    is_the_runs = source.path.resolve() in (run.model_file.resolve(), run.onnx_file.resolve())
+    repairs = is_the_runs and not is_changed and out in (run.arch_file, run.onnx_file)
     if out in run.own_files() and run.has_record() and not repairs:
         raise InputError(f"--out {out} is one of its run's own files. Choose another name.")
-    require_writable_file(out)
 
 
-def _training_crops(dataset: Path, size: Size, options: DataConfig) -> Tensor:
-    crops = open_dataset(dataset, options).train
-    if not crops:
-        raise InputError(f"{dataset} has no training images to calibrate on. Give a dataset that has.")
-    chosen = [
-        Path(crops[row].path)
-        for row in np.random.default_rng(0).permutation(len(crops))[:_CALIBRATION_IMAGES]
-    ]
-    paths = readable_images(chosen, options.skip_unreadable)
+def _calibration_crops(data: PathLike, size: Size, options: DataConfig) -> Tensor:
+    dataset = open_dataset(data, options, needs_test=False, needs_labels=False)
+    crops = dataset.train or dataset.gallery
+    rows = np.random.default_rng(0).permutation(len(crops))[:_CALIBRATION_IMAGES]
+    paths = readable_images([Path(crops[row].path) for row in rows], options.skip_unreadable)
     return normalise(np.stack([resize(read_image(path), size) for path in paths]))

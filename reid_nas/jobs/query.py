@@ -6,10 +6,10 @@ from pathlib import Path
 from reid_nas.config import Config
 from reid_nas.config_files import Overrides
 from reid_nas.data.checks import readable_images
-from reid_nas.jobs.settings import model_settings, open_embedder
+from reid_nas.jobs.settings import model_settings
 from reid_nas.results import Result
 from reid_nas.retrieval.distances import cosines_to, nearest
-from reid_nas.retrieval.embedder import Embedder, signature_of
+from reid_nas.retrieval.embedder import Embedder, open_embedder, signature_of
 from reid_nas.retrieval.gallery import read_embeddings
 from reid_nas.retrieval.sheet import draw_sheet, require_sheet_path
 from reid_nas.system.errors import InputError

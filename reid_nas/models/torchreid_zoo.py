@@ -1,5 +1,8 @@
 """What torchreid's models assume of their input's size, memory layout and device."""
 
+from collections.abc import Mapping
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +11,7 @@ from reid_nas.system.errors import InputError, first_line
 
 TORCHREID_SIZE = (256, 128)
 _OWN_SIZES = {"hacnn": (160, 64)}
+_PCB = {"pcb_p4": 4, "pcb_p6": 6}
 # These models flatten a layer's maps with `view`, which fails in channels-last.
 _FLATTENED_LAYERS = {"pcb_p4": "parts_avgpool", "pcb_p6": "parts_avgpool", "mudeep": "block5"}
 
@@ -25,6 +29,34 @@ def build_torchreid_model(name: str, classes: int) -> nn.Module:
         raise InputError(f"--torchreid: {error.args[0]}") from None
     make_portable(model, name)
     return model
+
+
+def _without_classifier(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    # Checkpoints from before PyTorch 0.4.1 lack the counter.
+    return {
+        key: value.shape
+        for key, value in state.items()
+        if not key.startswith("classifier") and not key.endswith("num_batches_tracked")
+    }
+
+
+@cache
+def _shapes(name: str) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return _without_classifier(build_torchreid_model(name, 1).state_dict())
+
+
+def fitting_names(state: Mapping[str, Tensor], hint: str) -> list[str]:
+    """Find the architectures that have these weights. Those named in `hint` are tried first, to save time."""
+    from reid_nas.system.torchreid_parts import models
+
+    names = sorted(vars(models)["__model_factory"], key=lambda name: (name not in hint, "osnet" not in name))
+    shapes = _without_classifier(state)
+    name = next((name for name in names if _shapes(name) == shapes), None)
+    if name in _PCB:  # the only two with the same weights, but for a classifier on each part
+        parts = sum(key.startswith("classifier") and key.endswith("weight") for key in state)
+        return [one for one, count in _PCB.items() if parts in (0, count)]
+    return [name] if name else []
 
 
 def make_portable(model: nn.Module, name: str) -> None:

@@ -1,18 +1,20 @@
 """Weights that other programs wrote, read without running any code from them."""
 
 import pickle
+import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from reid_nas.models.torchreid_zoo import build_torchreid_model
+from reid_nas.models.torchreid_zoo import build_torchreid_model, fitting_names
 from reid_nas.system.errors import InputError, first_line
 
 MAX_FILE_BYTES = 8 * 2**30
@@ -42,7 +44,7 @@ def read_torch_file(path: Path) -> Any:
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is not a checkpoint of plain tensors, and opening it could run code. "
-            "Save only its state dict, and use that."
+            "Save only its state dict, or export it to ONNX, and use that."
         ) from None
     except Exception as error:  # torch raises many kinds of error on damaged files
         raise InputError(
@@ -50,17 +52,31 @@ def read_torch_file(path: Path) -> Any:
         ) from None
 
 
+@contextmanager
+def _safetensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is truncated or not a model ({first_line(error)}). Copy it again."
+        ) from None
+
+
 def read_state_dict(path: Path) -> dict[str, Tensor]:
+    """Read a checkpoint's weights, without the prefixes that DataParallel and torch.compile add."""
     if path.suffix.lower() == ".safetensors":
-        try:
-            return load_file(path)
-        except Exception as error:
-            raise InputError(f"Cannot read {path} ({first_line(error)}). Copy it again.") from None
-    content = read_torch_file(path)
-    state = content.get("state_dict", content) if isinstance(content, dict) else None
+        with _safetensors(path) as file:
+            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    else:
+        state = read_torch_file(path)
+    if isinstance(state, dict):
+        state = next(
+            (state[key] for key in ("state_dict", "model_state_dict", "model") if key in state), state
+        )
     if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
         raise InputError(f"{path} holds no state dict. Give a checkpoint of a model's weights.")
-    return {str(key).removeprefix("module."): value for key, value in state.items()}
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): value for key, value in state.items()}
 
 
 def require_same_shapes(wanted: Mapping[str, Any], found: Mapping[str, Any], source: object) -> None:
@@ -93,11 +109,34 @@ def load_exactly(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     model.load_state_dict(state)
 
 
-def load_torchreid_model(name: str, path: Path) -> nn.Module:
+def torchreid_name(path: Path, preferred: str | None = None) -> str | None:
+    """Recognise a checkpoint's architecture by its weights. A run, our model file and ONNX give None."""
+    if path.is_dir() or path.suffix.lower() == ".onnx":
+        return None
+    if path.suffix.lower() == ".safetensors":
+        with _safetensors(path) as file:
+            if "reid_nas_version" in (file.metadata() or {}):
+                return None
     state = read_state_dict(path)
-    classes = next(
-        (len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")), 1
+    names = fitting_names(state, f"{preferred} {path.name}")
+    if preferred in names or len(names) == 1:
+        return preferred if preferred in names else names[0]
+    if names:
+        raise InputError(f"The weights in {path} fit {' and '.join(names)}. Say which with --torchreid NAME.")
+    if {"backbone", "heads"} <= {key.partition(".")[0] for key in state}:
+        raise InputError(f"{path} is fast-reid's. Give its ONNX export instead, with --input rgb255.")
+    raise InputError(
+        f"{path} is not a reid-nas model, and its weights do not match any of torchreid's architectures. "
+        "Export it to ONNX with the program that trained it, and give that file."
     )
-    model = build_torchreid_model(name, classes)
-    load_exactly(model, state, path)
+
+
+def load_torchreid_model(name: str, path: Path) -> nn.Module:
+    """The checkpoint may lack its classifier, which embedding does not use."""
+    state = read_state_dict(path)
+    classes = [len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")]
+    with torch.random.fork_rng(devices=[]):
+        model = build_torchreid_model(name, max(classes, default=1))
+    fresh = {key: value for key, value in model.state_dict().items() if key.startswith("classifier")}
+    load_exactly(model, fresh | state, path)
     return model.eval()

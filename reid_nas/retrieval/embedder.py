@@ -1,27 +1,27 @@
 """Images to features, with any model that reid-nas can open."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reid_nas.config import Config
+from reid_nas.config_files import Overrides
 from reid_nas.data.images import in_parallel, normalise, resize
-from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.folding import fold_batch_norm
-from reid_nas.models.metadata import parse_calibration, parse_preprocessing
+from reid_nas.models.metadata import parse_calibration
 from reid_nas.models.network import Network
 from reid_nas.models.site import for_camera
-from reid_nas.models.torchreid_zoo import require_size, usual_size
-from reid_nas.models.weights_io import load_torchreid_model
-from reid_nas.preprocessing import InputKind, Size, conversion
+from reid_nas.preprocessing import InputKind, Size
 from reid_nas.retrieval.gallery import probe_image
+from reid_nas.retrieval.loader import Model, given_sides, open_model
+from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.retrieval.pixels import Image, as_rgb, list_images
-from reid_nas.system.errors import InputError, first_line
+from reid_nas.system.errors import InputError, RunError
 from reid_nas.system.files import PathLike
 from reid_nas.system.hardware import choose_device
 from reid_nas.system.progress import Progress, log
@@ -40,6 +40,8 @@ class Embedder:
         self.threshold: float | None = None
         """Of an adapted model: the cosine that lets in 1% of strangers at its site."""
         self._of_camera: dict[str, Callable[[], Embedder]] = {}
+        self._most = sys.maxsize
+        """The most images in one pass, which falls when memory runs out."""
         self._origin = self
         """The embedder for all cameras, if this one is for a single camera."""
 
@@ -52,36 +54,25 @@ class Embedder:
         torchreid: str | None = None,
         size: Size | None = None,
         camera: str | None = None,
+        input: InputKind | None = None,
     ) -> "Embedder":
         """Open a model.
 
         Args:
-            model: A run folder, a .safetensors, or an .onnx from `export_model` with any `input`.
+            model: A run folder, a .safetensors, a torchreid checkpoint, or an .onnx of any origin.
             device: `auto`, `cpu`, `cuda` or `mps`. An .onnx always runs on the CPU.
-            torchreid: The architecture's name, if `model` is a torchreid checkpoint.
-            size: The height and width for a torchreid checkpoint, which does not record them.
-                By default 256x128, or 160x64 for `hacnn`.
+            torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
+            size: The height and width for a model that does not record them, such as a torchreid
+                checkpoint. By default 256x128, or 160x64 for `hacnn`.
             camera: For an adapted model, the camera that the crops come from. Its statistics suit them
                 better than those of the whole site. Features of different cameras can be compared.
+            input: What another program's .onnx takes: `normalised` (the default), `rgb01`, `rgb255`
+                or `bgr255`.
 
         Returns:
             An embedder, to be called with images.
         """
-        path, chosen = locate_model(Path(model)), choose_device(device)
-        require_meaningful(path, torchreid, size, camera)
-        if torchreid:
-            module, size = load_torchreid_model(torchreid, path), size or usual_size(torchreid)
-            require_size(module, torchreid, size)
-            return embedder_of(module, size, chosen)
-        if path.suffix.lower() == ".onnx":
-            return onnx_embedder(path)
-        network, size = load_model(path)
-        if network.choices is not None:
-            log.warning(f"{path} is a supernet. Its features and scores are not those of a trained network.")
-        embedder = embedder_of(for_camera(network, camera, path), size, chosen)
-        if camera is not None:
-            embedder._origin = embedder_of(network, size, chosen)
-        return embedder
+        return embedder_for(open_model(model, torchreid, size, input), choose_device(device), camera)
 
     def __call__(
         self, images: Image | Iterable[Image], *, bgr: bool = False, batch_size: int | None = None
@@ -133,8 +124,47 @@ class Embedder:
 
     @torch.no_grad()
     def embed_batch(self, images: Tensor) -> Tensor:
-        """Features of a normalised float batch [N, 3, H, W]."""
-        return self._forward(images.to(self._device))
+        """Features of a normalised float batch [N, 3, H, W], in as many passes as the GPU's memory needs."""
+        while True:
+            count = min(self._most, len(images))
+            try:
+                return torch.cat([self._forward(part.to(self._device)) for part in images.split(self._most)])
+            except torch.OutOfMemoryError:
+                if count <= 1:
+                    raise RunError(
+                        f"{self._device} has no memory left for even one image. Free some, or use device=cpu."
+                    ) from None
+                self._most = count // 2
+
+
+def open_embedder(
+    model: PathLike,
+    torchreid: str | None,
+    settings: Config,
+    overrides: Overrides,
+    camera: str | None = None,
+    input: InputKind | None = None,
+) -> Embedder:
+    """Open a command's MODEL, on the device and at the size that its settings ask for."""
+    opened = open_model(model, torchreid, given_sides(settings, overrides), input)
+    return embedder_for(opened, choose_device(settings.device), camera)
+
+
+def embedder_for(model: Model, device: torch.device, camera: str | None = None) -> Embedder:
+    """Make the embedder of an opened model."""
+    module = model.for_camera(camera).module
+    if module is None:
+        embedder = Embedder(OnnxModel(model.graph, model.input, model.path), model.size, torch.device("cpu"))
+        embedder.threshold = parse_calibration(model.metadata, model.path).threshold
+        return embedder
+    if model.arch and model.arch.choices():
+        log.warning(
+            f"{model.path} is a supernet. Its features and scores are not those of a trained network."
+        )
+    embedder = embedder_of(module, model.size, device)
+    if camera is not None:
+        embedder._origin = embedder_for(model, device)
+    return embedder
 
 
 def embedder_of(model: nn.Module, size: Size, device: torch.device) -> Embedder:
@@ -173,64 +203,16 @@ def signature_of(embedder: Embedder) -> np.ndarray:
     return embedder._origin(probe_image())[0]
 
 
-def require_meaningful(path: Path, torchreid: str | None, size: Size | None, camera: str | None) -> None:
-    if size is not None and not torchreid:
-        raise InputError(f"{path} records its input size. data.height and data.width are for --torchreid.")
-    if camera is not None and (torchreid or path.suffix.lower() == ".onnx"):
-        raise InputError(
-            f"--camera needs an adapted run or its .safetensors; {path} has one set of statistics."
-        )
-
-
-def onnx_session(model: Path | bytes) -> Any:
-    """On one thread. Several may call it at once, and none spins between calls."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    try:
-        content = model.read_bytes() if isinstance(model, Path) else model
-        return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        name = model if isinstance(model, Path) else "The export"
-        raise InputError(
-            f"{name} is truncated or not an ONNX model ({first_line(error)}). Export it again."
-        ) from None
-
-
-def onnx_forward(session: Any) -> Callable[[Tensor], Tensor]:
-    return lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
-
-
-def convert_input(images: Tensor, kind: InputKind) -> Tensor:
-    """Normalised images [N, 3, H, W] as a file of that kind takes them."""
-    if kind == "normalised":
-        return images
-    order, scale, shift = conversion("normalised", kind)
-    return images[:, order] * images.new_tensor(scale).view(3, 1, 1) + images.new_tensor(shift).view(3, 1, 1)
-
-
-def onnx_embedder(model: Path | bytes) -> Embedder:
-    """It feeds the file what the file's metadata asks for."""
-    session = onnx_session(model)
-    name = model if isinstance(model, Path) else "The export"
-    metadata, forward = session.get_modelmeta().custom_metadata_map, onnx_forward(session)
-    wants = parse_preprocessing(metadata, name)
-    embedder = Embedder(
-        lambda images: forward(convert_input(images, wants.input)), wants.size, torch.device("cpu")
-    )
-    embedder.threshold = parse_calibration(metadata, name).threshold
-    return embedder
-
-
 def load_network(model: PathLike) -> nn.Module:
     """A trained model as a PyTorch module.
 
     Args:
-        model: A run folder or a .safetensors.
+        model: A run folder, a .safetensors or a torchreid checkpoint.
 
     Returns:
         The network, on the CPU and in evaluation mode. It maps RGB [N, 3, H, W], normalised by
         ImageNet's mean and deviation, to features [N, D].
     """
-    return load_model(Path(model))[0]
+    if (module := open_model(model).module) is None:
+        raise InputError(f"{model} is not a PyTorch model. Give a run folder or a .safetensors.")
+    return module

@@ -10,6 +10,7 @@ from reid_nas.data.dataset import Labels
 from reid_nas.system.errors import InputError
 
 RANKS = (1, 5, 10, 20)
+_RESAMPLES = 2000
 Scores = dict[str, float]
 
 
@@ -27,6 +28,15 @@ class Ranking:
 
     def cmc(self, rank: int) -> float:
         return float((self.first_hit <= rank).mean())
+
+    def interval(self, query_pids: np.ndarray) -> list[float]:
+        """Bootstrap mAP's 95% interval. Identities are resampled, since one person's queries fare alike."""
+        people = np.unique(query_pids[self.queries], return_inverse=True)[1]
+        sums, counts = np.bincount(people, self.average_precision), np.bincount(people)
+        random = np.random.default_rng(0)
+        draws = (random.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
+        means = [sums[drawn].sum() / counts[drawn].sum() for drawn in draws]
+        return list(map(float, np.quantile(means, [0.025, 0.975])))
 
     def scores(self) -> Scores:
         return {f"rank{rank}": self.cmc(rank) for rank in RANKS} | {

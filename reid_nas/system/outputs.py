@@ -34,6 +34,11 @@ def require_replaceable(path: Path, kind: str, overwrite: bool, suffixes: Sequen
 
 def write_output(path: Path, content: bytes, kind: str) -> None:
     write_bytes(path, content)
+    record_output(path, kind)
+
+
+def record_output(path: Path, kind: str) -> None:
+    """Leave the receipt for a file that was too large to pass as bytes."""
     _receipt(path, kind).touch()
 
 

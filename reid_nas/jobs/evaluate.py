@@ -1,0 +1,306 @@
+"""Scoring models on a dataset, and embedding images with one."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from reid_nas.config import Config
+from reid_nas.config_files import Overrides, keys_given, override
+from reid_nas.data.checks import (
+    concerns,
+    readable_images,
+    require_scorable,
+    without_unreadable,
+)
+from reid_nas.data.dataset import Crop, Dataset, identities, in_order
+from reid_nas.data.inputs import idle_in_data, open_dataset
+from reid_nas.data.manifest import is_manifest, read_manifest
+from reid_nas.export.graphs import timing_graph
+from reid_nas.export.latency import latencies_ms
+from reid_nas.jobs.settings import Locations, listed, model_settings
+from reid_nas.preprocessing import InputKind
+from reid_nas.results import Result
+from reid_nas.retrieval.embedder import embedder_for, open_embedder, signature_of
+from reid_nas.retrieval.features import read_features
+from reid_nas.retrieval.gallery import write_embeddings
+from reid_nas.retrieval.loader import Model, given_sides, open_models, require_input_used
+from reid_nas.retrieval.rerank import require_feasible
+from reid_nas.retrieval.scoring import cameras_used, features_of, scores_of
+from reid_nas.run_folder import RunFolder
+from reid_nas.spec.effects import name_idle_keys
+from reid_nas.system.distributed import DistEnv, joined_processes
+from reid_nas.system.errors import InputError, first_line
+from reid_nas.system.files import PathLike
+from reid_nas.system.hardware import choose_device
+from reid_nas.system.outputs import csv_bytes, record_output, require_replaceable, write_output
+from reid_nas.system.progress import log
+
+_OF_ITS_OWN_DATA = ("same_camera", "distractors", "skip_unreadable", "labels")
+
+
+def evaluate(
+    model: Locations | None = None,
+    data: PathLike | None = None,
+    *,
+    features: PathLike | None = None,
+    metric: str | None = None,
+    rerank: str | None = None,
+    torchreid: str | None = None,
+    input: InputKind | None = None,
+    csv: PathLike | None = None,
+    overwrite: bool = False,
+    overrides: Overrides | None = None,
+) -> Result:
+    """Score one model or several on a dataset's test split and time them, or score stored features.
+
+    Args:
+        model: A run folder, a .safetensors, a torchreid checkpoint or an .onnx; or a list of them, which
+            share one split and metric. Those are the first run's, if a model lies in a run folder.
+        data: A dataset folder, or a CSV manifest.
+        features: An .npz of features and labels, in place of `model` and `data`.
+        metric: `cosine` or `euclidean`; by default the run's, or else `cosine`.
+        rerank: `graph` or `k-reciprocal`, to add re-ranked scores under `reranked`.
+        torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
+        input: What another program's .onnx takes: `normalised` (the default), `rgb01`, `rgb255` or `bgr255`.
+        csv: A file in which to write a row for each model.
+        overwrite: Replace a `csv` that is not this function's own untouched output.
+        overrides: Config values by dotted key, such as `{"data.same_camera": True}`.
+
+    Returns:
+        The scores as fractions: `mAP`, its 95% `mAP_interval`, `rank1` and others, with the model's
+        `latency_ms` and `params`. `thresholds` has, for the false-accept rates `"0.01"` and `"0.001"`, the
+        `cosine` and the `true_accept` rate; None where negatives are too few. For several models,
+        `models` has one such result for each.
+    """
+    names = listed(model or [])
+    if not (
+        (names and data and not features) or (features and not (names or data or torchreid or input or csv))
+    ):
+        raise InputError("Give either MODEL and --data DIR, or --features F.npz alone.")
+    flags = {"evaluation.metric": metric, "evaluation.rerank": rerank}
+    overrides = {key: value for key, value in flags.items() if value} | dict(overrides or {})
+    with model_settings("evaluate --features" if features else "evaluate", overrides) as settings:
+        if data is None:
+            return _score_features(Path(features or ""), settings)
+        if csv:
+            _require_table(Path(csv), Path(data), overwrite)
+        models = open_models(names, torchreid, given_sides(settings, overrides), input)
+        require_input_used(models, input)
+        stored: dict[str, Any] = {}
+        for one in reversed(models):
+            stored |= _settings_of(RunFolder(one.path.parent), Path(data))
+        settings = override(settings, stored | overrides)
+        dataset, warnings = _test_split(Path(data), models, settings, keys_given(None, overrides, "cpu"))
+        about = {"dataset": dataset.name, "generated": dataset.generated, "warnings": warnings}
+        with joined_processes(choose_device(settings.device)) as dist_env:
+            scores = [_score_model(one, dataset, settings, dist_env) for one in models]
+            latencies = dist_env.on_rank0(lambda: _latencies(models))
+            rows = [
+                {"model": name, **own, "latency_ms": latency}
+                for name, own, latency in zip(names, scores, latencies, strict=True)
+            ]
+            if csv:
+                dist_env.on_rank0(
+                    lambda: write_output(Path(csv), csv_bytes([*map(_cells, rows)]), "evaluate")
+                )
+    if len(rows) > 1:
+        return {"models": rows} | about
+    return scores[0] | {"latency_ms": latencies[0]} | about
+
+
+def embed(
+    model: PathLike,
+    images: Locations,
+    out: PathLike,
+    *,
+    batch_size: int | None = None,
+    camera: str | None = None,
+    torchreid: str | None = None,
+    input: InputKind | None = None,
+    overwrite: bool = False,
+    overrides: Overrides | None = None,
+) -> Result:
+    """Store the features of images as a gallery for `query`. `Embedder` gives them as an array instead.
+
+    Args:
+        model: A run folder, a .safetensors, a torchreid checkpoint or an .onnx.
+        images: Image files, and folders that are searched for them.
+        out: The .npz to write, with `paths` and `features`.
+        batch_size: Images in one pass; by default what suits the device.
+        camera: For an adapted model, the camera that the images come from.
+        torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
+        input: What another program's .onnx takes: `normalised` (the default), `rgb01`, `rgb255` or `bgr255`.
+        overwrite: Replace a file that is not this function's own untouched output.
+        overrides: Config values by dotted key, such as `{"device": "cpu"}`.
+
+    Returns:
+        The file's `path`, and the count of `images`.
+    """
+    with model_settings("embed", overrides) as settings:
+        require_replaceable(Path(out), "embed", overwrite, [".npz"])
+        embedder = open_embedder(model, torchreid, settings, overrides or {}, camera, input)
+        paths = readable_images([*map(Path, listed(images))], settings.data.skip_unreadable)
+        write_embeddings(Path(out), paths, embedder(paths, batch_size=batch_size), signature_of(embedder))
+        record_output(Path(out), "embed")
+    return {"path": os.fspath(out), "images": len(paths)}
+
+
+@contextmanager
+def _naming(source: Path) -> Iterator[None]:
+    """A fault in features is found far from the file that they came from."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def _score_features(path: Path, config: Config) -> Result:
+    features, rerank = read_features(path, config.data.same_camera), config.evaluation.rerank
+    device = choose_device(config.device)
+    if rerank:
+        require_feasible(rerank, len(features.query) + len(features.gallery))
+    with _naming(path):
+        return scores_of(features, config.evaluation.metric, rerank, device)[0] | {"dataset": path.stem}
+
+
+def _score_model(model: Model, dataset: Dataset, config: Config, dist_env: DistEnv) -> Result:
+    device, options = choose_device(config.device), config.evaluation
+    embedder = embedder_for(model, device)
+    features = features_of(embedder, dataset, dist_env, options.min_gap_seconds)
+    with _naming(model.path):
+        scores, ranking = dist_env.on_rank0(
+            lambda: scores_of(features, options.metric, options.rerank, device)
+        )
+    return {
+        **scores,
+        **cameras_used(embedder, dataset),
+        "mAP_interval": ranking.interval(features.labels.query_pids),
+        "params": model.params,
+        "size": list(model.size),
+        "input": model.input,
+    }
+
+
+def _latencies(models: Sequence[Model]) -> list[float | None]:
+    """A network that ONNX cannot express still gets its scores."""
+    graphs = {}
+    for place, model in enumerate(models):
+        try:
+            graphs[place] = model.graph if model.module is None else timing_graph(model.module, model.size)
+        except RuntimeError as error:
+            log.warning(f"{model.path} cannot be exported, so it is not timed ({first_line(error)}).")
+    timed = dict(zip(graphs, latencies_ms(list(graphs.values())), strict=True))
+    return [timed.get(place) for place in range(len(models))]
+
+
+def _require_table(path: Path, data: Path, overwrite: bool) -> None:
+    if path.resolve() in map(Path.resolve, (data, *RunFolder(path.parent).split_files())):
+        raise InputError(f"--csv {path} is the data or a run's own split. Choose another name.")
+    require_replaceable(path, "evaluate", overwrite, [".csv"])
+
+
+def _cells(row: Result) -> Result:
+    (low, high), (height, width) = row["mAP_interval"], row["size"]
+    cells = {key: row[key] for key in ("model", "rank1", "mAP")} | {"mAP_low": low, "mAP_high": high}
+    if "reranked" in row:
+        cells |= {f"reranked_{key}": row["reranked"][key] for key in ("rank1", "mAP")}
+    return cells | {key: row[key] for key in ("latency_ms", "params")} | {"height": height, "width": width}
+
+
+def _test_split(
+    location: Path, models: Sequence[Model], config: Config, given: Collection[str]
+) -> tuple[Dataset, list[str]]:
+    """Open the data, with warnings about it. A run's split is used, unless `given` asks for another."""
+    dataset, gap = open_dataset(location, config.data), config.evaluation.min_gap_seconds
+    runs = [RunFolder(model.path.parent) for model in models]
+    splits = [[read_manifest(path) for path in run.split_files() if is_manifest(path)] for run in runs]
+    name_idle_keys(given, idle_in_data([dataset]))
+    if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
+        dataset = _as_split_before(dataset, [split for own in splits for split in own])
+    doubts = list(concerns(dataset, gap))
+    for model, run, own in zip(models, runs, splits, strict=True):
+        found = (*_leaks(dataset, own), *_departures(dataset, own, run, given))
+        doubts += [f"{model.path}: {text}" if len(models) > 1 else text for text in found]
+    require_scorable(dataset, gap)
+    if config.evaluation.rerank:
+        require_feasible(config.evaluation.rerank, len(dataset.query) + len(dataset.gallery))
+    dataset = without_unreadable(replace(dataset, train=[]), config.data.skip_unreadable)
+    warnings = [f"{dataset.name}: {text}" for text in (*dataset.notes, *doubts)]
+    for warning in warnings:
+        log.warning(warning)
+    return dataset, warnings
+
+
+def _is_among(location: Path, roots: Iterable[Path]) -> bool:
+    """A dataset is also named by a folder above it."""
+    real = location.resolve()
+    return any(root.is_relative_to(real) or real.is_relative_to(root) for root in map(Path.resolve, roots))
+
+
+def _roots(run: RunFolder) -> list[Path]:
+    """Of the run's datasets, the sources first."""
+    return [Path(dataset["path"]) for dataset in run.read_record()["datasets"]]
+
+
+def _settings_of(run: RunFolder, location: Path) -> dict[str, Any]:
+    """The keys by which a run was scored. Those of the data hold only for the run's own datasets."""
+    stored = run.read_config()
+    if stored is None:
+        return {}
+    keys = ["test_share", "split_seed"]
+    if _is_among(location, [*_roots(run), *run.split_files()]):
+        keys += _OF_ITS_OWN_DATA
+    return {f"data.{key}": getattr(stored.data, key) for key in keys} | {
+        "evaluation.metric": stored.evaluation.metric,
+        "evaluation.min_gap_seconds": stored.evaluation.min_gap_seconds,
+    }
+
+
+def _named(crops: Iterable[Crop]) -> set[tuple[str, str, str]]:
+    """What identifies images wherever they lie."""
+    return {(crop.pid, crop.camid, os.path.basename(crop.path)) for crop in crops}
+
+
+def _as_split_before(dataset: Dataset, splits: Iterable[Dataset]) -> Dataset:
+    """The run's own split, if it is of this data. A new draw could test people whom the model knows."""
+    crops = in_order({crop for split in dataset.splits().values() for crop in split})
+    for split in splits:
+        queries, tested = _named(split.query), identities(split.gallery)
+        if queries <= _named(crops):
+            asked = {crop for crop in crops if _named([crop]) <= queries}
+            return replace(
+                dataset,
+                train=[crop for crop in crops if crop.pid not in tested],
+                query=[crop for crop in crops if crop in asked],
+                gallery=[crop for crop in crops if crop.pid in tested and crop not in asked],
+            )
+    return dataset
+
+
+def _leaks(dataset: Dataset, splits: Iterable[Dataset]) -> Iterator[str]:
+    for split in splits:
+        if known := {pid for pid, *_ in _named(split.train) & _named(dataset.query)}:
+            yield (
+                f"The model was trained on {len(known)} of the tested people, which inflates the scores. "
+                f"Give --data {split.root}."
+            )
+
+
+def _departures(
+    dataset: Dataset, splits: Sequence[Dataset], run: RunFolder, given: Collection[str]
+) -> Iterator[str]:
+    """From how the run used its data."""
+    if (stored := run.read_config()) is None:
+        return
+    has_no_split = dataset.needs_split and not any(
+        _named(dataset.gallery) & _named([*split.train, *split.gallery]) for split in splits
+    )
+    if (stored.data.combine_all or has_no_split) and _is_among(
+        dataset.root, _roots(run)[: len(stored.data.sources)]
+    ):
+        yield "The model was trained on all of these people, so the scores mean nothing."
+    if stored.data.same_camera and not dataset.same_camera and "data.same_camera" not in given:
+        yield "The run was scored with data.same_camera=true. If this is its data in another place, add that."
