@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from joblib import cpu_count
 from loky import ProcessPoolExecutor
 from scipy import stats
 
@@ -17,7 +18,6 @@ from reid_nas.export.latency import latency_ms
 from reid_nas.nas.costs import reference_network, target_of
 from reid_nas.results import read_json
 from reid_nas.system.files import write_json
-from reid_nas.system.hardware import usable_cores
 from reid_nas.system.process import keep_freed_memory
 
 TRAINING = {"train.steps": 1000, "threads": 1, "device": "cpu", "report.images": False}
@@ -96,7 +96,7 @@ def main() -> None:
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--trials", type=int, default=4)
-    parser.add_argument("--cores", type=int, default=usable_cores())
+    parser.add_argument("--cores", type=int, default=cpu_count())
     asked = parser.parse_args()
     unit = asked.out / "unit_ms.json"
     if not unit.exists():  # a continued run must be given the same limit

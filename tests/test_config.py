@@ -7,7 +7,6 @@ from support import ROOT, cli
 from reid_nas.arch import load_architecture
 from reid_nas.config_files import load_config, parse_overrides, presets, save_config
 from reid_nas.spec.reference import reference
-from reid_nas.system.hardware import usable_cores
 
 
 def with_words(*words):
@@ -86,14 +85,6 @@ def test_help_and_config_errors_import_no_torch(words):
     )
     assert done.returncode == (0 if "--help" in words else 2)
     assert "| torch\n" not in done.stderr and "numpy" not in done.stderr and "typer" in done.stderr
-
-
-@pytest.mark.parametrize(("name", "text"), [("cpu.max", "50000 100000"), ("cpu/cpu.cfs_quota_us", "100000")])
-def test_a_containers_quota_limits_the_cores(tmp_path, name, text):
-    (tmp_path / "cpu").mkdir()
-    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000")
-    (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == 1
 
 
 def test_the_configuration_page_is_current():

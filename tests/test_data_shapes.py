@@ -126,13 +126,41 @@ def test_boxes_that_only_tell_where_crops_came_from_are_not_cut(rows, table):
     assert opened(path).splits() == expected and "'x', 'y', 'w', 'h'" in warnings_of(path)
 
 
-def test_numbers_spelt_two_ways_are_named(rows, table):
-    mixed = [
-        (f, f"{p:04}" if n % 2 else p, f"{c}.0" if n == 3 else c, s) for n, (f, p, c, s) in enumerate(rows)
-    ]
-    assert all(pair in warnings_of(table(mixed)) for pair in ("'1' and '0001'", "'2' and '2.0'"))
-    apart = {1: "1.1", 2: "1.01", 3: "10", 4: "100", 5: "1", 6: "101"}
-    assert not warnings_of(table([(f, apart.get(p, p), c, s) for f, p, c, s in rows]))
+@pytest.mark.parametrize("header", ["path,pid,camid,split", "path,pid,camid"])
+def test_labels_spelt_several_ways_are_one(rows, table, header):
+    def spelt(rows):
+        return table([row[: len(header.split(","))] for row in rows], header)
+
+    expected = opened(spelt([(f, p, f"door {c}", s) for f, p, c, s in rows])).splits()
+    mixed = spelt(
+        (f, [p, f"{p:04}", f"{p}.0"][n % 3], f"Door\xa00{c}" if n == 3 else f"door {c}", s)
+        for n, (f, p, c, s) in enumerate(rows)
+    )
+    got = opened(mixed).splits()
+    assert {s: [(c.path, int(float(c.pid)), c.camid) for c in crops] for s, crops in got.items()} == {
+        s: [(c.path, int(c.pid), c.camid) for c in crops] for s, crops in expected.items()
+    }
+    assert len(identities(opened(mixed).crops)) == 9
+    assert all(pair in warnings_of(mixed) for pair in ("'1' and '1.0'", "'door 2' and 'Door 02'"))
+
+
+def test_numbers_that_differ_stay_apart(rows, table):
+    apart = {1: "1.1", 2: "1.01", 3: "10", 4: "100", 5: "1", 6: "1.10"}
+    path = table([(f, apart.get(p, p), c, s) for f, p, c, s in rows])
+    assert people_in(opened(path)) == [6, 0, 3, 3] and not warnings_of(path)
+
+
+@pytest.mark.parametrize("sign", ["frame", "boxes"])
+@pytest.mark.parametrize("together", [False, True])
+def test_two_spellings_in_one_frame_are_two_people(rows, table, sign, together):
+    listed = [(f, "0001" if p == 2 else p, c, s) for f, p, c, s in rows]
+    if sign == "frame":
+        cells = [(*row, 0 if together and n == 4 else n) for n, row in enumerate(listed)]
+        path = table(cells, "path,pid,camid,split,frame")
+    else:
+        listed[4] = (rows[0 if together else 4][0], *listed[4][1:])
+        path = table([(*row, n % 5, 0, 3, 3) for n, row in enumerate(listed)], "path,pid,camid,split,x,y,w,h")
+    assert people_in(opened(path))[0] == (6 if together else 5)
 
 
 @pytest.mark.parametrize("cameras", ["named", "unknown", "same"])
@@ -157,11 +185,54 @@ def test_a_copy_of_a_query_is_not_its_match(rows, table, tmp_path, cameras):
     ]
 
 
-def test_test_images_in_training_are_counted(rows, table):
-    leaked = [(f, 100 + p, c, "train") for f, p, c, _ in rows[-4:]]
-    assert "4 test images have a duplicate in training" in warnings_of(table(rows + leaked))
-    (warning,) = inputs_of(table(rows), table(leaked, name="more.csv")).warnings
-    assert warning.startswith("m: 4 test images") and "more" in warning
+def test_test_images_are_left_out_of_training_and_counted(rows, table, tmp_path):
+    leaked = [
+        (shutil.copy(tmp_path / f, tmp_path / f"{p}{c}.bmp"), 100 + p, c, "train") for f, p, c, _ in rows[-4:]
+    ]
+    clean = opened(table(rows)).train
+    inputs = inputs_of(table(rows + leaked))
+    assert inputs.sources[0].train == inputs.all[0].train == clean
+    (warning,) = inputs.warnings
+    assert warning == f"m: {warnings_of(table(rows + leaked))}" and "4 training images" in warning
+
+    inputs = inputs_of(table(rows), table(leaked + rows[:2], name="more.csv"))
+    assert [len(source.train) for source in inputs.sources] == [24, 2]
+    assert inputs.warnings == [
+        "more: 4 training images are also test images of m, and are left out of training."
+    ]
+
+
+@pytest.mark.parametrize("combine_all", [False, True])
+def test_a_targets_test_images_are_never_trained_on(rows, table, combine_all):
+    target = table(
+        [(*rows[0][:3], "query"), *((*row[:3], "gallery") for row in rows[2:6] + rows[-1:])], name="t.csv"
+    )
+    inputs = inputs_of(table(rows), targets=[target], combine_all=combine_all)
+    trained = {crop.path for crop in inputs.sources[0].train}
+    assert len(trained) == (27 if combine_all else 19) and not trained & {
+        c.path for c in opened(target).crops
+    }
+
+
+def test_a_run_that_began_on_the_data_as_written_continues_on_it(rows, table):
+    listed = [(f, f"{p:04}" if n == 1 else p, c, s) for n, (f, p, c, s) in enumerate(rows)]
+    options = DataConfig(sources=str(table([*listed, (rows[-1][0], 50, 1, "train")])))
+    begun = {
+        "source 1 train": "25 images, e99ecb1dd976",
+        "test set 1 query": "3 images, d71a8b8d621d",
+        "test set 1 gallery": "6 images, bea56a963016",
+    }  # as version 0.1 stored them
+    new, continued = open_inputs(options), open_inputs(options, begun=begun)
+    assert [people_in(inputs.sources[0])[0] for inputs in (new, continued)] == [6, 8]
+    assert fingerprints(continued) == begun and "scores too high" in continued.warnings[0]
+    assert (
+        open_inputs(options, begun=fingerprints(new)) == new == open_inputs(options, begun={"other": "data"})
+    )
+
+
+def test_people_with_one_image_each_are_a_problem(rows, table):
+    assert "second image" in warnings_of(table(rows[:24:4] + rows[24:]))
+    assert "second image" in cli("data", table([row[:2] for row in rows[:24:4]], "path,pid")).out
 
 
 def test_a_run_keeps_every_warning(rows, table):
@@ -255,7 +326,8 @@ def test_free_names_in_split_folders(tmp_path):
     ],
 )
 def test_folders_that_are_not_people_are_refused(tmp_path, place, cause):
-    assert cli("data", tree(tmp_path, place)).refused("not people", cause)
+    with pytest.raises(InputError, match=f"{cause}.*not people"):
+        opened(tree(tmp_path, place))
 
 
 def test_what_contradicts_the_folders_is_pointed_out(tmp_path, table):

@@ -192,6 +192,8 @@ def test_manifests_as_spreadsheets_save_them(people, tmp_path, dialect):
         ("path,pid,x,y,w,h\na.jpg,1,nan,0,4,8\n", ["line 2", "left"]),
         ("path,pid\na.jpg,1\na.jpg,2\n", ["line 3", "again"]),
         ("where,who\na.jpg,1\n", ["header"]),
+        ("path,pid\na.jpg,1\n\nb.jpg,2,3\n", ["line 4", "more cells"]),
+        ("path,pid\n", ["no images"]),
     ],
 )
 def test_a_faulty_manifest_is_refused_with_its_line(tmp_path, text, words):
@@ -298,9 +300,10 @@ def test_any_dataset_gives_full_batches(sizes, batch_size, instances, ranks):
     } and sampler.per_rank >= 2
 
 
-def test_labels_that_only_look_alike_are_pointed_out(people, tmp_path):
-    rows = [[path, f"no {pid}", f"door {camera}", split] for path, pid, camera, split in rows_of(people)]
-    rows[0][1], rows[0][2] = "no\xa01", "Door 1"
-    found = cli("data", write_table(tmp_path / "m.csv", rows), "--json").json()
-    assert found["train"]["identities"] == 20
-    assert len(found["problems"]) == 1 and "'Door 1' and 'door 1' look alike" in found["problems"][0]
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
+def test_the_limit_of_rows_is_exact_and_comes_before_any_row_is_read(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(manifest, "MAX_ROWS", 3)
+    (tmp_path / "m.csv").write_text("path,pid\na,1\nb,1\nc,2" + ending)
+    assert len(opened(tmp_path).crops) == 3
+    (tmp_path / "m.csv").write_text("path,pid\na,\nb,1\nc,2\nd,2" + ending)
+    assert cli("data", tmp_path).refused("limit of 3 rows")

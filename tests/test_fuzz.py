@@ -1,10 +1,12 @@
-"""Whatever our parsers are given, the outcome is a result or an InputError."""
+"""Our parsers read back what was written, and give a result or an InputError for anything else."""
 
+import csv
+import io
 import json
 import os
-import re
 from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SIZE, arch_of
@@ -14,7 +16,7 @@ from reid_nas.arch import load_architecture
 from reid_nas.config import Config
 from reid_nas.config_files import flattened, load_config, parse_overrides, save_config
 from reid_nas.data.folders import parse_name
-from reid_nas.data.manifest import read_manifest
+from reid_nas.data.manifest import COLUMNS, read_manifest
 from reid_nas.models.shapes import prune_attention
 
 many = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))
@@ -36,24 +38,62 @@ def made_of(*pieces):
 
 
 @many
-@given(made_of("0001", "-1", "_c", "2", "s1", "_", ".jpg", "٣", "9" * 5000))
-def test_file_names(name):
-    with suppress(InputError):
-        crop = parse_name(f"0007_c7/{name}")
-        assert re.match(f"-?0*{crop.pid.lstrip('-')}_c0*{crop.camid}", os.path.basename(name), re.IGNORECASE)
+@given(
+    st.integers(-1, 10**30), st.integers(0, 999), st.integers(1, 6), made_of("s1", "_", "_c3", ".jpg", "٣")
+)
+def test_a_file_name_gives_its_person_and_camera(pid, camera, width, rest):
+    crop = parse_name(f"0007_c7/{pid:0{width}}_c{camera:0{width}}_{rest.replace('/', '')}")
+    assert (crop.pid, crop.camid) == (str(pid), str(camera))
+
+
+@many
+@given(st.sampled_from(["", "-2", "٣", "a1", " 1", "1_", "1.5"]), made_of("0001", "_c", "2", ".jpg"))
+def test_any_other_file_name_is_refused(pid, rest):
+    with pytest.raises(InputError, match="no known pattern"):
+        parse_name(f"0007_c7/{pid}_c1{rest.replace('/', '')}")
+
+
+labels = st.text('ab01 ,;|\t"\n\\é张', max_size=5).map(lambda text: f"x{text}x")
+tables = st.lists(
+    st.tuples(labels, labels, st.sampled_from(["train", "query", "gallery"])), min_size=1, max_size=5
+).map(lambda rows: [(f"{n}.jpg", *row) for n, row in enumerate(rows)])
+dialects = st.fixed_dictionaries(
+    {"delimiter": st.sampled_from(",;\t|"), "quoting": st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])}
+)
+
+
+def saved(rows, dialect, order=range(4)):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([row[n] for n in order] for row in [COLUMNS, *rows])
+    return text.getvalue()
+
+
+@many
+@given(tables, dialects, st.permutations(range(4)), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_a_manifest_reads_back(tmp_path, rows, dialect, order, encoding):
+    (tmp_path / "m.csv").write_bytes(saved(rows, dialect, order).encode(encoding))
+    splits = read_manifest(tmp_path / "m.csv").splits()
+    assert rows == sorted(
+        (os.path.basename(crop.path), crop.pid, crop.camid, split)
+        for split in splits
+        for crop in splits[split]
+    )
 
 
 @many
 @given(
-    st.sampled_from(["", "path,pid,camid,split\n", "pid;path\r"]),
-    made_of("a.jpg", ",", ";", '"', "\n", "\r", "train", "\0", "..\\"),
+    tables,
+    dialects,
+    st.integers(0, 300),
+    st.integers(0, 3),
+    made_of(",", '"', "\n", "\r", "\0", "..\\"),
     st.binary(max_size=2),
 )
-def test_manifests(tmp_path, header, body, tail):
-    (tmp_path / "m.csv").write_bytes((header + body).encode() + tail)
+def test_a_damaged_manifest_raises_nothing_but_input_errors(tmp_path, rows, dialect, at, lost, text, raw):
+    whole = saved(rows, dialect).encode()
+    (tmp_path / "m.csv").write_bytes(whole[:at] + text.encode() + raw + whole[at + lost :])
     with suppress(InputError):
-        crops = [crop for split in read_manifest(tmp_path / "m.csv").splits().values() for crop in split]
-        assert crops and all(crop.pid and crop.path for crop in crops)
+        read_manifest(tmp_path / "m.csv")
 
 
 @many

@@ -11,19 +11,39 @@ import pytest
 import torch
 from support import TINY, cli
 
-from reid_nas import InputError
+from reid_nas import InputError, RunError
 from reid_nas.runs import claim
 from reid_nas.system import hardware, process
 
 
-def test_a_gpu_without_kernels_is_passed_over_or_refused(monkeypatch, caplog):
+def pretend_a_failing_gpu(monkeypatch, error):
     def ones(*_, **__):
-        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+        raise error
 
     for name, answer in {"is_available": True, "current_device": 0, "device_count": 1}.items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
     monkeypatch.setattr(torch, "ones", ones)
     monkeypatch.setattr(hardware, "_cuda_fault", hardware._cuda_fault.__wrapped__)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB"),
+        RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"),
+    ],
+)
+def test_a_full_or_busy_gpu_is_an_error_and_no_reason_for_the_cpu(monkeypatch, device, error):
+    pretend_a_failing_gpu(monkeypatch, error)
+    with pytest.raises(RunError, match=r"CUDA.*device=cpu"):
+        hardware.choose_device(device)
+    assert hardware.choose_device("cpu").type == "cpu"
+
+
+def test_a_gpu_without_kernels_is_passed_over_or_refused(monkeypatch, caplog):
+    error = RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    pretend_a_failing_gpu(monkeypatch, error)
     assert hardware.choose_device("auto").type == "cpu" and "no kernel image" in caplog.text
     with pytest.raises(InputError, match="no kernel image"):
         hardware.choose_device("cuda")
@@ -54,7 +74,7 @@ def test_a_containers_memory_limit_is_read(tmp_path, name):
 
 @pytest.mark.parametrize(("processes", "asked", "wanted"), [("2", "1", 4), ("2", "3", 3), ("1", "1", 1)])
 def test_ranks_share_the_cores_though_torchrun_asks_for_one(monkeypatch, processes, asked, wanted):
-    monkeypatch.setattr(hardware, "usable_cores", lambda: 8)
+    monkeypatch.setattr(hardware, "cpu_count", lambda: 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: int(asked))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", processes)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)

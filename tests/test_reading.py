@@ -9,18 +9,20 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import SIZE
 
-from reid_nas import InputError
+from reid_nas import InputError, inspect_data
 from reid_nas.config import DataConfig
 from reid_nas.data import files, images
 from reid_nas.data.batches import IdentitySampler
 from reid_nas.data.dataset import Crop
 from reid_nas.data.images import read_image
 from reid_nas.data.inputs import fingerprint, fingerprints, open_inputs
+from reid_nas.data.manifest import number_of
 from reid_nas.data.store import decoded
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.system.files import read_text
@@ -33,10 +35,8 @@ RAMP = np.linspace(0, 255, 32 * 16 * 3).round().reshape(32, 16, 3).astype(np.uin
 @pytest.mark.parametrize(
     ("suffix", "kind", "white"),
     [
-        *(("png", np.uint16, white) for white in (255, 1023, 4095, 65535)),
+        *((suffix, np.uint16, 65535) for suffix in ("png", "tif", "pnm")),
         *(("tif", np.float32, white) for white in (1, 255)),
-        ("tif", np.uint16, 4095),
-        ("pnm", np.uint16, 1023),
     ],
 )
 def test_deep_images_keep_their_brightness(tmp_path, suffix, kind, white, grey):
@@ -47,7 +47,36 @@ def test_deep_images_keep_their_brightness(tmp_path, suffix, kind, white, grey):
     np.testing.assert_allclose(read_image(path).astype(int), expected, atol=1)
 
 
-@pytest.mark.parametrize("values", [(-2.1, 2.6), (0, np.nan), (0, 1e6)])
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+@pytest.mark.parametrize("peak", [3000, 4095, 4096, 65535])
+def test_a_16_bit_pixel_has_one_value_whatever_its_neighbours(tmp_path, suffix, peak):
+    cv2.imwrite(str(tmp_path / f"a.{suffix}"), np.uint16([[3000, peak]]))
+    assert read_image(str(tmp_path / f"a.{suffix}"))[0, 0].tolist() == [3000 // 256] * 3
+
+
+@pytest.mark.parametrize(("magic", "channels"), [(b"P5", 1), (b"P6", 3)])
+def test_a_depth_that_the_file_declares_is_followed(tmp_path, magic, channels):
+    (tmp_path / "a.pnm").write_bytes(
+        magic + b" 2 1 1023 " + np.repeat([100, 400], channels).astype(">u2").tobytes()
+    )
+    assert read_image(str(tmp_path / "a.pnm"))[0].tolist() == [[25] * 3, [100] * 3]
+
+
+def test_a_dataset_of_12_bits_stored_as_16_is_refused_and_a_dark_image_is_not(tmp_path):
+    def save(n, gain):
+        cv2.imwrite(str(tmp_path / f"{n // 2}_c{n % 2}.png"), RAMP.astype(np.uint16) * gain + n)
+
+    for n in range(8):
+        save(n, 15)
+    with pytest.raises(InputError, match="use at most 12"):
+        open_inputs(DataConfig(sources=str(tmp_path)))
+    assert "use at most 12" in inspect_data(tmp_path)["problems"][0]
+    for n in range(1, 8):
+        save(n, 256)
+    assert open_inputs(DataConfig(sources=str(tmp_path))).scored
+
+
+@pytest.mark.parametrize("values", [(-2.1, 2.6), (0, 3), (0, np.nan), (0, 1e6)])
 def test_floats_that_are_not_light_are_refused(tmp_path, values):
     Image.fromarray(np.float32([values])).save(tmp_path / "a.tif")
     with pytest.raises(InputError, match=r"a\.tif.*8 bits"):
@@ -79,6 +108,72 @@ def test_a_damaged_store_is_made_again(people, tmp_path, monkeypatch, damage):
     wrong = {"zeros": bytes(len(raw)), "one bit": bytes([raw[0] ^ 1]) + raw[1:], "empty": b""}
     store.write_bytes(wrong.get(damage, other.read_bytes()))
     np.testing.assert_array_equal(decoded(paths, SIZE), expected)
+
+
+@pytest.mark.parametrize("change", ["deleted", "blacked out", "unknown", "nothing"])
+def test_decoded_copies_go_with_their_source(people, own_people, tmp_path, monkeypatch, change):
+    monkeypatch.setenv("REID_NAS_CACHE", str(tmp_path))
+    decoded(sorted(map(str, people.glob("query/*")))[:2], SIZE)
+    others, paths = set(tmp_path.glob("decoded/*")), sorted(map(str, own_people.glob("query/*")))
+    decoded(paths, SIZE)
+    own = set(tmp_path.glob("decoded/*")) - others
+    if change == "deleted":
+        os.remove(paths[5])
+    elif change == "blacked out":
+        cv2.imwrite(paths[5], RAMP * 0)
+    elif change == "unknown":
+        next(path for path in own if path.suffix == ".json").unlink()
+    inspect_data(people)
+    assert own and set(tmp_path.glob("decoded/*")) == (others | own if change == "nothing" else others)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        3,
+        -1,
+        np.int64(2),
+        slice(2, 5),
+        np.array([4, 0, 4]),
+        np.zeros(0, int),
+        np.s_[1, 2:9, :5],
+        np.s_[[1, 2], 3],
+    ],
+)
+def test_a_large_set_is_indexed_like_an_array(people, monkeypatch, index):
+    paths = sorted(map(str, people.glob("query/*")))
+    whole = decoded(paths, SIZE)
+    monkeypatch.setattr(files, "LARGE_SET", 10)
+    lazy = decoded(paths, SIZE)
+    assert not isinstance(lazy, np.ndarray) and (lazy.shape, len(lazy)) == (whole.shape, len(whole))
+    np.testing.assert_array_equal(lazy[index], whole[index], strict=True)
+
+
+def test_of_a_large_site_only_a_sample_and_what_is_drawn_are_read(own_people, tmp_path, monkeypatch):
+    paths = sorted(own_people.glob("bounding_box_train/*"))
+    (tmp_path / "m.csv").write_text(
+        "path,track\n" + "".join(f"{path},{n // 6}\n" for n, path in enumerate(paths))
+    )
+    read = set()
+    monkeypatch.setenv("REID_NAS_CACHE", str(tmp_path))
+    monkeypatch.setattr(files, "LARGE_SET", 100)
+    monkeypatch.setattr(files, "_SAMPLE", 10)
+    monkeypatch.setattr(files, "read_bytes", lambda path: read.add(path) or Path(path).read_bytes())
+    inputs = open_inputs(DataConfig(sources=str(tmp_path / "m.csv")), of_a_site=True)
+    fingerprints(inputs)
+    assert TrainingSet.join(inputs.sources, SIZE).images[np.array([1, 2])].shape == (2, *SIZE, 3)
+    assert len(read) == 12 and not list(tmp_path.glob("*/*.u8"))
+
+    paths[1].write_bytes(b"damaged")
+    skipping = open_inputs(DataConfig(sources=str(tmp_path / "m.csv"), skip_unreadable=True), of_a_site=True)
+    assert len(skipping.sources[0].train) == 119
+
+
+def test_work_on_several_threads_keeps_its_order(monkeypatch):
+    monkeypatch.setattr(images, "_ITEMS_AHEAD", 10)
+    torch.set_num_threads(2)
+    assert list(images.in_parallel(str, range(100), chunk=3)) == [*map(str, range(100))]
+    assert torch.get_num_threads() == 2
 
 
 def test_a_start_reads_each_file_once(people, monkeypatch, tmp_path):
@@ -117,22 +212,55 @@ def test_ordinary_batches_are_the_first_releases():
 
 @settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))
 @given(
-    st.text("ab,;\r\n\x1b\xa0éÃ©ß€“½÷¤Жא张😀"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]),
+    st.text("ab,;\r\n\xa0éÃ©ß€“½÷¤Жא张😀"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
 )
 @example("é", "utf-8")
 @example("€ ½ ÷ ¤¦§ ß", "utf-8")
-@example("€ ½ ÷ ¤¦§ ß", "cp1252")
+@example("€ ½ ÷ ß Conceição Größe Pääovi «\xa0Entrée\xa0»", "cp1252")
+@example("é", "cp1252")
 @example("# coding: latin-1\nZoë", "utf-8")
 def test_any_text_is_read_as_it_was_saved(tmp_path, text, encoding):
-    # A lone é shows that cp1252 is not UTF-8.
-    text = "a" + text + ("é." if encoding == "cp1252" else ".")
-    raw = text.encode(encoding, "ignore")
+    raw = f"a{text}.".encode(encoding)
     (tmp_path / "a.txt").write_bytes(raw)
     assert read_text(tmp_path / "a.txt", 10_000) == raw.decode(encoding)
 
 
-@pytest.mark.parametrize("raw", [b"a\0b\0", b"\x81\x8d", b"\xff\xfe\x00"])
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1252", "Zoë Søren Hélène Núñez Anaïs João Straße O\u2019Neil"),
+        ("cp1252", "Tür_Süd"),
+        ("gbk", "张伟 王芳 李娜 刘洋 陈静 东门入口 停车场"),
+        ("cp932", "田中 佐藤 入口カメラ 駐車場"),
+        ("cp949", "김민수 이서연 정문 주차장"),
+        ("big5", "張偉 陳靜 東門入口 停車場"),
+    ],
+)
+def test_a_code_page_is_read_and_named(tmp_path, caplog, encoding, names):
+    text = "path,pid\r\n" + "".join(f"img/{n}.png,{name}\r\n" for n, name in enumerate(names.split() * 4))
+    (tmp_path / "m.csv").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "m.csv", 10_000) == text and "m.csv is read as" in caplog.text
+
+
+def test_a_late_name_decides_the_encoding_too(tmp_path):
+    text = "img/1.png,1\n" * 100_000 + "img/2.png,张伟\n"
+    (tmp_path / "m.csv").write_bytes(text.encode() + b"\x1a")
+    assert read_text(tmp_path / "m.csv", 10**7) == text
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False))
+@example(1e-10)
+def test_any_number_is_read_as_it_was_written(number):
+    assert number_of(repr(number)) == number_of(repr(number).replace(".", ","), ";") == number
+
+
+@pytest.mark.parametrize("cell", ["", "nan", "inf", "1e999", "1,250", "1,2,3", "1.2,3", "0:03", "12 px"])
+def test_what_is_no_plain_number_is_nan(cell):
+    assert np.isnan(number_of(cell))
+
+
+@pytest.mark.parametrize("raw", [b"a\0b\0", b"\x81", b"a,b\n" * 20 + b"\0", b"\xff\xfe\x00"])
 def test_what_is_not_text_is_refused(tmp_path, raw):
     (tmp_path / "a.txt").write_bytes(raw)
     with pytest.raises(InputError, match="UTF-8"):

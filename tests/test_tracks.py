@@ -5,8 +5,9 @@ import csv
 import numpy as np
 import pytest
 from PIL import Image
+from support import cli
 
-from reid_nas import InputError
+from reid_nas import InputError, inspect_data
 from reid_nas.config import DataConfig
 from reid_nas.data.checks import concerns, why_unscorable
 from reid_nas.data.dataset import identities
@@ -99,6 +100,16 @@ def test_with_both_columns_a_note_says_which_is_used(rows, tmp_path):
     assert len(identities(tracks.train)) == 16 and "'pid' is not used" in tracks.notes[0]
 
 
+def test_a_track_spelt_two_ways_is_one_and_cameras_that_look_alike_keep_their_tracks(rows, tmp_path):
+    expected = site(table(tmp_path / "m.csv", HEADER, rows)).train
+    rows[1][1] = "01"
+    assert site(table(tmp_path / "m.csv", HEADER, rows)).train == expected
+    alike = site(
+        table(tmp_path / "m.csv", HEADER, [[*r[:2], r[2].replace("=hall", "Door"), *r[3:]] for r in rows])
+    )
+    assert len(identities(alike.train)) == 16 and "'Door' and 'door' look alike" in alike.notes[0]
+
+
 def test_times_as_spreadsheets_save_them(rows, tmp_path):
     saved = [[*row[:3], f"{row[3]},0", f"{row[4]:.3f}".replace(".", ",")] for row in rows]
     header = ["File", "Track ID", "Camera", "Frame No.", "Time (s)"]
@@ -140,3 +151,33 @@ def test_a_manifest_without_labels_is_only_for_those_who_need_none(rows, tmp_pat
 def test_folders_of_a_site(tmp_path, names, labels):
     dataset = site(draw(tmp_path, *names))
     assert {(crop.pid, crop.camid) for crop in dataset.train} == labels and len(dataset.train) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [
+        ("bare", "no labels"),
+        ("cameras", "no labels"),
+        ("listed", "no labels"),
+        ("tracks", "is a track"),
+        ("people", "is a person"),
+    ],
+)
+def test_data_of_any_kind_opens_where_labels_are_optional(rows, tmp_path, kind, said):
+    place = tmp_path / "set"
+    if kind == "tracks":
+        place = table(tmp_path / "m.csv", HEADER, rows)
+    elif kind == "listed":
+        place = table(tmp_path / "m.csv", ["path"], [row[:1] for row in rows])
+    else:
+        name = {"bare": "{}_{}.bmp", "cameras": "cam{}/{}.bmp", "people": "Ann {}/{}.bmp"}[kind]
+        draw(place, *(name.format(n % 6, n) for n in range(len(rows))))
+    labelled, found = said != "no labels", inspect_data(place)
+    assert (found["labelled"], found["tracks"], found["problems"]) == (labelled, kind == "tracks", [])
+    assert said in cli("data", place).out
+    inputs = open_inputs(DataConfig(sources=str(place)), needs_labels=False)
+    assert len(inputs.sources[0].crops) == len(rows) and len(inputs.scored) == labelled
+    if not labelled:
+        assert (found["train"]["images"], found["train"]["identities"]) == (len(rows), 0)
+        with pytest.raises(InputError):
+            open_inputs(DataConfig(sources=str(place)))

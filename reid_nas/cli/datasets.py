@@ -6,16 +6,12 @@ from typing import Annotated
 from typer import Argument
 
 import reid_nas
-from reid_nas.cli.options import (
-    Json,
-    Words,
-    overrides_of,
-)
+from reid_nas.cli.options import Json, Words, overrides_of
 from reid_nas.cli.printing import Result, say, show, table
 
 
 def data(
-    location: Annotated[Path, Argument(help="A dataset folder or CSV manifest.")],
+    location: Annotated[Path, Argument(help="A folder or CSV manifest of people, tracks or bare crops.")],
     words: Words = None,
     as_json: Json = False,
 ) -> None:
@@ -26,14 +22,16 @@ def data(
 def print_dataset(result: Result) -> None:
     say(f"{result['name']} ({result['layout']}): {result['path']}")
     columns = ("images", "identities", "cameras")
-    shown = ["train", *["validation"] * bool(result["validation"]["images"]), "query", "gallery"]
-    splits = [[split, *(f"{result[split][key]:,}" for key in columns)] for split in shown]
-    table([["", *columns], *splits])
-    if result["tracks"]:
+    shown = [split for split in ("train", "validation", "query", "gallery") if result[split]["images"]]
+    table([["", *columns], *([split, *(f"{result[split][key]:,}" for key in columns)] for split in shown)])
+    if not result["labelled"]:
+        say("The crops have no labels. They serve adapt, compress and export --int8, but give no score.")
+    elif result["tracks"]:
         say("Each training identity is a track of one camera.")
-    say(
-        f"{result['junk']:,} junk images are left out; the gallery has {result['distractors']:,} distractors."
-    )
+    else:
+        say("Each identity is a person.")
+    if result["junk"] or result["distractors"]:
+        say(f"{result['junk']:,} junk images are left out; {result['distractors']:,} distractors are kept.")
     for line in [*(f"Warning: {n}" for n in result["notes"]), *(f"Problem: {p}" for p in result["problems"])]:
         say(line)
     if not result["problems"] and not result["warnings"]:

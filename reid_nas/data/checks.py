@@ -1,23 +1,19 @@
 """What can be known about a dataset before any training."""
 
 import os
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from reid_nas.data.dataset import MIN_GAP, TRACKS_PER_CAMERA, Crop, Dataset, identities
-from reid_nas.data.files import checksum, content_digest, find_images
+from reid_nas.data.files import checksum, content_digest, find_images, sampled
 from reid_nas.data.folders import instead_of_people, is_named, parse_name
-from reid_nas.data.images import in_parallel, read_image
+from reid_nas.data.images import in_parallel, leaves_top_bits_unused, read_image
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import cache_folder
 from reid_nas.system.progress import log
-
-_LOOKALIKES_NAMED = 5
 
 
 def _fault(path: str) -> str | None:
@@ -40,14 +36,26 @@ def find_unreadable(paths: Sequence[str]) -> dict[str, str]:
     return faults
 
 
-def _unreadable_in(dataset: Dataset) -> dict[str, str]:
+def _unreadable_in(dataset: Dataset, every_file: bool) -> dict[str, str]:
     faults: dict[str, str] = {}
     for crops in dataset.splits().values():
-        faults |= find_unreadable([crop.path for crop in crops])
+        paths = [crop.path for crop in crops]
+        faults |= find_unreadable(paths if every_file else sampled(paths))
     return faults
 
 
-def accept_unreadable(faults: dict[str, str], skip: bool) -> None:
+def _why_too_dark(dataset: Dataset) -> str | None:
+    crops = dataset.crops
+    probed = [crop.path for crop in crops[:: len(crops) // 16 + 1]]
+    if probed and all(not _fault(path) and leaves_top_bits_unused(path) for path in probed):
+        return (
+            "the images have 16 bits but use at most 12, so they are nearly black. "
+            "Scale them to the whole range, or save them in 8 bits."
+        )
+    return None
+
+
+def _accept_unreadable(faults: dict[str, str], skip: bool) -> None:
     """Name every fault: as a warning if they are to be skipped, and otherwise as an error."""
     listing = f"{len(faults)} of the files cannot be read:" + "".join(f"\n  {f}" for f in faults.values())
     if faults and not skip:
@@ -56,16 +64,41 @@ def accept_unreadable(faults: dict[str, str], skip: bool) -> None:
         log.warning(f"{listing}\nThey are skipped.")
 
 
+def _training_on(dataset: Dataset, train: Sequence[Crop]) -> Dataset:
+    return replace(dataset, train=train, validation=dataset.validation & identities(train))
+
+
 def without_unreadable(dataset: Dataset, skip: bool) -> Dataset:
-    faults = _unreadable_in(dataset)
-    accept_unreadable(faults, skip)
-    train, query, gallery = (
-        [c for c in crops if c.path not in faults] for crops in dataset.splits().values()
-    )
+    """A large split is checked by a sample, unless its unreadable files are to be skipped."""
+    faults = _unreadable_in(dataset, every_file=skip)
+    _accept_unreadable(faults, skip)
     if faults:
-        dataset = dataset.noting(f"{len(faults):,} unreadable files are left out, such as {min(faults)}.")
-    validation = dataset.validation & identities(train)
-    return replace(dataset, train=train, query=query, gallery=gallery, validation=validation)
+        train, query, gallery = (
+            [crop for crop in crops if crop.path not in faults] for crops in dataset.splits().values()
+        )
+        dataset = replace(_training_on(dataset, train), query=query, gallery=gallery).noting(
+            f"{len(faults):,} unreadable files are left out, such as {min(faults)}."
+        )
+    if reason := _why_too_dark(dataset):
+        raise InputError(f"{dataset.root}: {reason}")
+    return dataset
+
+
+def _test_images_in(train: Iterable[Crop], dataset: Dataset) -> set[Crop]:
+    """The crops of `train` that have the bytes of one of the dataset's test images."""
+    tested = {checksum(crop.path) for crop in (*dataset.query, *dataset.gallery)} - {None}
+    return {crop for crop in train if checksum(crop.path) in tested} if tested else set()
+
+
+def without_test_images(source: Dataset, scored: Iterable[Dataset]) -> Dataset:
+    """Leave out of training whatever one of the `scored` datasets tests."""
+    for dataset in scored:
+        if leaked := _test_images_in(source.train, dataset):
+            whose = "" if dataset.name == source.name else f" of {dataset.name}"
+            source = _training_on(source, [crop for crop in source.train if crop not in leaked]).noting(
+                f"{len(leaked):,} training images are also test images{whose}, and are left out of training."
+            )
+    return source
 
 
 def why_unscorable(dataset: Dataset, min_gap: float = MIN_GAP) -> str | None:
@@ -76,10 +109,10 @@ def why_unscorable(dataset: Dataset, min_gap: float = MIN_GAP) -> str | None:
                 "Add more footage."
             )
         if dataset.needs_split:
-            return "nobody has two images, so no query can have a match. Add images."
+            return "nobody has a second image, so no query can have a match. Add images."
         return f"the {'gallery' if dataset.query else 'query'} split has no images. Add some."
     if reason := dataset.labels(min_gap).why_no_match():
-        if count_queries_in_gallery(dataset)[0]:
+        if _queries_in_gallery(dataset)[0]:
             return "no query has a match but a duplicate of itself. Add other images of those people."
         return reason
     if len(identities(dataset.gallery)) == 1:
@@ -101,16 +134,18 @@ def require_scorable(dataset: Dataset, min_gap: float = MIN_GAP) -> None:
 
 def concerns(dataset: Dataset, min_gap: float = MIN_GAP) -> list[str]:
     """What does not stop a run, but bears on its scores."""
-    found = []
-    unmatched = int((~dataset.labels(min_gap).matched()).sum())
-    if unmatched:
-        found.append(f"{unmatched} of {len(dataset.query)} queries have no match, and are not scored.")
-    shared = sorted(identities(dataset.train) & identities(dataset.query))
-    if shared and not dataset.numbered_apart:
-        found.append(
-            f"{len(shared)} identities are in both training and test, which inflates the scores: "
-            + ", ".join(shared[:10])
-        )
+    matching, mislabelled = _queries_in_gallery(dataset)
+    shared = [] if dataset.numbered_apart else sorted(identities(dataset.train) & identities(dataset.query))
+    unmatched, examples = int((~dataset.labels(min_gap).matched()).sum()), ", ".join(shared[:10])
+    leaked = len(_test_images_in(dataset.train, dataset))
+    counts = {
+        f"of {len(dataset.query):,} queries have no match, and are not scored.": unmatched,
+        f"identities are in both training and test, which inflates the scores: {examples}": len(shared),
+        "queries have a duplicate in the gallery, which does not count as their match.": matching,
+        "queries have a duplicate in the gallery under another identity. Check the labels.": mislabelled,
+        "training images are also test images, so a model that was trained on them scores too high.": leaked,
+    }
+    found = [f"{count:,} {text}" for text, count in counts.items() if count]
     for (split, crops), official in zip(
         dataset.splits().items(), dataset.official_counts or (), strict=False
     ):
@@ -118,11 +153,25 @@ def concerns(dataset: Dataset, min_gap: float = MIN_GAP) -> list[str]:
             found.append(
                 f"{split} has {len(crops):,} images; the official {dataset.layout} has {official:,}."
             )
-    # A track is as long as its person stayed.
-    imbalance = [] if dataset.tracks else _imbalance(dataset.train)
-    return (
-        found + duplicate_warnings(dataset) + imbalance + _lookalikes(dataset) + _overruled_folders(dataset)
-    )
+    if dataset.labelled and not dataset.tracks:  # a track is as long as its person stayed
+        found += _imbalance(dataset.train) + _overruled_folders(dataset)
+    return found
+
+
+def _queries_in_gallery(dataset: Dataset) -> tuple[int, int]:
+    """Queries with a copy in the gallery: as a match by its labels, and as another person."""
+    copies: dict[str | None, list[Crop]] = {}
+    for crop in dataset.gallery:
+        copies.setdefault(checksum(crop.path), []).append(crop)
+    copies.pop(None, None)
+    matching = mislabelled = 0
+    for query in dataset.query:
+        found = copies.get(checksum(query.path), [])
+        # The public sets keep their queries in the gallery too, under labels that leave them out.
+        field = "path" if dataset.same_camera or not query.camid else "camid"
+        matching += any(c.pid == query.pid and getattr(c, field) != getattr(query, field) for c in found)
+        mislabelled += any(copy.pid != query.pid for copy in found)
+    return matching, mislabelled
 
 
 def _overruled_folders(dataset: Dataset) -> list[str]:
@@ -141,39 +190,17 @@ def _overruled_folders(dataset: Dataset) -> list[str]:
 
 def _imbalance(train: Sequence[Crop]) -> list[str]:
     largest = Counter(crop.pid for crop in train).most_common(2)
+    if largest and largest[0][1] == 1:
+        return ["Nobody in training has a second image, so nothing shows what stays the same in a person."]
     if len(largest) < 2 or largest[0][1] <= max(len(train) / 2, 2 * largest[1][1]):
         return []
     pid, count = largest[0]
     return [f"'{pid}' has {count / len(train):.0%} of the training images. Check that it is one person."]
 
 
-def _plain(label: str) -> str:
-    """Without case, a final stop, or the zeros that spreadsheets add to numbers and take from them."""
-    text = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-    return re.sub(r"(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", text)
-
-
-def _lookalikes(dataset: Dataset) -> list[str]:
-    """Labels are any text, so a slip in typing one makes another person or camera."""
-    found = []
-    for field in ("pid", "camid"):
-        first: dict[str, str] = {}
-        labels = dict.fromkeys(getattr(crop, field) for crops in dataset.splits().values() for crop in crops)
-        pairs = [
-            (other, label) for label in labels if (other := first.setdefault(_plain(label), label)) != label
-        ]
-        found += [
-            f"The {field} values '{other}' and '{label}' look alike, but count as different."
-            for other, label in pairs[:_LOOKALIKES_NAMED]
-        ]
-        if len(pairs) > _LOOKALIKES_NAMED:
-            found.append(f"In all, {len(pairs):,} pairs of {field} values look alike. Spell each one way.")
-    return found
-
-
 def _counts(crops: Sequence[Crop]) -> dict[str, int]:
     cameras = {crop.camid for crop in crops if crop.camid}
-    return {"images": len(crops), "identities": len(identities(crops)), "cameras": len(cameras)}
+    return {"images": len(crops), "identities": len(identities(crops) - {""}), "cameras": len(cameras)}
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
@@ -182,6 +209,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "path": str(dataset.root),
         "layout": dataset.layout,
         "generated": dataset.generated,
+        "labelled": dataset.labelled,
         "tracks": dataset.tracks,
         **{split: _counts(crops) for split, crops in dataset.parts().items()},
         "junk": dataset.junk,
@@ -191,8 +219,10 @@ def describe(dataset: Dataset) -> dict[str, Any]:
 
 def inspect(dataset: Dataset) -> dict[str, Any]:
     """What was found and what is wrong with it, without stopping at a fault."""
-    faults, doubts = _unreadable_in(dataset), concerns(dataset)
-    problems = [*faults.values(), *filter(None, [why_unscorable(dataset)]), *doubts]
+    dataset = without_test_images(dataset, [dataset])
+    faults, doubts = _unreadable_in(dataset, every_file=True), concerns(dataset)
+    refusals = [_why_too_dark(dataset), why_unscorable(dataset) if dataset.labelled else None]
+    problems = [*faults.values(), *filter(None, refusals), *doubts]
     return describe(dataset) | {
         "unreadable": list(faults),
         "problems": problems,
@@ -206,41 +236,7 @@ def readable_images(locations: Sequence[Path], skip_unreadable: bool) -> list[st
         path for place in locations for path in (find_images(place) if os.path.isdir(place) else [str(place)])
     ]
     faults = find_unreadable(paths)
-    accept_unreadable(faults, skip_unreadable)
+    _accept_unreadable(faults, skip_unreadable)
     if len(faults) == len(set(paths)):
         raise InputError(f"There are no images in {', '.join(map(str, locations))}. Check the path.")
     return [path for path in paths if path not in faults]
-
-
-def count_trained_on(train: Sequence[Crop], dataset: Dataset) -> int:
-    """How many of the dataset's test images are also in `train`."""
-    tested = {checksum(crop.path) for crop in (*dataset.query, *dataset.gallery)} - {None}
-    return len(tested.intersection(checksum(crop.path) for crop in train)) if tested else 0
-
-
-def count_queries_in_gallery(dataset: Dataset) -> tuple[int, int]:
-    """Queries with a copy in the gallery: as a match by its labels, and as another person."""
-    copies: dict[str | None, list[Crop]] = {}
-    for crop in dataset.gallery:
-        copies.setdefault(checksum(crop.path), []).append(crop)
-    copies.pop(None, None)
-    matching = mislabelled = 0
-    for query in dataset.query:
-        found = copies.get(checksum(query.path), [])
-        # The public sets keep their queries in the gallery too, under labels that leave them out.
-        field = "path" if dataset.same_camera or not query.camid else "camid"
-        matching += any(c.pid == query.pid and getattr(c, field) != getattr(query, field) for c in found)
-        mislabelled += any(copy.pid != query.pid for copy in found)
-    return matching, mislabelled
-
-
-def duplicate_warnings(dataset: Dataset) -> list[str]:
-    matching, mislabelled = count_queries_in_gallery(dataset)
-    found = {
-        "queries have a duplicate in the gallery, which does not count as their match.": matching,
-        "queries have a duplicate in the gallery under another identity. Check the labels.": mislabelled,
-        "test images have a duplicate in training, which inflates the scores.": count_trained_on(
-            dataset.train, dataset
-        ),
-    }
-    return [f"{count:,} {text}" for text, count in found.items() if count]

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +12,22 @@ from typing import NamedTuple
 import numpy as np
 
 from reid_nas.config import EvaluationConfig
-from reid_nas.data.files import checksum
+from reid_nas.data.files import checksum, split_box
 from reid_nas.system.errors import InputError
 
 SPLITS = ("train", "query", "gallery")
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("query", "queries", "probe"), "query"),
+    "gallery": "gallery",
+}
+TRACKS_PER_CAMERA = 4
+"""The fewest from which a split is drawn: two to tell apart in training, and two in the test."""
+_QUERIES_PER_TRACK = 8
+GENERATED_MARK = "GENERATED.txt"
+JUNK, DISTRACTOR = "-1", "0"
 MIN_GAP = EvaluationConfig().min_gap_seconds
 _ALL = slice(None)
 _CLOCK_ERROR = 1e-6  # so that 2.033 - 0.033 is two seconds
@@ -35,9 +49,9 @@ class Dataset:
     name: str
     root: Path
     layout: str
-    train: Sequence[Crop]
-    query: Sequence[Crop]
-    gallery: Sequence[Crop]
+    train: Sequence[Crop] = ()
+    query: Sequence[Crop] = ()
+    gallery: Sequence[Crop] = ()
     junk: int = 0
     distractors: int = 0
     official_counts: tuple[int, int, int] | None = None
@@ -55,6 +69,14 @@ class Dataset:
     """So are those of the test split, and a query is ranked only against its own camera's gallery."""
     numbered_apart: bool = False
     """Training and test each count their people from the start, so equal labels are different people."""
+
+    @property
+    def crops(self) -> list[Crop]:
+        return [*self.train, *self.query, *self.gallery]
+
+    @property
+    def labelled(self) -> bool:
+        return all(crop.pid for crop in self.crops)
 
     def splits(self) -> dict[str, Sequence[Crop]]:
         return {name: getattr(self, name) for name in SPLITS}
@@ -205,18 +227,6 @@ def identities(crops: Iterable[Crop]) -> set[str]:
     return {crop.pid for crop in crops}
 
 
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    **dict.fromkeys(("query", "queries", "probe"), "query"),
-    "gallery": "gallery",
-}
-TRACKS_PER_CAMERA = 4
-"""The fewest from which a split is drawn: two to tell apart in training, and two in the test."""
-_QUERIES_PER_TRACK = 8
-
-
 def from_parts(dataset: Dataset, parts: Mapping[str, Sequence[Crop]]) -> Dataset:
     """`dataset` with the crops of `parts`, whose keys are among the values of `SPLIT_WORDS`."""
     train, val, test, query, gallery = (
@@ -244,7 +254,56 @@ def from_parts(dataset: Dataset, parts: Mapping[str, Sequence[Crop]]) -> Dataset
     )
 
 
-def shuffled(names: Iterable[str], seed: int) -> list[str]:
+def _plain(label: str) -> str:
+    """A label without case, a final stop, or the zeros that spreadsheets add to numbers and take away."""
+    text = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+    return re.sub(r"(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", text)
+
+
+def _seen_together(crops: Iterable[Crop]) -> bool:
+    """Whether two identities stand in different places of one frame, and so are two people."""
+    first: dict[object, Crop] = {}
+    for crop in crops:
+        moment = crop.seconds if crop.frame is None else crop.frame
+        frame = split_box(crop.path)[0] if moment is None else (crop.camid, moment)
+        other = first.setdefault(frame, crop)
+        if other.pid != crop.pid and other.path != crop.path:
+            return True
+    return False
+
+
+def with_one_spelling(dataset: Dataset, field: str) -> Dataset:
+    """Join the values of `pid` or `camid` that a spreadsheet or a slip has spelt apart, as `0001` and `1`."""
+    crops, spellings = dataset.crops, dict[str, list[str]]()
+    for label in sorted({getattr(crop, field) for crop in crops}, key=lambda label: (len(label), label)):
+        camera, _, name = label.rpartition("/") if dataset.tracks and field == "pid" else ("", "", label)
+        spellings.setdefault(f"{camera}/{_plain(name)}", []).append(label)
+    groups = [labels for labels in spellings.values() if len(labels) > 1]
+    if not groups:
+        return dataset
+    people = _grouped(crops, "pid")
+    for labels in groups:
+        pair = f"'{labels[0]}' and '{labels[1]}'"
+        if field == "camid" and dataset.tracks:  # each camera numbers its own tracks
+            return dataset.noting(f"The cameras {pair} look alike. If they are one, spell it one way.")
+        # One such pair shows that spelling tells people apart in this data.
+        if field == "pid" and _seen_together(crop for label in labels for crop in people[label]):
+            return dataset.noting(f"{pair} share a frame, so labels that look alike are different people.")
+    joined = {label: labels[0] for labels in groups for label in labels}
+
+    def respelt(crop: Crop) -> Crop:
+        label = joined.get(getattr(crop, field), getattr(crop, field))
+        return crop._replace(pid=label) if field == "pid" else crop._replace(camid=label)
+
+    train, query, gallery = (in_order(map(respelt, split)) for split in dataset.splits().values())
+    validation = frozenset(respelt(crop).pid for crop in dataset.parts()["validation"])
+    return replace(dataset, train=train, query=query, gallery=gallery, validation=validation).noting(
+        f"{len(groups):,} {'identities' if field == 'pid' else 'cameras'} are spelt in several ways, such as "
+        f"'{groups[0][0]}' and '{groups[0][1]}'. Each counts as one."
+    )
+
+
+def _shuffled(names: Iterable[str], seed: int) -> list[str]:
     """Ordered by a hash, so that adding a person moves nobody else past another."""
     return sorted(names, key=lambda n: hashlib.sha256(f"{seed}/{n}".encode(errors="replace")).digest())
 
@@ -265,7 +324,7 @@ def with_drawn_split(dataset: Dataset, test_share: float, seed: int) -> Dataset:
     if dataset.same_camera or not eligible:
         eligible = [pid for pid, crops in people.items() if len(crops) > 1]
     count = max(2 if len(people) >= 4 else 1, round(test_share * len(people)))
-    tested = set(shuffled(eligible, seed)[:count])
+    tested = set(_shuffled(eligible, seed)[:count])
     queries = {crop for pid in tested for crop in _queries(people[pid])}
     if tested:
         dataset = dataset.noting(
@@ -286,7 +345,7 @@ def _with_drawn_tracks(dataset: Dataset, test_share: float, seed: int) -> Datase
         if len(eligible) < 2:
             eligible = [name for name in names if len(tracks[name]) > 1]
         if len(names) >= TRACKS_PER_CAMERA and len(eligible) >= 2:
-            tested.update(shuffled(eligible, seed)[: max(2, round(test_share * len(names)))])
+            tested.update(_shuffled(eligible, seed)[: max(2, round(test_share * len(names)))])
     if tested:
         dataset = dataset.noting(
             f"The data has no test split, so one was drawn: {len(tested):,} of its {len(tracks):,} tracks "

@@ -10,11 +10,26 @@ from typing import NamedTuple
 
 from reid_nas.system.errors import InputError
 
+MAX_FILE_BYTES = 500_000_000
+LARGE_SET = 200_000
+"""Beyond this many images, a set is checked by a sample and decoded as it is used."""
+_SAMPLE = 2_000
+_LARGEST_KEPT, _MOST_KEPT = 8192, 40_000
+"""Opening a small file costs more than holding it, above all on a network disk."""
+# HEIC cannot be decoded. It is listed so that it is reported rather than passed over.
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
+)
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _FRAGMENT = re.compile(r"(.*)#xywh=(\d{1,9}),(\d{1,9}),(\d{1,9}),(\d{1,9})", re.ASCII | re.DOTALL)
+
+_checksums: dict[str, tuple[int, str]] = {}
+_kept: dict[str, tuple[int, bytes]] = {}
 
 
 class Box(NamedTuple):
-    """In pixels of the upright image, from its top left corner."""
+    """Pixels of an upright image. A box travels in the image's path: `frame.jpg#xywh=4,0,24,32`."""
 
     x: int
     y: int
@@ -29,14 +44,6 @@ def join_box(file: str, box: Box | None) -> str:
 def split_box(path: str) -> tuple[str, Box | None]:
     match = "#" in path and _FRAGMENT.fullmatch(path)
     return (match[1], Box(*map(int, match.groups()[1:]))) if match else (path, None)
-
-
-# HEIC cannot be decoded. It is listed so that it is reported rather than passed over.
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
-)
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
 def is_image_name(name: str) -> bool:
@@ -65,15 +72,6 @@ def find_images(folder: Path | str, _ancestors: frozenset[str] = frozenset()) ->
         elif is_image_name(entry.name):
             found.append(entry.path)
     return found
-
-
-MAX_FILE_BYTES = 500_000_000
-
-_LARGEST_KEPT, _MOST_KEPT = 8192, 40_000
-"""Opening a small file costs more than holding it, above all on a network disk."""
-
-_checksums: dict[str, tuple[int, str]] = {}
-_kept: dict[str, tuple[int, bytes]] = {}
 
 
 def read_bytes(path: str) -> bytes:
@@ -128,3 +126,12 @@ def content_digest(paths: Sequence[str]) -> str:
     for path in paths:
         digest.update(f"{checksum(path) or '0:0'},".encode())
     return digest.hexdigest()[:32]
+
+
+def is_large(paths: Sequence[str]) -> bool:
+    return len(paths) > LARGE_SET
+
+
+def sampled(paths: Sequence[str]) -> Sequence[str]:
+    """All of them, or of a large set, an even sample."""
+    return paths[:: -(-len(paths) // _SAMPLE)] if is_large(paths) else paths

@@ -6,12 +6,22 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from reid_nas.data.dataset import SPLIT_WORDS, Crop, Dataset, Reader, from_parts, in_order
+from reid_nas.data.dataset import JUNK, SPLIT_WORDS, Crop, Dataset, Reader, from_parts, in_order
 from reid_nas.data.files import entries, find_images, is_image_name
-from reid_nas.system.errors import InputError
+from reid_nas.system.errors import InputError, NoLabels
 
-JUNK, DISTRACTOR = "-1", "0"
-
+SPLIT_NAME = re.compile(
+    r"bounding_box_\w+|(\w+_)?(train(ing|_all)?|val(id|idation)?|test(ing)?|query|queries|probe|gallery)",
+    re.IGNORECASE,
+)
+CAMERA_NAME = re.compile(r"cam(era)?([ _-].+|\d+|[a-z])|view[ _-]?\d+|c\d\d?", re.IGNORECASE)
+_RECORDING_NAME = re.compile(
+    r"(seq(uence)?|video|scene|clip|day|part|batch)[ _-]?\d+|MOT\d\d-.+|\d{4}-\d\d-\d\d", re.IGNORECASE
+)
+# A bare c1 may as well be class 1, so it is a camera only inside a person's folder.
+_CLASS_NAME = re.compile(r"c\d+", re.IGNORECASE)
+_MOST_CAMERAS = 16
+"""More folders than this are people, unless their names say otherwise."""
 _NAME = re.compile(r"(-0*1|\d+)_c(\d+)", re.ASCII | re.IGNORECASE)
 _PATTERNS = (
     "<identity>_c<camera>..., as in 0001_c1s1_001051_00.jpg (Market-1501), 0005_c2_f0046985.jpg "
@@ -37,18 +47,6 @@ def parse_name(path: str) -> Crop:
     return Crop(path, unpadded(match[1]), unpadded(match[2]))
 
 
-SPLIT_NAME = re.compile(
-    r"bounding_box_\w+|(\w+_)?(train(ing|_all)?|val(id|idation)?|test(ing)?|query|queries|probe|gallery)",
-    re.IGNORECASE,
-)
-CAMERA_NAME = re.compile(r"cam(era)?([ _-].+|\d+|[a-z])|view[ _-]?\d+|c\d\d?", re.IGNORECASE)
-_RECORDING_NAME = re.compile(
-    r"(seq(uence)?|video|scene|clip|day|part|batch)[ _-]?\d+|MOT\d\d-.+|\d{4}-\d\d-\d\d", re.IGNORECASE
-)
-# A bare c1 may as well be class 1, so it is a camera only inside a person's folder.
-_CLASS_NAME = re.compile(r"c\d+", re.IGNORECASE)
-
-
 def subfolders(folder: Path) -> list[Path]:
     return [Path(entry.path) for entry in entries(folder) if os.path.isdir(entry)]
 
@@ -70,7 +68,7 @@ def crops_by_folder(folder: Path) -> list[Crop]:
     """Each sub-folder is a person. Cameras come from the names, or from a further level of folders."""
     people = subfolders(folder)
     if kind := instead_of_people(people):
-        raise InputError(
+        raise NoLabels(
             f"{folder} has the folders {', '.join(path.name for path in people[:5])}, which are {kind} and "
             "not people, and nothing says who is the same person in two of them. Make a folder for each "
             "person, with one for each camera inside it, or list the images in a CSV manifest."
@@ -140,22 +138,20 @@ def _read_splits(folder: Path, splits: list[Path]) -> Dataset:
     ]
     if loose := images_in(folder):
         notes.append(f"{len(loose):,} images lie in no split's folder, and are left out.")
-    empty = Dataset(folder.name, folder, "a folder per split", [], [], [], junk=junk, notes=tuple(notes))
+    empty = Dataset(folder.name, folder, "a folder per split", junk=junk, notes=tuple(notes))
     return from_parts(empty, dict(zip(parts, crops, strict=True)))
 
 
 def _read_flat(folder: Path) -> Dataset:
     (crops,), junk = crops_of_splits([[folder]])
-    return Dataset(folder.name, folder, "named crops", in_order(crops), [], [], junk=junk, needs_split=True)
+    return Dataset(folder.name, folder, "named crops", in_order(crops), junk=junk, needs_split=True)
 
 
 def _read_people(folder: Path) -> Dataset:
     if instead_of_people(subfolders(folder)) and all(map(is_named, find_images(folder))):
         return _read_flat(folder)
     crops = in_order(crops_by_folder(folder))
-    return Dataset(
-        folder.name, folder, "a folder per person", crops, [], [], needs_split=True, notes=_doubts(crops)
-    )
+    return Dataset(folder.name, folder, "a folder per person", crops, needs_split=True, notes=_doubts(crops))
 
 
 def _doubts(crops: list[Crop]) -> tuple[str, ...]:
@@ -173,17 +169,14 @@ def _doubts(crops: list[Crop]) -> tuple[str, ...]:
     return tuple(found)
 
 
-_MOST_CAMERAS = 16
-"""More folders than this are people, unless their names say otherwise."""
-
-
 def recognise_unlabelled(folder: Path) -> Reader | None:
     """A reader, unless the names in `folder` show that it holds people or splits."""
     if all(map(is_named, find_images(folder))):
         return None
     inside = [path for path in subfolders(folder) if find_images(path)]
     if not inside:
-        return partial(_read_bare, folder)
+        crops = (Crop(path, "", "") for path in images_in(folder))
+        return lambda: Dataset(folder.name, folder, "a folder of crops", in_order(crops))
     if instead_of_people(inside):
         return partial(_read_cameras, folder, inside)
     is_wrapper = len(inside) == 1 and not images_in(folder) and subfolders(inside[0])
@@ -194,16 +187,11 @@ def recognise_unlabelled(folder: Path) -> Reader | None:
     return None if is_wrapper or has_splits or has_people else partial(_read_cameras, folder, inside)
 
 
-def _read_bare(folder: Path) -> Dataset:
-    crops = in_order(Crop(path, "", "") for path in images_in(folder))
-    return Dataset(folder.name, folder, "crops of one camera", crops, [], [], needs_split=True)
-
-
 def _read_cameras(folder: Path, cameras: list[Path]) -> Dataset:
     if loose := images_in(folder):
         raise InputError(f"{loose[0]} lies in no camera's folder. Move it into one, or remove it.")
     crops = in_order(Crop(path, "", camera.name) for camera in cameras for path in find_images(camera))
-    dataset = Dataset(folder.name, folder, "a folder per camera", crops, [], [], needs_split=True)
+    dataset = Dataset(folder.name, folder, "a folder per camera", crops, needs_split=True)
     if len(cameras) == 1 or instead_of_people(cameras) == "cameras":
         return dataset
     return dataset.noting(

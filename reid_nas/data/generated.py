@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from filelock import FileLock
 
-from reid_nas.data.layouts import GENERATED_MARK
+from reid_nas.data.dataset import GENERATED_MARK
 from reid_nas.system.files import cache_folder
 
 HEIGHT, WIDTH = 128, 64

@@ -1,9 +1,8 @@
 """Image files as upright 8-bit RGB arrays, and as the network's input."""
 
 import io
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import TypeVar
 
@@ -17,8 +16,13 @@ from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
 from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import using_threads
 
+MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
-_DEPTHS = (8, 10, 12, 16)
+_ITEMS_AHEAD = 4096
+_LEVELS = ((np.arange(256)[:, None] / 255 - IMAGENET_MEAN) / IMAGENET_STD).astype(np.float32)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def decode(raw: bytes, max_pixels: int) -> np.ndarray:
@@ -63,34 +67,37 @@ def _header(raw: bytes) -> tuple[Image.Image | None, tuple[int, int]]:
 
 
 def _needs_pillow(header: Image.Image) -> bool:
-    """OpenCV ignores an AVIF's orientation, premultiplies a TIFF's alpha, and fails on its 32-bit grey."""
+    """OpenCV ignores an AVIF's orientation and the depth that a PPM or a JPEG 2000 declares.
+
+    It also premultiplies a TIFF's alpha, and fails on its 32-bit grey.
+    """
     if header.format == "TIFF":
         return header.has_transparency_data or header.mode in ("I", "F")
-    return header.format == "AVIF"
+    return header.format in ("AVIF", "PPM", "JPEG2000")
 
 
 def _in_8_bits(pixels: np.ndarray) -> np.ndarray:
-    """Cameras write 10 or 12 bits into 16 without saying so, and floats run to 1 or to 255."""
-    low, peak, is_float = float(pixels.min()), float(pixels.max()), pixels.dtype.kind == "f"
-    # Resampling leaves floats a little outside their range.
-    slack = 0.25 if is_float else 0
-    steps = {1: 1 / 255} if is_float else {}
-    for white, step in (steps | {2**bits - 1: 2 ** (bits - 8) for bits in _DEPTHS}).items():
-        if -slack * peak <= low and peak <= (1 + slack) * white:
-            return (pixels / step + (0.5 if is_float else 0)).clip(0, 255).astype(np.uint8)
+    """Whole numbers run to 65,535, however dark the image. Floats run to 1 or to 255."""
+    low, peak = float(pixels.min()), float(pixels.max())
+    if pixels.dtype.kind != "f":
+        if low >= 0 and peak < 2**16:
+            return (pixels // 256).astype(np.uint8)
+    # Resampling leaves floats a little outside their range. A peak between the two could mean either.
+    elif low >= -peak / 4 and (peak <= 1.25 or 16 <= peak <= 1.25 * 255):
+        return (pixels * (255 if peak < 16 else 1)).round().clip(0, 255).astype(np.uint8)
     raise InputError(f"its values, from {low:g} to {peak:g}, are not levels of light; save it in 8 bits")
+
+
+def leaves_top_bits_unused(path: str) -> bool:
+    """Whether a readable 16-bit file stays within 12 bits, as those of some cameras do."""
+    samples = _samples(read_again(split_box(path)[0]), MAX_PIXELS)
+    return samples.dtype.kind in "ui" and samples.itemsize > 1 and samples.max() < 2**12
 
 
 @cache
 def _supported_formats() -> list[str]:
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
-
-
-MAX_PIXELS = 80_000_000
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def read_image(path: str) -> np.ndarray:
@@ -132,22 +139,15 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], chunk: int = 128
     if threads == 1 or len(items) <= chunk:
         yield from map(function, items)
         return
-    waiting: deque[Future[list[R]]] = deque()
+    parts = [items[start : start + chunk] for start in range(0, len(items), chunk)]
+    ahead = _ITEMS_AHEAD // chunk + 1
     with (
         using_threads(threads),  # puts back the default for new threads, which the workers change
         ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool,
     ):
-        for start in range(0, len(items), chunk):
-            waiting.append(pool.submit(lambda part: [*map(function, part)], items[start : start + chunk]))
-            if len(waiting) > 2 * threads:
-                yield from waiting.popleft().result()
-        for future in waiting:
-            yield from future.result()
-
-
-_LEVELS = ((np.arange(256)[:, None] / 255 - np.array(IMAGENET_MEAN)) / np.array(IMAGENET_STD)).astype(
-    np.float32
-)
+        for start in range(0, len(parts), ahead):
+            for results in pool.map(lambda part: [*map(function, part)], parts[start : start + ahead]):
+                yield from results
 
 
 def normalise(images: np.ndarray) -> torch.Tensor:

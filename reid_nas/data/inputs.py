@@ -3,29 +3,40 @@
 import hashlib
 import mimetypes
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 from reid_nas.config import DataConfig
 from reid_nas.data.checks import (
     concerns,
-    count_trained_on,
     require_scorable,
     why_unscorable,
+    without_test_images,
     without_unreadable,
 )
-from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Reader, identities, with_drawn_split
-from reid_nas.data.files import content_digest, entries, is_image_name
-from reid_nas.data.folders import DISTRACTOR, JUNK, recognise_flat, recognise_people, recognise_unlabelled
+from reid_nas.data.dataset import (
+    DISTRACTOR,
+    JUNK,
+    MIN_GAP,
+    Crop,
+    Dataset,
+    Reader,
+    identities,
+    with_drawn_split,
+    with_one_spelling,
+)
+from reid_nas.data.files import content_digest, entries, is_image_name, sampled
+from reid_nas.data.folders import recognise_flat, recognise_people, recognise_unlabelled
 from reid_nas.data.generated import demo_dataset
 from reid_nas.data.layouts import recognise, recognise_torchreid
 from reid_nas.data.manifest import is_manifest, read_manifest
+from reid_nas.data.store import prune_cache
 from reid_nas.data.tracks import as_track, track_of, with_lone_crops, with_tracks
 from reid_nas.spec.effects import Idle
-from reid_nas.system.errors import InputError
+from reid_nas.system.errors import InputError, NoLabels
 from reid_nas.system.files import RUN_RECORD, PathLike
 from reid_nas.system.progress import log
 
@@ -45,31 +56,42 @@ Found = dict[Path, Reader]
 
 
 def open_dataset(
-    location: PathLike, options: DataConfig, *, needs_test: bool = True, needs_labels: bool = True
+    location: PathLike,
+    options: DataConfig,
+    *,
+    needs_test: bool = True,
+    needs_labels: bool = True,
+    verbatim: bool = False,
 ) -> Dataset:
-    """Without `needs_test`, a dataset that is all training data stays whole.
+    """Find and read the one dataset that a path means.
 
-    Without `needs_labels` either, so does one that has no split, and its crops' `pid` may be empty.
+    Args:
+        location: A manifest, or a folder that is a dataset or has one below it.
+        options: How to read and split it.
+        needs_test: Without it, a dataset that is all training data stays whole.
+        needs_labels: Without it, bare crops are taken too, and their `pid` is empty. With neither need, the
+            data is a site's: no split is drawn, and a few plain folders are cameras rather than people.
+        verbatim: Keep labels such as `0001` and `1` apart.
     """
     path = Path(os.path.abspath(os.path.expanduser(location)))
-    if os.path.isfile(path):
-        if advice := _advice_on(path):
-            raise InputError(advice)
-        dataset = read_manifest(path, options.labels == "camera", needs_labels)
-    elif os.path.isdir(path):
-        dataset = _only_dataset_below(path, options, needs_labels)
-    else:
+    if not os.path.isfile(path) and not os.path.isdir(path):
         raise InputError(f"{location} does not exist. {_EXPECTED}")
+    try:
+        dataset = _read(path, options, needs_labels or needs_test)
+    except NoLabels:
+        if needs_labels or not needs_test:
+            raise
+        dataset = _read(path, options, needs_labels=False)
     dataset = replace(dataset, same_camera=options.same_camera)
-    crops = [crop for split in dataset.splits().values() for crop in split]
-    if any(track_of(crop) == JUNK for crop in crops):
+    if not verbatim:
+        dataset = with_one_spelling(with_one_spelling(dataset, "camid"), "pid")
+    if any(track_of(crop) == JUNK for crop in dataset.crops):
         dataset = dataset.noting(
             "Here -1 is an identity like any other. If it marks junk, remove those images."
         )
-    labelled = all(crop.pid for crop in crops)
-    if options.labels == "camera" and labelled and not dataset.tracks:
+    if options.labels == "camera" and dataset.labelled and not dataset.tracks:
         dataset = with_tracks(dataset)
-    if not labelled or not (needs_test or needs_labels):
+    if not dataset.labelled or not (needs_test or needs_labels):
         dataset = replace(dataset, needs_split=False)
     elif dataset.needs_split or (needs_test and not dataset.query and not dataset.gallery):
         dataset = with_drawn_split(dataset, options.test_share, options.split_seed)
@@ -98,8 +120,13 @@ def _advice_on(file: Path) -> str | None:
     return None
 
 
-def _only_dataset_below(top: Path, options: DataConfig, needs_labels: bool) -> Dataset:
-    def manifests(folder: Path, by_alias: bool = True) -> Found:
+def _read(top: Path, options: DataConfig, needs_labels: bool) -> Dataset:
+    if top.is_file():
+        if advice := _advice_on(top):
+            raise InputError(advice)
+        return read_manifest(top, options.labels == "camera", needs_labels)
+
+    def manifests(folder: Path, by_alias: bool = True, needs_labels: bool = needs_labels) -> Found:
         tables = [Path(e.path) for e in entries(folder) if e.name.lower().endswith((".csv", ".tsv"))]
         return {
             table: partial(read_manifest, table, options.labels == "camera", needs_labels)
@@ -128,12 +155,12 @@ def _only_dataset_below(top: Path, options: DataConfig, needs_labels: bool) -> D
         for place, reader in found.items():
             dataset = reader()
             if place.is_dir():
-                for table in manifests(top) | manifests(place):
+                for table in manifests(top, needs_labels=False) | manifests(place, needs_labels=False):
                     dataset = dataset.noting(f"The manifest {table} is not used. To use it, give its path.")
             return dataset
     files = (Path(entry.path) for entry in entries(top) if not is_image_name(entry.name))
     advice = next(filter(None, map(_advice_on, files)), None)
-    raise InputError(f"No dataset was found in {top}. " + (f"{advice}\n" if advice else "") + _EXPECTED)
+    raise NoLabels(f"No dataset was found in {top}. " + (f"{advice}\n" if advice else "") + _EXPECTED)
 
 
 def _recognise_site(folder: Path) -> Reader | None:
@@ -160,6 +187,8 @@ class Inputs:
     """The sources that have a test split, then the targets."""
     warnings: Sequence[str]
     """All that bears on the scores, each led by its dataset's name."""
+    verbatim: bool = False
+    """The data is taken as written, with no label joined and no test image left out of training."""
 
     @property
     def all(self) -> list[Dataset]:
@@ -170,70 +199,96 @@ def _distinct(datasets: Sequence[Dataset]) -> list[Dataset]:
     return list({dataset.name: dataset for dataset in datasets}.values())
 
 
-def open_inputs(options: DataConfig, min_gap: float = MIN_GAP, of_a_site: bool = False) -> Inputs:
-    """The sources `of_a_site` need neither labels nor a test split."""
+def open_inputs(
+    options: DataConfig,
+    min_gap: float = MIN_GAP,
+    of_a_site: bool = False,
+    *,
+    needs_labels: bool = True,
+    begun: Mapping[str, str] | None = None,
+) -> Inputs:
+    """Open and check the sources and the targets, and warn of what bears on the scores.
+
+    Args:
+        options: The datasets, and how to read and split them.
+        min_gap: The seconds within which a match from the query's camera does not count.
+        of_a_site: The sources need no labels, and no test split is drawn from them.
+        needs_labels: Without it, a source may be bare crops, each of which is then a track of its own.
+            A labelled one is split as usual, and `scored` may be empty.
+        begun: The fingerprints of a run that is to continue. If they are those of the data as written,
+            it is taken so, since other images or identities would not fit the run's checkpoint.
+    """
     if not options.sources:
         log.info("No --data was given, so this is the demo, on generated pedestrians.")
-    opened: dict[str, Dataset] = {}
-    warnings: list[str] = []
+    prune_cache()
+    opened = partial(_open_inputs, options, min_gap, of_a_site, needs_labels and not of_a_site)
+    inputs = opened(verbatim=False)
+    if begun and fingerprints(inputs) != begun:
+        with suppress(InputError):
+            if fingerprints(as_written := opened(verbatim=True)) == begun:
+                inputs = as_written
+    for warning in inputs.warnings:
+        log.warning(warning)
+    return inputs
 
-    def warn(name: str, text: str) -> None:
-        warnings.append(f"{name}: {text}")
-        log.warning(warnings[-1])
+
+def _open_inputs(
+    options: DataConfig, min_gap: float, of_a_site: bool, needs_labels: bool, verbatim: bool
+) -> Inputs:
+    opened: dict[str, Dataset] = {}
 
     def checked(location: str, needs_test: bool) -> Dataset:
-        is_site = of_a_site and location not in options.targets
+        is_target = location in options.targets
+        needs_test = is_target or (needs_test and not of_a_site)
         dataset = open_dataset(
-            location, options, needs_test=needs_test and not is_site, needs_labels=not is_site
+            location,
+            options,
+            needs_test=needs_test,
+            needs_labels=needs_labels or is_target,
+            verbatim=verbatim,
         )
-        if not all(crop.pid for crop in dataset.train):
-            dataset = with_lone_crops(dataset)
         place = os.path.realpath(dataset.root)
         if place not in opened:
+            dataset = dataset if dataset.labelled else with_lone_crops(dataset)
             taken = [other.name for other in opened.values()]
             name = f"{dataset.name}-{len(taken) + 1}" if dataset.name in taken else dataset.name
             opened[place] = without_unreadable(replace(dataset, name=name), options.skip_unreadable)
-            for concern in (*opened[place].notes, *concerns(opened[place], min_gap)):
-                warn(name, concern)
         return opened[place]
 
     first, *further = options.sources or [str(demo_dataset())]
-    sources = _distinct(
-        [
-            checked(first, needs_test=not options.targets or first in options.targets),
-            *(checked(location, needs_test=location in options.targets) for location in further),
-        ]
-    )
-    targets = [checked(location, needs_test=True) for location in options.targets]
-    tested = []
+    sources = _distinct([checked(first, not options.targets), *(checked(other, False) for other in further)])
+    targets = [checked(location, True) for location in options.targets]
+    tested, warnings = [], []
     for source in sources:
         has_test = bool(source.query or source.gallery)
         # A source may be for training alone, as long as something is scored.
-        must_score = source is sources[0] and (has_test or not (targets or of_a_site))
+        must_score = source is sources[0] and (has_test or (needs_labels and not targets))
         if must_score or not (reason := why_unscorable(source, min_gap)):
             tested.append(source)
         elif has_test:
-            warn(source.name, f"It is not scored: {reason}")
+            warnings.append(f"{source.name}: It is not scored: {reason}")
     scored = _distinct([*tested, *targets])
     for dataset in scored:
         require_scorable(dataset, min_gap)
+
+    if not verbatim:
+        sources = [without_test_images(source, scored) for source in sources]
+    latest = {dataset.name: dataset for dataset in (*opened.values(), *sources)}
+    scored = [latest[dataset.name] for dataset in scored]
+    doubts = {name: concerns(dataset, min_gap) for name, dataset in latest.items()}
     if options.combine_all:
-        for source in tested:
-            warn(
-                source.name,
-                "combineall trains on the people that it is tested on, so its scores mean nothing.",
-            )
-        sources = [_combined(source) for source in sources]
-    for source, dataset in product(sources, scored):
-        if source.name != dataset.name and (count := count_trained_on(source.train, dataset)):
-            warn(
-                dataset.name,
-                f"{count:,} test images have a duplicate in the training images of {source.name}, "
-                "which inflates the scores.",
-            )
+        warnings += [
+            f"{source.name}: combineall trains on the people of its test, so its scores mean nothing."
+            for source in tested
+        ]
+        others = [] if verbatim else [dataset for dataset in scored if dataset not in sources]
+        sources = [without_test_images(_combined(source), others) for source in sources]
+        latest |= {source.name: source for source in sources}
+    warnings += [f"{name}: {text}" for name in latest for text in (*latest[name].notes, *doubts[name])]
     if sum(len(identities(source.train)) for source in sources) < 2:
-        raise InputError(f"{sources[0].root}: training needs images of at least two people. Add some.")
-    return Inputs(sources, scored, warnings)
+        notes = "".join(f"\n  {warning}" for warning in warnings)
+        raise InputError(f"{sources[0].root}: training needs images of at least two people. Add some.{notes}")
+    return Inputs(sources, scored, warnings, verbatim)
 
 
 def idle_in_data(datasets: Sequence[Dataset], draws_identities: bool = False) -> Iterator[Idle]:
@@ -256,17 +311,15 @@ def _combined(source: Dataset) -> Dataset:
     return replace(source, train=[*source.train, *people])
 
 
-def fingerprint(crops: Sequence[Crop]) -> str:
-    """Of the images' content and labels, wherever the files lie."""
-    labels = repr([(crop.pid, crop.camid) for crop in crops])
-    digest = hashlib.sha256(f"{content_digest([crop.path for crop in crops])}{labels}".encode())
+def fingerprint(crops: Sequence[Crop], every_file: bool = False) -> str:
+    """A digest of the labels and the images' content, wherever the files lie. A large set is sampled."""
+    paths, labels = [crop.path for crop in crops], repr([(crop.pid, crop.camid) for crop in crops])
+    digest = hashlib.sha256(f"{content_digest(paths if every_file else sampled(paths))}{labels}".encode())
     return f"{len(crops)} images, {digest.hexdigest()[:12]}"
 
 
 def fingerprints(inputs: Inputs) -> dict[str, str]:
-    prints = {f"source {n} train": fingerprint(source.train) for n, source in enumerate(inputs.sources, 1)}
+    parts = {f"source {n} train": source.train for n, source in enumerate(inputs.sources, 1)}
     for n, dataset in enumerate(inputs.scored, 1):
-        prints |= {
-            f"test set {n} {split}": fingerprint(dataset.splits()[split]) for split in ("query", "gallery")
-        }
-    return prints
+        parts |= {f"test set {n} query": dataset.query, f"test set {n} gallery": dataset.gallery}
+    return {part: fingerprint(crops, every_file=inputs.verbatim) for part, crops in parts.items()}

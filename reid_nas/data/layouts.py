@@ -8,14 +8,23 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from reid_nas.config import DataConfig
-from reid_nas.data.dataset import SPLIT_WORDS, SPLITS, Crop, Dataset, Reader, from_parts, identities, in_order
+from reid_nas.data.dataset import (
+    DISTRACTOR,
+    GENERATED_MARK,
+    SPLIT_WORDS,
+    SPLITS,
+    Crop,
+    Dataset,
+    Reader,
+    from_parts,
+    identities,
+    in_order,
+)
 from reid_nas.data.files import entries
-from reid_nas.data.folders import DISTRACTOR, crops_of_splits, images_in, is_named, subfolders, unpadded
+from reid_nas.data.folders import crops_of_splits, images_in, is_named, subfolders, unpadded
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import read_text
 from reid_nas.system.parsing import parse_json
-
-GENERATED_MARK = "GENERATED.txt"
 
 _MSMT_LINE = re.compile(r"(.*\S)\s+(\d+)", re.ASCII)
 _MSMT_NAME = re.compile(r"\d+_\d+_(\d+)_", re.ASCII)
@@ -35,6 +44,13 @@ _OFFICIAL = (
 # CUHK03-NP's names, and MSMT17's once it is put into Market's folders.
 _PLAIN_NAME = r"\d+_c\d+_\d+\."
 _CUHK03_COUNTS = (7_365, 1_400, 5_332)
+_MAX_SPLIT_BYTES = 50_000_000
+_CUHK01_NAME = re.compile(r"(\d{4})(00[1-4])\.\w+", re.ASCII)
+_CUHK03_NAME = re.compile(r"(\d_\d{3})_([12])_\d\d\.\w+", re.ASCII)
+_CUHK02_NAME = re.compile(r"(\d+)_\d+\.\w+", re.ASCII)
+_VIPER_NAME = re.compile(r"(\d{3})_\d{1,3}\.bmp", re.ASCII | re.IGNORECASE)
+_CUHK03_FOLDERS = ("images_detected", "images_labeled")
+_CUHK02_PAIRS = ["P1", "P2", "P3", "P4", "P5"]
 
 
 def dataset_name(folder: Path) -> str:
@@ -98,7 +114,7 @@ def _read_named(
         notes.append("The folder 'images' is left out; data.distractors=true adds it to the gallery.")
     crops, junk = crops_of_splits(list(sources.values()))
     dataset = from_parts(
-        Dataset(dataset_name(folder), folder, "named crops", [], [], [], junk=junk, notes=tuple(notes)),
+        Dataset(dataset_name(folder), folder, "named crops", junk=junk, notes=tuple(notes)),
         dict(zip(sources, crops, strict=True)),
     )
     if not any(is_named(split[0].path) for split in crops if split):
@@ -167,15 +183,6 @@ def _read_msmt17(folder: Path, inside: dict[str, Path], combine_all: bool) -> Da
     return Dataset(folder.name, folder, "MSMT17", train, query, gallery, official_counts=counts, notes=notes)
 
 
-_MAX_SPLIT_BYTES = 50_000_000
-_CUHK01_NAME = re.compile(r"(\d{4})(00[1-4])\.\w+", re.ASCII)
-_CUHK03_NAME = re.compile(r"(\d_\d{3})_([12])_\d\d\.\w+", re.ASCII)
-_CUHK02_NAME = re.compile(r"(\d+)_\d+\.\w+", re.ASCII)
-_VIPER_NAME = re.compile(r"(\d{3})_\d{1,3}\.bmp", re.ASCII | re.IGNORECASE)
-_CUHK03_FOLDERS = ("images_detected", "images_labeled")
-_CUHK02_PAIRS = ["P1", "P2", "P3", "P4", "P5"]
-
-
 def recognise_torchreid(folder: Path) -> Reader | None:
     inside = [path.name for path in subfolders(folder)]
     for images in (folder, *(folder / name for name in _CUHK03_FOLDERS if name in inside)):
@@ -208,7 +215,7 @@ def _crops(
 
 def _read_cuhk01(folder: Path) -> Dataset:
     crops = _crops(folder, _CUHK01_NAME, lambda name: (unpadded(name[1]), "1" if name[2] < "003" else "2"))
-    return _as_split(Dataset(folder.parent.name, folder, "CUHK01", crops, [], []), "splits.json")
+    return _as_split(Dataset(folder.parent.name, folder, "CUHK01", crops), "splits.json")
 
 
 def _read_cuhk02(folder: Path) -> Dataset:
@@ -225,7 +232,7 @@ def _read_cuhk02(folder: Path) -> Dataset:
 def _read_cuhk03(folder: Path, chosen: bool) -> Dataset:
     boxes = folder.name.removeprefix("images_")
     crops = _crops(folder, _CUHK03_NAME, lambda name: (name[1], name[2]))
-    dataset = Dataset(f"{folder.parent.name}-{boxes}", folder, "CUHK03", crops, [], [])
+    dataset = Dataset(f"{folder.parent.name}-{boxes}", folder, "CUHK03", crops)
     if not chosen and boxes == "detected" and (other := folder.with_name("images_labeled")).is_dir():
         dataset = dataset.noting(f"The detected boxes are read. For the labeled ones, give {other}.")
     return _as_split(dataset, f"splits_new_{boxes}.json")
@@ -235,7 +242,7 @@ def _read_viper(folder: Path) -> Dataset:
     def view(camera: str) -> list[Crop]:
         return _crops(folder / camera, _VIPER_NAME, lambda name: (unpadded(name[1]), camera))
 
-    dataset = Dataset(folder.name, folder, "VIPeR", view("cam_a") + view("cam_b"), [], [])
+    dataset = Dataset(folder.name, folder, "VIPeR", view("cam_a") + view("cam_b"))
     return _as_split(dataset, "splits.json")
 
 

@@ -6,19 +6,26 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import islice, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from reid_nas.data.dataset import SPLIT_WORDS, Crop, Dataset, from_parts
+from reid_nas.data.dataset import GENERATED_MARK, SPLIT_WORDS, Crop, Dataset, from_parts
 from reid_nas.data.files import Box, join_box
 from reid_nas.data.images import read_image
-from reid_nas.data.layouts import GENERATED_MARK
 from reid_nas.data.tracks import as_track, track_of
-from reid_nas.system.errors import InputError
-from reid_nas.system.files import FORMULA, as_cell, read_text, write_text
+from reid_nas.system.errors import InputError, NoLabels
+from reid_nas.system.files import FORMULA, as_cell, encoding_of, read_text, write_text
+
+MAX_ROWS = 5_000_000
+MAX_BYTES = 1_000_000_000
+_HEADER_WITHIN_ROWS, _HEADER_WITHIN_BYTES = 20, 65_536
+_BOXES_PROBED = 8
+
+T = TypeVar("T")
 
 
 def clean(cell: str) -> str:
@@ -26,10 +33,14 @@ def clean(cell: str) -> str:
 
 
 def number_of(cell: str, delimiter: str = ",") -> float:
-    """NaN unless it is one. Between semicolons a comma is decimal; elsewhere it might group thousands."""
-    comma = r",\d+" if delimiter == ";" else r",(?!\d{3}$)\d+"
-    number = re.fullmatch(rf"[-+]?\d{{1,15}}(\.\d*|{comma})?([eE][-+]?0*\d)?", cell, re.ASCII)
-    return float(cell.replace(",", ".")) if number else math.nan
+    """NaN unless it is a finite number. A comma is decimal, except where it might group thousands."""
+    if delimiter == ";" or not re.search(r",\d{3}$", cell):
+        cell = cell.replace(",", ".")
+    try:
+        number = float(cell)
+    except ValueError:
+        return math.nan
+    return number if math.isfinite(number) else math.nan
 
 
 def unguard(cell: str) -> str:
@@ -55,6 +66,7 @@ FOOTAGE = {
     "frame": Column(r"frame(id|no|num|number|index|idx)?"),
     "seconds": Column(r"sec(ond)?s?|time(stamp)?(in)?(s|secs?|seconds)"),
 }
+COLUMNS = tuple(LABELS)
 _NAMED = LABELS | FOOTAGE
 _BOX = "(?:b?box|bb)?"
 EDGES = {
@@ -79,12 +91,7 @@ def candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
     return []
 
 
-def is_header(header: Sequence[str], needs_labels: bool = True) -> bool:
-    path, pid, track = (candidates(name, _NAMED[name], header) for name in ("path", "pid", "track"))
-    return bool(path and (pid or track or not needs_labels))
-
-
-def positions_of(header: Sequence[str], source: Path) -> dict[str, int]:
+def _positions(header: Sequence[str], source: Path) -> dict[str, int]:
     """Where each known column stands. `header` is in lower case."""
     found = {name: candidates(name, column, header) for name, column in (_NAMED | EDGES).items()}
     if found["track"]:  # beside a track, an `id` numbers the rows and a `label` is the detector's class
@@ -100,47 +107,9 @@ def positions_of(header: Sequence[str], source: Path) -> dict[str, int]:
     return {name: found[name][0] for name in (*_NAMED, *box) if found[name]}
 
 
-def box_of(cells: Mapping[str, str], where: str) -> Box | None:
-    """Cut off at the frame's top and left. None for a row without one."""
-    edges = {name: cell for name, cell in cells.items() if name in EDGES}
-    if not any(edges.values()):
-        return None
-    at = {}
-    for name, cell in edges.items():
-        at[name] = number_of(cell)
-        if not abs(at[name]) <= 1e8:
-            raise InputError(
-                f"{where}: the box's {name} is {cell!r:.40}. Give a number of pixels, like 12.5."
-            )
-    right = at["right"] if "right" in at else at["left"] + at["width"]
-    bottom = at["bottom"] if "bottom" in at else at["top"] + at["height"]
-    x, y = max(0, round(at["left"])), max(0, round(at["top"]))
-    box = Box(x, y, round(right) - x, round(bottom) - y)
-    if min(box.width, box.height) < 1 or max(right, bottom) <= 2:
-        listing = ", ".join(f"{name} {cell}" for name, cell in edges.items())
-        raise InputError(f"{where}: the box ({listing}) is empty. Give pixels, not shares of the frame.")
-    return box
-
-
-MAX_ROWS = 5_000_000
-MAX_BYTES = 1_000_000_000
-COLUMNS = tuple(LABELS)
-_HEADER_WITHIN_ROWS = 20
-_BOXES_PROBED = 8
-_TIMES = {"frame": "a whole number", "seconds": "a number of seconds, like 12.5"}
-
-
-class _Row(NamedTuple):
-    line: int
-    crop: Crop
-    split: str
-    box: Box | None
-    track: str
-    times: dict[str, str]
-
-
 def _rows(text: str, delimiter: str, source: Path) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # a quarter of StringIO's memory
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
             yield reader.line_num, row
@@ -151,184 +120,234 @@ def _rows(text: str, delimiter: str, source: Path) -> Iterator[tuple[int, list[s
 def _find_header(text: str, source: Path, needs_labels: bool) -> tuple[str, int, list[str]] | None:
     """The delimiter, the header's line and its names. Titles and a `sep=` line may stand above it."""
     for labelled, delimiter in product((True, needs_labels), ",;\t|"):
-        for line, row in islice(_rows(text[:65_536], delimiter, source), _HEADER_WITHIN_ROWS):
+        for line, row in islice(_rows(text[:_HEADER_WITHIN_BYTES], delimiter, source), _HEADER_WITHIN_ROWS):
             names = [clean(cell).lower() for cell in row]
-            if is_header(names, labelled):
+            path, pid, track = (candidates(name, _NAMED[name], names) for name in ("path", "pid", "track"))
+            if path and (pid or track or not labelled):
                 return delimiter, line, names
     return None
 
 
 def is_manifest(path: Path, by_alias: bool = True, needs_labels: bool = True) -> bool:
     """Without `by_alias`, only if it calls its columns `path`, and `pid` or `track`."""
+    if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
+        return False
     try:
-        is_table = path.suffix.lower() in (".csv", ".tsv")
-        header = is_table and _find_header(read_text(path, MAX_BYTES), path, needs_labels)
-    except InputError:
+        with path.open("rb") as file:
+            start = file.read(_HEADER_WITHIN_BYTES)
+        header = _find_header(start.decode(encoding_of(start) or "utf-8", "replace"), path, needs_labels)
+    except (OSError, InputError):
         return False
     if not header or by_alias:
         return bool(header)
     return "path" in header[2] and (not needs_labels or "pid" in header[2] or "track" in header[2])
 
 
-def read_manifest(path: Path, prefers_tracks: bool = False, needs_labels: bool = True) -> Dataset:
-    """`prefers_tracks` decides what is trained on, where the rows have both a pid and a track."""
+@dataclass(frozen=True)
+class _Table:
+    """The cells of a manifest's known columns. Held by column, since there may be millions of rows."""
+
+    source: Path
+    delimiter: str
+    lines: list[int]
+    columns: dict[str, list[str]]
+    headings: dict[str, str]
+    """How a message calls each column that is not empty; a known one has its usual name as the key."""
+
+    def fault(self, row: int, text: str) -> InputError:
+        return InputError(f"{self.source}, line {self.lines[row]}: {text}")
+
+    def require_filled(self, name: str, rows: Sequence[int]) -> None:
+        if (row := next((row for row in rows if not self.columns[name][row]), None)) is not None:
+            raise self.fault(row, f"'{name}' is empty. Fill it in, or remove the row.")
+
+    def read(self, name: str, parse: Callable[[str], T], remedy: str = "") -> list[T]:
+        """A column's values, of which `parse` refuses some with a ValueError. A missing column is blank."""
+        values, parse = [], lru_cache(100_000)(parse)
+        for row, cell in enumerate(self.columns.get(name) or [""] * len(self.lines)):
+            try:
+                values.append(parse(cell))
+            except ValueError:
+                raise self.fault(row, f"'{name}' is {cell!r:.40}. {remedy}") from None
+        return values
+
+
+def _read_table(path: Path, needs_labels: bool) -> _Table:
     text = read_text(path, MAX_BYTES)
-    if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
-        raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Divide it.")
     header = _find_header(text, path, needs_labels)
     if header is None:
         wanted = "columns 'path' and 'pid' (or 'track')" if needs_labels else "column 'path'"
-        raise InputError(
+        raise NoLabels(
             f"{path} has no header row with the {wanted}. "
             f"A manifest is a CSV file that starts with: {','.join(COLUMNS)}"
         )
     delimiter, header_line, names = header
-    positions = positions_of(names, path)
-
-    rows: list[_Row] = []
-    filled: set[int] = set()
-    for line, raw in _rows(text, delimiter, path):
-        cells = [clean(cell) for cell in raw]
-        if line <= header_line or not any(cells) or [cell.lower() for cell in cells] == names:
+    if max(text.count("\n"), text.count("\r")) + (text[-1] not in "\r\n") - header_line > MAX_ROWS:
+        raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Divide it.")
+    positions = _positions(names, path)
+    keys = {position: name for name, position in positions.items()}
+    table = _Table(path, delimiter, [], {name: [] for name in positions}, {})
+    filled = {position for position, name in enumerate(names) if name}
+    cleaned = lru_cache(100_000)(clean)  # equal cells then share their memory
+    for line, row in _rows(text, delimiter, path):
+        cells = [*map(cleaned, row), *[""] * (len(names) - len(row))]
+        is_header = cells[0].lower() == names[0] and [cell.lower() for cell in cells] == names
+        if line <= header_line or is_header or not any(cells):
             continue
+        table.lines.append(line)
         if any(cells[len(names) :]):
-            raise InputError(
-                f"{path}, line {line}: more cells than the header. Quote cells that contain '{delimiter}'."
-            )
-        filled.update(position for position, cell in enumerate(cells) if cell)
-        rows.append(_read_row(raw, positions, path, line))
-    if not rows:
+            raise table.fault(-1, f"more cells than the header. Quote cells that contain '{delimiter}'.")
+        if len(filled) < len(names):
+            filled.update(position for position, cell in enumerate(cells) if cell)
+        for name, position in positions.items():
+            # A file's name keeps its own Unicode form.
+            is_file = name == "path" and cells[position]
+            table.columns[name].append(row[position].strip() if is_file else cells[position])
+    if not table.lines:
         raise InputError(f"{path} lists no images. Add a row for each.")
-
-    if _are_cut_out(rows):
-        rows = [row._replace(box=None) for row in rows]
-        positions = {name: position for name, position in positions.items() if name not in EDGES}
-    is_of_crops = path.stem == "manifest" and "pid" not in positions  # every site's has this name
-    title = path.parent.name if is_of_crops else path.stem
-    dataset = Dataset(title, path, "manifest", [], [], [], needs_split="split" not in positions)
-    dataset = replace(dataset, generated=path.with_name(GENERATED_MARK).exists())
-    for name in filter(positions.__contains__, _TIMES):
-        try:
-            rows = [_timed(row, name, delimiter, path) for row in rows]
-        except InputError as error:
-            if "pid" not in positions:
-                raise
-            # Beside a pid, such a column has always been free to hold anything.
-            dataset = dataset.noting(f"The column '{name}' is not used. {error}")
-    if "track" in positions:
-        dataset, rows = _with_tracks(dataset, rows, "pid" in positions, prefers_tracks)
-    if unused := [n for n, name in enumerate(names) if (name or n in filled) and n not in positions.values()]:
-        listing = ", ".join(f"'{names[n]}'" if names[n] else f"number {n + 1} (no name)" for n in unused)
-        useful = ("camid", "split", *_TIMES) if dataset.tracks else COLUMNS
-        lacking = " or ".join(f"'{name}'" for name in useful if name not in positions)
-        remedy = f" If one of them is the {lacking}, call it that." if lacking else ""
-        dataset = dataset.noting(f"These columns are not used: {listing}.{remedy}")
-    return from_parts(dataset, _by_split(rows, path))
+    for n in sorted(filled):
+        table.headings[keys.get(n, str(n))] = f"'{names[n]}'" if names[n] else f"number {n + 1} (no name)"
+    return table
 
 
-def _read_row(raw: list[str], positions: dict[str, int], source: Path, line: int) -> _Row:
-    where = f"{source}, line {line}"
-    written = {name: raw[position] if position < len(raw) else "" for name, position in positions.items()}
-    cells = {name: clean(cell) for name, cell in written.items()}
+def read_manifest(path: Path, prefers_tracks: bool = False, needs_labels: bool = True) -> Dataset:
+    """`prefers_tracks` decides what is trained on, where the rows have both a pid and a track."""
+    table = _read_table(path, needs_labels)
+    columns, rows = table.columns, range(len(table.lines))
     for name in LABELS:
-        if cells.get(name) == "" and not (name == "pid" and "track" in cells):
-            raise InputError(f"{where}: '{name}' is empty. Fill it in, or remove the row.")
-    split = cells.get("split", "train").lower()
-    if split not in SPLIT_WORDS:
-        raise InputError(f"{where}: the split is {split!r:.40}. Use train, query or gallery, or val or test.")
-    file = os.path.join(source.parent, written["path"].strip())
-    if "\\" in file and not os.path.exists(file):
-        file = os.path.join(source.parent, written["path"].strip().replace("\\", "/"))
-    pid, camid, track = (unguard(cells.get(name, "")) for name in ("pid", "camid", "track"))
-    crop = Crop(os.path.normpath(file) if ".." not in file else file, pid, camid)
-    times = {name: cells[name] for name in _TIMES if cells.get(name)}
-    return _Row(line, crop, SPLIT_WORDS[split], box_of(cells, where), track, times)
+        if name in columns and not (name == "pid" and "track" in columns):
+            table.require_filled(name, rows)
+    is_of_crops = path.stem == "manifest" and "pid" not in columns  # every site's has this name
+    dataset = Dataset(
+        path.parent.name if is_of_crops else path.stem,
+        path,
+        "manifest",
+        needs_split="split" not in columns,
+        generated=path.with_name(GENERATED_MARK).exists(),
+    )
+    splits = table.read("split", _split_of, "Use train, query or gallery, or val or test.")
+    paths = _paths(table)
+    times: list[Sequence] = []
+    for name, remedy in (("frame", "Give a whole number."), ("seconds", "Give a number, like 12.5.")):
+        try:
+            times.append(table.read(name, partial(_time_of, name, table.delimiter), remedy))
+        except InputError as error:
+            if "pid" not in columns:
+                raise
+            # Beside a pid, such a column is free to hold anything.
+            dataset = dataset.noting(f"The column '{name}' is not used. {error}")
+            times.append([None] * len(rows))
+    crops = list(map(Crop, paths, table.read("pid", unguard), table.read("camid", unguard), *times))
+    if "track" in columns:
+        dataset = _label_by_tracks(dataset, crops, splits, table, prefers_tracks)
+
+    if unused := [heading for name, heading in table.headings.items() if name not in columns]:
+        useful = ("camid", "split", "frame", "seconds") if dataset.tracks else COLUMNS
+        lacking = " or ".join(f"'{name}'" for name in useful if name not in columns)
+        remedy = f" If one of them is the {lacking}, call it that." if lacking else ""
+        dataset = dataset.noting(f"These columns are not used: {', '.join(unused)}.{remedy}")
+    parts: dict[str, dict[str, Crop]] = {split: {} for split in set(splits)}
+    for row, (split, crop) in enumerate(zip(splits, crops, strict=True)):
+        if parts[split].setdefault(crop.path, crop) != crop:
+            raise table.fault(row, f"{crop.path} is listed again with other labels. Keep one row.")
+    return from_parts(dataset, {split: list(listed.values()) for split, listed in parts.items()})
 
 
-def _timed(row: _Row, name: str, delimiter: str, source: Path) -> _Row:
-    if name not in row.times:
-        return row
-    value = number_of(row.times[name], delimiter)
-    if math.isnan(value) or (name == "frame" and not value.is_integer()):
-        raise InputError(
-            f"{source}, line {row.line}: '{name}' is {row.times[name]!r:.40}. Give {_TIMES[name]}."
-        )
-    crop = row.crop._replace(frame=int(value)) if name == "frame" else row.crop._replace(seconds=value)
-    return row._replace(crop=crop)
+def _split_of(cell: str) -> str:
+    if cell and cell.lower() not in SPLIT_WORDS:
+        raise ValueError
+    return SPLIT_WORDS.get(cell.lower(), "train")
 
 
-def _with_tracks(
-    dataset: Dataset, rows: list[_Row], has_pids: bool, preferred: bool
-) -> tuple[Dataset, list[_Row]]:
-    """Training and test each go by one column. A test split that names its people keeps them."""
-    tested = [row for row in rows if row.split not in ("train", "val")]
-    trains_on_tracks = preferred or not all(row.crop.pid for row in rows if row.split in ("train", "val"))
-    tests_on_tracks = bool(tested) and not any(row.crop.pid for row in tested)
-    labelled = []
-    for row in rows:
-        by_track = trains_on_tracks if row.split in ("train", "val") else tests_on_tracks
-        if not (row.track if by_track else row.crop.pid):
-            column = "track" if by_track else "pid"
-            raise InputError(
-                f"{dataset.root}, line {row.line}: '{column}' is empty. Fill it in, or remove the row."
-            )
-        labelled.append(row._replace(crop=as_track(row.crop, row.track)) if by_track else row)
+def _time_of(name: str, delimiter: str, cell: str) -> float | None:
+    if not cell:
+        return None
+    value = number_of(cell, delimiter)
+    if not abs(value) < 1e15 or (name == "frame" and not value.is_integer()):
+        raise ValueError
+    return int(value) if name == "frame" else value
+
+
+def _paths(table: _Table) -> list[str]:
+    """Each row's file and box. Boxes that have their files' size only tell where the files were cut from."""
+    folder, files = str(table.source.parent), []
+    for cell in table.columns["path"]:
+        file = os.path.join(folder, cell)
+        if "\\" in cell and not os.path.exists(file):
+            file = os.path.join(folder, cell.replace("\\", "/"))
+        files.append(file if ".." in file else os.path.normpath(file))
+    edges = [name for name in table.columns if name in EDGES]
+    if not edges:
+        return files
+    boxes = [_box(table, row, edges) for row in range(len(files))]
+    probed = list(islice(((file, box) for file, box in zip(files, boxes, strict=True) if box), _BOXES_PROBED))
+    if not probed or not all(_has_size(file, box) for file, box in probed):
+        return list(map(join_box, files, boxes))
+    for name in edges:
+        del table.columns[name]
+    return files
+
+
+def _has_size(file: str, box: Box) -> bool:
+    try:
+        height, width = read_image(file).shape[:2]
+    except InputError:  # named later, with every other unreadable file
+        return False
+    return max(abs(width - box.width), abs(height - box.height)) <= 1
+
+
+def _box(table: _Table, row: int, edges: Sequence[str]) -> Box | None:
+    """The row's box, if it has one, cut off at the frame's top and left."""
+    cells = {name: table.columns[name][row] for name in edges}
+    if not any(cells.values()):
+        return None
+    at = {name: number_of(cell) for name, cell in cells.items()}
+    for name, cell in cells.items():
+        if not abs(at[name]) <= 1e8:
+            raise table.fault(row, f"the box's {name} is {cell!r:.40}. Give a number of pixels, like 12.5.")
+    right = at["right"] if "right" in at else at["left"] + at["width"]
+    bottom = at["bottom"] if "bottom" in at else at["top"] + at["height"]
+    x, y = max(0, round(at["left"])), max(0, round(at["top"]))
+    box = Box(x, y, round(right) - x, round(bottom) - y)
+    if min(box.width, box.height) < 1 or max(right, bottom) <= 2:
+        listing = ", ".join(f"{name} {cell}" for name, cell in cells.items())
+        raise table.fault(row, f"the box ({listing}) is empty. Give pixels, not shares of the frame.")
+    return box
+
+
+def _label_by_tracks(
+    dataset: Dataset, crops: list[Crop], splits: Sequence[str], table: _Table, preferred: bool
+) -> Dataset:
+    """Relabel `crops` in place. Training and test each go by one column; a test keeps its people, if any."""
+    trained = [row for row, split in enumerate(splits) if split in ("train", "val")]
+    tested = [row for row, split in enumerate(splits) if split not in ("train", "val")]
+    has_pids, tracks = "pid" in table.columns, table.read("track", unguard)
+    trains_on_tracks = preferred or not has_pids or not all(crops[row].pid for row in trained)
+    tests_on_tracks = bool(tested) and not any(crops[row].pid for row in tested)
     if has_pids and not trains_on_tracks:
         dataset = dataset.noting(
             "Training goes by the column 'pid', not by 'track'. For the tracks, add data.labels=camera."
         )
-    elif has_pids and any(row.track and row.crop.pid for row in rows):
+    elif any(crop.pid and track for crop, track in zip(crops, tracks, strict=True)):
         pids = "used only for the test" if tested and not tests_on_tracks else "not used"
         dataset = dataset.noting(f"Training goes by the column 'track'; 'pid' is {pids}.")
-    tracks = trains_on_tracks or not has_pids
-    return replace(dataset, tracks=tracks, tested_on_tracks=tests_on_tracks), labelled
-
-
-def _are_cut_out(rows: list[_Row]) -> bool:
-    """Whether the files have the size of their boxes, which then only tell where they were cut from."""
-    boxes = [(row.crop.path, row.box) for row in rows if row.box]
-    try:
-        for file, box in boxes[:_BOXES_PROBED]:
-            height, width = read_image(file).shape[:2]
-            if max(abs(width - box.width), abs(height - box.height)) > 1:
-                return False
-    except InputError:  # named later, with every other unreadable file
-        return False
-    return bool(boxes)
-
-
-def _by_split(rows: list[_Row], source: Path) -> dict[str, list[Crop]]:
-    splits: dict[str, dict[str, Crop]] = {}
-    for row in rows:
-        crop = row.crop._replace(path=join_box(row.crop.path, row.box))
-        if splits.setdefault(row.split, {}).setdefault(crop.path, crop) != crop:
-            raise InputError(
-                f"{source}, line {row.line}: {crop.path} is listed again with other labels. Keep one row."
-            )
-    return {split: list(crops.values()) for split, crops in splits.items()}
-
-
-def _row_of(crop: Crop, is_track: bool) -> dict[str, object]:
-    label = {"track": as_cell(track_of(crop))} if is_track else {"pid": as_cell(crop.pid)}
-    return {
-        "path": crop.path,
-        **label,
-        "camid": as_cell(crop.camid),
-        "frame": crop.frame,
-        "seconds": crop.seconds,
-    }
+    for rows, by_track in ((trained, trains_on_tracks), (tested, tests_on_tracks)):
+        table.require_filled("track" if by_track else "pid", rows)
+        for row in rows if by_track else ():
+            crops[row] = as_track(crops[row], tracks[row])
+    return replace(dataset, tracks=trains_on_tracks, tested_on_tracks=tests_on_tracks)
 
 
 def write_manifest(dataset: Dataset, path: Path) -> None:
-    rows = [
-        _row_of(crop, dataset.tracks if split in ("train", "validation") else dataset.tested_on_tracks)
-        | {"split": split}
-        for split, crops in dataset.parts().items()
-        for crop in crops
-    ]
+    rows = []
+    for split, crops in dataset.parts().items():
+        is_track = dataset.tracks if split in ("train", "validation") else dataset.tested_on_tracks
+        for crop in crops:
+            label = {"track": as_cell(track_of(crop))} if is_track else {"pid": as_cell(crop.pid)}
+            rows.append(crop._asdict() | {"pid": "", "camid": as_cell(crop.camid), "split": split} | label)
     columns = [
         name
-        for name in ("path", "pid", "track", "camid", *_TIMES, "split")
+        for name in ("path", "pid", "track", "camid", "frame", "seconds", "split")
         if (all if name == "camid" else any)(row.get(name) not in (None, "") for row in rows)
     ]
     text = io.StringIO()

@@ -1,57 +1,85 @@
-"""Training images, decoded once into a memory-mapped array."""
+"""Training images as one array: decoded once into the cache, or for a large set, as they are used."""
 
+import json
 import math
 import os
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from reid_nas.data.files import content_digest
+from reid_nas.data.files import content_digest, is_large, split_box, stamp
 from reid_nas.data.images import in_parallel, read_image, resize
 from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError
-from reid_nas.system.files import cache_folder, replacing
+from reid_nas.system.files import cache_folder, replacing, write_text
 from reid_nas.system.progress import Progress
 
 _MAX_CACHED_BYTES = 20 * 2**30
 _SEAL_BYTES = 4
 
 
-def decoded(paths: Sequence[str], size: Size) -> np.ndarray:
+class LazyImages:
+    """Images that are indexed like a uint8 array [N, H, W, 3], and decoded each time."""
+
+    def __init__(self, paths: Sequence[str], size: Size):
+        self._paths, self._size, self._rows = paths, size, np.arange(len(paths))
+        self.shape = (len(paths), *size, 3)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        first, *within = index if isinstance(index, tuple) else (index,)
+        rows = self._rows[first]
+        images = np.array(list(in_parallel(self.read, np.ravel(rows).tolist(), chunk=16)), np.uint8)
+        return images.reshape(*rows.shape, *self.shape[1:])[(slice(None),) * rows.ndim + tuple(within)]
+
+    def read(self, row: int) -> np.ndarray:
+        return resize(read_image(self._paths[row]), self._size)
+
+
+Images = np.ndarray | LazyImages
+
+
+def decoded(paths: Sequence[str], size: Size) -> Images:
     """uint8 RGB [N, H, W, 3], read from the cache while the files' content is unchanged."""
-    shape = (len(paths), *size, 3)
+    source = LazyImages(paths, size)
+    if is_large(paths):
+        return source
     folder, digest = cache_folder("decoded"), content_digest(paths)
     store = folder / f"{digest}-{size[0]}x{size[1]}.u8"
     # Checked outside the lock first, so that ranks do not take turns at it.
-    if (images := _mapped(store, shape)) is not None:
+    if (images := _mapped(store, source.shape)) is not None:
         return images
     with FileLock(folder / "lock"):
-        if (images := _mapped(store, shape)) is not None:
+        if (images := _mapped(store, source.shape)) is not None:
             return images
-        _evict(folder)
+        _prune(folder)
+        files = sorted({os.path.abspath(split_box(path)[0]) for path in paths})
+        write_text(store.with_suffix(".json"), json.dumps({file: stamp(file) for file in files}))
         with replacing(store) as partial:
-            _write(partial, paths, size)
+            _write(partial, source, sorted(range(len(paths)), key=paths.__getitem__))
             if content_digest(paths) != digest:
                 raise InputError("The training images changed while they were read. Try again.")
             seal = _seal(store, np.memmap(partial, np.uint8, "r"))
             with partial.open("ab") as file:
                 file.write(seal)
-        return np.asarray(np.memmap(store, np.uint8, "r", shape=shape))
+        return np.asarray(np.memmap(store, np.uint8, "r", shape=source.shape))
 
 
-def _write(path: Path, paths: Sequence[str], size: Size) -> None:
-    rows = sorted(range(len(paths)), key=paths.__getitem__)  # the boxes of a frame together
-    images = in_parallel(lambda row: resize(read_image(paths[row]), size), rows)
+def _write(path: Path, source: LazyImages, rows: Sequence[int]) -> None:
+    """`rows` keeps the boxes of a frame together, so that the frame is decoded once."""
     # Written, not mapped: a full disk is then an error rather than a bus fault.
     with path.open("wb") as file, Progress("decode") as progress:
-        for done, (row, image) in enumerate(zip(rows, images, strict=True), 1):
+        for done, (row, image) in enumerate(zip(rows, in_parallel(source.read, rows), strict=True), 1):
             file.seek(row * image.nbytes)
             file.write(image.tobytes())
-            progress.update(done / len(paths))
+            progress.update(done / len(rows))
 
 
 def _seal(store: Path, pixels: np.ndarray) -> bytes:
@@ -60,8 +88,9 @@ def _seal(store: Path, pixels: np.ndarray) -> bytes:
 
 
 def _mapped(store: Path, shape: tuple[int, ...]) -> np.ndarray | None:
-    """None if the store is missing or damaged."""
+    """None if the store is missing or damaged, or nothing says what it is a copy of."""
     try:
+        store.with_suffix(".json").stat()
         content = np.asarray(np.memmap(store, np.uint8, "r"))
         os.utime(store)
     except (OSError, ValueError):  # an empty file cannot be mapped
@@ -70,11 +99,23 @@ def _mapped(store: Path, shape: tuple[int, ...]) -> np.ndarray | None:
     return pixels.reshape(shape) if len(pixels) == math.prod(shape) and seal == _seal(store, pixels) else None
 
 
-def _evict(folder: Path) -> None:
-    """Drop half-written stores, and the least recently used ones beyond the cache's size."""
-    total = 0
-    for store in sorted(folder.glob("*.u8"), key=lambda path: -path.stat().st_mtime):
-        total += store.stat().st_size
-        if total > _MAX_CACHED_BYTES or store.name.startswith("."):
+def prune_cache() -> None:
+    """Remove the decoded copies of images that have been deleted or changed."""
+    folder = cache_folder("decoded")
+    with suppress(Timeout), FileLock(folder / "lock", timeout=0):  # whoever holds it has just done so
+        _prune(folder)
+
+
+def _prune(folder: Path) -> None:
+    """Keep only whole stores of unchanged files, and of those the most recently used that fit."""
+    kept, total = {"lock"}, 0
+    for store in sorted(folder.glob("[!.]*.u8"), key=lambda path: -path.stat().st_mtime):
+        sources = store.with_suffix(".json")
+        with suppress(OSError, ValueError):
+            if all(stamp(file) == known for file, known in json.loads(sources.read_text()).items()):
+                total += store.stat().st_size
+                kept |= {store.name, sources.name} if total <= _MAX_CACHED_BYTES else set()
+    for path in folder.iterdir():
+        if path.name not in kept:
             with suppress(OSError):  # Windows will not delete a store that another run has mapped
-                store.unlink()
+                path.unlink()

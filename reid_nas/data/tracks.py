@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +15,14 @@ from reid_nas.system.parsing import Frozen, parse_json, require_version, validat
 
 _MOST_LONE_CROPS = 8000
 """Of one camera, whose clustering compares every pair."""
+_FILE, _VERSION, _MAX_BYTES = "spans.json", 1, 500_000_000
+Spans = Mapping[int, tuple[int, int]]
+"""The first and last frame of each track."""
 
 
 def as_track(crop: Crop, track: str) -> Crop:
     """The same number in two cameras is two identities."""
-    return crop._replace(pid=f"{crop.camid}/{track}")
+    return Crop(crop.path, sys.intern(f"{crop.camid}/{track}"), *crop[2:])
 
 
 def track_of(crop: Crop) -> str:
@@ -47,11 +51,6 @@ def with_lone_crops(dataset: Dataset) -> Dataset:
             f"the limit is {_MOST_LONE_CROPS:,} for each camera."
         )
     return replace(dataset, train=kept, tracks=True)
-
-
-_FILE, _VERSION, _MAX_BYTES = "spans.json", 1, 500_000_000
-Spans = Mapping[int, tuple[int, int]]
-"""The first and last frame of each track."""
 
 
 class _Stored(Frozen):

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from reid_nas.data.layouts import GENERATED_MARK
+from reid_nas.data.dataset import GENERATED_MARK
 from reid_nas.footage.crop_folder import MANIFEST, CameraCrops, adding_camera, camera_in, listed_rows
 from reid_nas.footage.frames import Frames, open_frames
 from reid_nas.footage.generated import PEOPLE_FILE, Recording, demo_footage

@@ -3,6 +3,7 @@
 from reid_nas.config_files import Overrides, keys_given
 from reid_nas.data.checks import inspect
 from reid_nas.data.inputs import idle_in_data, open_dataset
+from reid_nas.data.store import prune_cache
 from reid_nas.jobs.settings import model_settings
 from reid_nas.results import Result
 from reid_nas.spec.effects import name_idle_keys
@@ -10,17 +11,19 @@ from reid_nas.system.files import PathLike
 
 
 def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> Result:
-    """What a dataset holds, and what is wrong with it.
+    """Find out what a dataset holds, and what is wrong with it.
 
     Args:
-        location: A dataset folder, or a CSV manifest.
+        location: A dataset folder or a CSV manifest, of people, of tracks or of bare crops.
         overrides: Config values by dotted key, such as `{"data.same_camera": True}`.
 
     Returns:
         The counts of `train`, `validation`, `query` and `gallery`, with `problems` and `notes`.
-        `warnings` lists all that a run on this data would warn of.
+        `labelled` and `tracks` say what the identities are, and `warnings` lists all that a run on this
+        data would warn of.
     """
     with model_settings("data", overrides) as settings:
-        dataset = open_dataset(location, settings.data)
+        prune_cache()
+        dataset = open_dataset(location, settings.data, needs_labels=False)
         name_idle_keys(keys_given(None, overrides or {}, "cpu"), idle_in_data([dataset]))
         return inspect(dataset)

@@ -11,6 +11,10 @@ class InputError(ValueError):
     """The input is at fault. The message names the file or key, and the remedy."""
 
 
+class NoLabels(InputError):
+    """The data does not say who is in its images, and the job needs that."""
+
+
 class RunError(RuntimeError):
     """The input looked fine, but the work failed."""
 

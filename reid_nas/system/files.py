@@ -1,17 +1,18 @@
 """Reading text as people save it, and writing files so that a crash leaves the old one whole."""
 
 import json
-import math
+import logging
 import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
+from platformdirs import user_cache_path
 
 from reid_nas.system.errors import InputError
 
@@ -19,11 +20,25 @@ PathLike = str | os.PathLike[str]
 RUN_RECORD = "run.json"
 """The file that marks a run folder."""
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
+# Labels are too short to tell Windows-1252 from the other one-byte code pages, which would garble it.
+_CODE_PAGES = ("cp1252", "gb18030", "cp932", "cp949", "big5hkscs")
+
+warn_once = cache(logging.getLogger("reid_nas").warning)
+
+
+def encoding_of(raw: bytes) -> str | None:
+    """The codec's name, or None for bytes that are not text."""
+    return chardet.detect(
+        raw,
+        max_bytes=len(raw) + 1,
+        include_encodings=("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", *_CODE_PAGES),
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """UTF-8, UTF-16 or UTF-32 by their marks, and otherwise the Windows code page."""
+    """Read a file in Unicode, or in a Western or East Asian code page of Windows."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -32,16 +47,15 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if max(size, len(raw)) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
-    # Labels and paths are not prose, so the order decides, and not how natural a reading looks.
-    readings = charset_normalizer.from_bytes(
-        raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    reading = min(readings, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if reading is None or "\0" in str(reading):
-        raise InputError(
-            f"{path} is not a text file in an encoding that can be recognised. Save it as UTF-8."
-        )
-    return str(reading).rstrip("\x1a")
+    encoding = encoding_of(raw.rstrip(b"\x1a"))  # DOS's mark of the end
+    text = None
+    with suppress(LookupError, UnicodeError):
+        text = raw.decode(encoding or "")
+    if text is None or "\0" in text:
+        raise InputError(f"{path} is not text in an encoding that is known. Save it as UTF-8.")
+    if encoding in _CODE_PAGES and not text.isascii():
+        warn_once(f"{path} is read as {encoding}. If its names come out wrong, save it as UTF-8.")
+    return text.rstrip("\x1a")
 
 
 def require_writable(folder: Path) -> None:
@@ -110,8 +124,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def cache_folder(name: str) -> Path:
     """A writable folder for files that can be made again."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    folder = Path(os.environ.get("REID_NAS_CACHE") or home / "reid-nas") / name
+    folder = Path(os.environ.get("REID_NAS_CACHE") or user_cache_path("reid-nas", appauthor=False)) / name
     try:
         require_writable(folder)
     except InputError:

@@ -9,25 +9,34 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from joblib import cpu_count
 
-from reid_nas.system.errors import InputError, first_line
-from reid_nas.system.progress import log
+from reid_nas.system.errors import InputError, RunError, first_line
+from reid_nas.system.files import warn_once
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_CGROUP = Path("/sys/fs/cgroup")
+_WRONG_BUILD = ("no kernel image", "invalid device function", "unsupported toolchain")
 
 
-_warn_once = cache(log.warning)
+def _cuda_device() -> torch.device:
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= torch.cuda.device_count():
+        raise InputError(f"There are more processes than the {index} GPUs here. Lower --nproc-per-node.")
+    return torch.device("cuda", index)
 
 
 @cache
 def _cuda_fault() -> str | None:
-    """PyTorch lists a GPU even where its build has no kernels for it."""
-    index = min(int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count() - 1)
+    """PyTorch lists a GPU even where its build has no kernels for it. Any other failure is an error."""
     try:
-        torch.ones(1, device=torch.device("cuda", index)).add_(1).item()
+        torch.ones(1, device=_cuda_device()).add_(1).item()
     except RuntimeError as error:
-        return f"this PyTorch cannot run on it ({first_line(error)}). Install a build for that GPU."
+        if any(words in str(error) for words in _WRONG_BUILD):
+            return f"this PyTorch cannot run on it ({first_line(error)}). Install a build for that GPU."
+        raise RunError(
+            f"The GPU cannot be used now ({first_line(error)}). If it is full or busy, free it or choose "
+            "another with CUDA_VISIBLE_DEVICES. To work without it, set device=cpu."
+        ) from None
     return None
 
 
@@ -40,22 +49,17 @@ def require_trainable(device: torch.device) -> None:
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cuda" and (fault := _cuda_fault()):
-            _warn_once(f"The GPU is not used: {fault}")
-            name = "cpu"
-    elif name == "cuda" and torch.cuda.is_available() and (fault := _cuda_fault()):
-        raise InputError(f"device=cuda: {fault}")
-    present = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if not present.get(name):
-        raise InputError(f"device={name}, but PyTorch finds no such device here. Use device=cpu.")
-    if name != "cuda":
-        return torch.device(name)
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    if index >= torch.cuda.device_count():
-        raise InputError(f"There are more processes than the {index} GPUs here. Lower --nproc-per-node.")
-    return torch.device("cuda", index)
+    if name in ("auto", "cuda") and torch.cuda.is_available():
+        if not (fault := _cuda_fault()):
+            return _cuda_device()
+        if name == "cuda":
+            raise InputError(f"device=cuda: {fault}")
+        warn_once(f"The GPU is not used: {fault}")
+    if name in ("auto", "cpu"):
+        return torch.device("cpu")
+    if name == "mps" and torch.backends.mps.is_available():
+        return torch.device("mps")
+    raise InputError(f"device={name}, but PyTorch finds no such device here. Use device=cpu.")
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -64,25 +68,11 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def _numbers(*paths: Path) -> list[int]:
-    """The whole numbers in these files; none if one is missing or says `max`."""
-    with suppress(OSError, ValueError):
-        return [int(word) for path in paths for word in path.read_text().split()]
-    return []
-
-
-def usable_cores(cgroup: Path = _CGROUP) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    version_1 = cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
-    quota = _numbers(cgroup / "cpu.max") or _numbers(*version_1)
-    return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
-
-
 def choose_threads(setting: int | str) -> int:
     if isinstance(setting, int):
         return setting
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    share = max(1, usable_cores() // processes)
+    share = max(1, cpu_count() // processes)
     if processes > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's doing, not the user's
         return share
     # torch's own count leaves out hyperthreads and follows OMP_NUM_THREADS, but knows no quota.
@@ -99,12 +89,12 @@ def using_threads(setting: int | str) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def memory_bytes(cgroup: Path = _CGROUP) -> float:
-    limits: list[float] = [
-        math.inf,
-        *_numbers(cgroup / "memory.max"),
-        *_numbers(cgroup / "memory/memory.limit_in_bytes"),
-    ]
+def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """The machine's memory, or the container's limit."""
+    limits = [math.inf]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # without a limit, the file is missing or says `max`
+            limits.append(int((cgroup / name).read_text()))
     with suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     return min(limits)
@@ -118,5 +108,5 @@ def processor_name() -> str:
 
 
 def describe_hardware(device: torch.device) -> str:
-    described = f"{processor_name()}, {usable_cores()} cores"
+    described = f"{processor_name()}, {cpu_count()} cores"
     return f"{torch.cuda.get_device_name(device)}; {described}" if device.type == "cuda" else described
