@@ -227,7 +227,9 @@ def test_sources_join_without_colliding_and_targets_are_only_scored(people, own_
     )
 
 
-@pytest.mark.parametrize("kind", ["bmp", "tiff", "webp", "alpha", "16-bit", "rotated", "grey"])
+@pytest.mark.parametrize(
+    "kind", ["bmp", "tiff", "webp", "ppm", "jpeg2000", "alpha", "16-bit", "rotated", "grey"]
+)
 def test_every_kind_of_image_gives_the_same_pixels(tmp_path, kind):
     pixels, path = np.random.default_rng(0).integers(0, 256, (12, 6, 3), np.uint8), str(tmp_path / "a.png")
     image = Image.fromarray(pixels)

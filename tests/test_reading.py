@@ -165,6 +165,8 @@ def test_of_a_large_site_only_a_sample_and_what_is_drawn_are_read(own_people, tm
     assert len(read) == 12 and not list(tmp_path.glob("*/*.u8"))
 
     paths[1].write_bytes(b"damaged")
+    with pytest.raises(InputError, match=f"{paths[1].name}.*skip_unreadable"):
+        TrainingSet.join(inputs.sources, SIZE).images[1]
     skipping = open_inputs(DataConfig(sources=str(tmp_path / "m.csv"), skip_unreadable=True), of_a_site=True)
     assert len(skipping.sources[0].train) == 119
 

@@ -40,7 +40,12 @@ class LazyImages:
         return images.reshape(*rows.shape, *self.shape[1:])[(slice(None),) * rows.ndim + tuple(within)]
 
     def read(self, row: int) -> np.ndarray:
-        return resize(read_image(self._paths[row]), self._size)
+        try:
+            return resize(read_image(self._paths[row]), self._size)
+        except InputError as error:  # of a large set, only a sample was checked beforehand
+            raise InputError(
+                f"{error}. Restore it and give the same command, or begin anew with data.skip_unreadable=true."
+            ) from None
 
 
 Images = np.ndarray | LazyImages
