@@ -44,7 +44,7 @@ class LazyImages:
             return resize(read_image(self._paths[row]), self._size)
         except InputError as error:  # of a large set, only a sample was checked beforehand
             raise InputError(
-                f"{error}. Restore it and give the same command, or begin anew with data.skip_unreadable=true."
+                f"{error}. Restore it and repeat the command, or begin anew with data.skip_unreadable=true."
             ) from None
 
 
