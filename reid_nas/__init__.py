@@ -13,12 +13,13 @@ from reid_nas.system.errors import InputError, Interrupted, RunError
 if TYPE_CHECKING:
     from reid_nas.api.config import describe_config
     from reid_nas.api.crops import crops
-    from reid_nas.api.footage import adapt, link
+    from reid_nas.api.footage import adapt
     from reid_nas.api.runs import compare_run, derive, front, tabulate_runs, write_report
     from reid_nas.api.training import run, search, train
     from reid_nas.jobs.datasets import inspect_data
     from reid_nas.jobs.evaluate import embed, evaluate
     from reid_nas.jobs.export import export_model
+    from reid_nas.jobs.link import link
     from reid_nas.jobs.query import query
     from reid_nas.models.operations import register_operation
     from reid_nas.retrieval.embedder import Embedder, load_network
@@ -61,10 +62,11 @@ _HOMES = {
     "api.crops": ("crops",),
     "jobs.datasets": ("inspect_data",),
     "jobs.export": ("export_model",),
-    "api.footage": ("adapt", "link"),
+    "api.footage": ("adapt",),
     "jobs.evaluate": ("embed", "evaluate"),
     "api.runs": ("compare_run", "derive", "front", "tabulate_runs", "write_report"),
     "api.training": ("run", "search", "train"),
+    "jobs.link": ("link",),
     "jobs.query": ("query",),
     "models.operations": ("register_operation",),
     "retrieval.embedder": ("Embedder", "load_network"),

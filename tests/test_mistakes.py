@@ -70,7 +70,8 @@ def test_a_gallery_knows_its_model_and_its_folder(finished, own_people, tmp_path
 def test_no_output_replaces_an_input_or_a_runs_file(own_run, own_people):
     first, second, *_ = sorted(own_people.glob("query/*"))
     for sheet in (first, second):
-        assert cli("query", own_run, first, "--gallery", first.parent, "--sheet", sheet).refused("lost")
+        words = ("--gallery", first.parent, "--sheet", sheet, "--overwrite")
+        assert cli("query", own_run, first, *words).refused("lost")
     assert cli("export", own_run, "--out", own_run / "metrics.json").refused("own files")
     int8 = ("--int8", "--data", own_people)
     assert cli("export", own_run, "--out", own_run / "model.onnx", *int8).refused("own files")

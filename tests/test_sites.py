@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shutil
 from dataclasses import replace
 from itertools import combinations
 
@@ -12,11 +13,13 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.metrics import adjusted_rand_score
 from support import cli
 from test_resume import interrupted
+from test_thresholds import dressed
 
 import reid_nas
 from reid_nas.footage.adaptation import SiteLabeller
 from reid_nas.footage.association import Tracks, associate, sharing_a_frame
 from reid_nas.footage.labelling import people_of
+from reid_nas.retrieval.centres import unit
 
 QUIET = ("threads=1", "device=cpu", "precision=fp32")
 
@@ -47,8 +50,65 @@ def test_tracks_that_share_a_frame_are_never_one_person(finished, site, tmp_path
 
 def test_link_does_not_write_over_its_manifest(finished, site):
     before = site.read_bytes()
-    assert cli("link", finished, "--data", site, "--out", site).refused("manifest itself")
+    assert cli("link", finished, "--data", site, "--out", site, "--overwrite").refused("manifest itself")
     assert site.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["people.csv", "people.html"])
+def test_link_replaces_only_its_own_untouched_files(finished, site, tmp_path, name):
+    command = ("link", finished, "--data", site, "--out", tmp_path / "people.csv")
+    assert cli(*command).status == cli(*command, "--threshold=0").status == 0
+    (tmp_path / name).write_text((tmp_path / name).read_text() + "a correction")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+    assert cli(*command).refused(name, "--overwrite")
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
+    assert cli(*command, "--overwrite").status == 0 and "a correction" not in (tmp_path / name).read_text()
+
+
+def test_the_page_of_links_holds_no_pictures_unless_asked(finished, site, tmp_path):
+    out, page = tmp_path / "people.csv", tmp_path / "people.html"
+    reid_nas.link(finished, site, out, threshold=0)
+    people = [row["person"] for row in csv.DictReader(out.read_text().splitlines())]
+    shown = re.findall(r'src="([^"]*)"', page.read_text())
+    assert len(shown) == sum(people.count(person) > 1 for person in people) > 0
+    assert all((tmp_path / name).is_file() for name in shown)
+    reid_nas.link(finished, site, out, threshold=0, embed_images=True)
+    assert page.read_text().count("data:image/jpeg") == len(shown) and set(tmp_path.iterdir()) == {out, page}
+
+
+def test_too_many_tracks_are_refused_before_any_crop_is_read(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("reid_nas.jobs.link.MAX_TRACKS", 2)
+    (tmp_path / "m.csv").write_text("path,track,camid\na.jpg,1,1\nb.jpg,2,1\nc.jpg,3,1\n")
+    outcome = cli("link", finished, "--data", tmp_path / "m.csv", "--out", tmp_path / "people.csv")
+    assert outcome.refused("3 tracks", "limit")
+
+
+def test_query_says_where_and_when_once_for_each_track(finished, people, tmp_path):
+    site, rows = tmp_path / "site", []
+    for number, image in enumerate(sorted(people.glob("bounding_box_train/*"))[:36]):
+        camera = ("door", "hall")[number % 2]
+        (site / camera).mkdir(parents=True, exist_ok=True)
+        shutil.copy(image, site / camera)
+        rows.append(
+            {"path": f"{camera}/{image.name}", "camid": camera, "track": str(number // 6), "seconds": number}
+        )
+    table = ["path,camid,track,seconds", *(",".join(map(str, row.values())) for row in rows)]
+    (site / "manifest.csv").write_text("\n".join(table))
+    reid_nas.embed(finished, site, tmp_path / "g.npz")
+    features = unit(reid_nas.Embedder.load(finished)([site / row["path"] for row in rows]))
+    wanted = {}
+    for row, cosine in zip(rows, features @ features[5], strict=True):
+        wanted.setdefault((row["camid"], row["track"]), []).append((cosine, row["seconds"]))
+    for gallery in (site, site / "manifest.csv", tmp_path / "g.npz"):
+        found = reid_nas.query(finished, site / rows[5]["path"], gallery, top=1000)["matches"]
+        assert sorted((m["camera"], m["track"]) for m in found) == sorted(wanted)
+        for match in found:
+            cosines, seconds = zip(*wanted[match["camera"], match["track"]], strict=True)
+            assert match["cosine"] == pytest.approx(max(cosines), abs=1e-4)
+            assert (match["first_seconds"], match["last_seconds"]) == (min(seconds), max(seconds))
+        assert found[0]["path"] == str(site / rows[5]["path"])
+    printed = cli("query", finished, site / rows[5]["path"], "--gallery", site / "hall").out
+    assert re.search(r"hall +0 +1.0 s +5.0 s", printed.splitlines()[1]) and "door" not in printed
 
 
 def test_an_adapted_model_stores_its_threshold_and_differs_by_camera(finished, people, site, tmp_path):
@@ -58,6 +118,9 @@ def test_an_adapted_model_stores_its_threshold_and_differs_by_camera(finished, p
     crops = sorted(people.glob("query/*"))[:2]
     first, second = (reid_nas.Embedder.load(out, camera=camera)(crops) for camera in ("1", "2"))
     assert not np.allclose(first, second, atol=1e-4)
+    (tmp_path / "other.csv").write_text(re.sub(r"jpg,3,", "jpg,roof,", site.read_text()))
+    linked = cli("link", out, "--data", tmp_path / "other.csv", "--out", tmp_path / "people.csv", "--json")
+    assert linked.json()["unknown_cameras"] == ["roof"] and "does not know these cameras: roof" in linked.err
 
 
 def test_adapt_refuses_a_batch_in_pieces(finished, site, tmp_path):
@@ -81,16 +144,38 @@ def planted_tracks(people, cameras, noise):
 
 def test_the_default_threshold_finds_planted_people_whatever_each_camera_adds():
     tracks, truth = planted_tracks(200, 4, noise=0.7)
-    assert adjusted_rand_score(truth, associate(tracks, tracks.threshold())) > 0.95
+    assert adjusted_rand_score(truth, associate(tracks)[0]) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("count", "cameras", "together"), [(30, 1, 3), (150, 1, 1), (150, 3, 5), (1200, 4, 1200)]
+)
+def test_strangers_stay_apart_where_nobody_recurs(count, cameras, together):
+    apart = []
+    for seed in range(3):
+        rng, frames = np.random.default_rng(seed), np.arange(float(count)) // together
+        features, spans = dressed(count, rng), np.stack([frames, frames], axis=1)
+        people, _ = associate(Tracks.of_crops(features, np.arange(count), np.arange(count) % cameras, spans))
+        apart.append(np.mean(np.bincount(people)[people] == 1))
+    assert np.mean(apart) >= 0.9
+
+
+def test_a_few_people_who_keep_coming_back_are_found():
+    """Most of a track's neighbours are then no strangers, and only shared frames show what those are."""
+    rng, truth, frames = np.random.default_rng(0), np.tile(np.arange(3), 20), np.arange(60.0) // 3
+    features = rng.normal(size=(3, 64))[truth] + 0.3 * rng.normal(size=(60, 64))
+    tracks = Tracks.of_crops(features, np.arange(60), np.zeros(60, int), np.stack([frames, frames], axis=1))
+    assert adjusted_rand_score(truth, associate(tracks)[0]) == 1
 
 
 def test_look_alikes_stay_apart_when_training_has_parted_the_known_strangers():
     """Four groups of six pass in turn. Each person has nothing in common with the five beside them."""
-    features = 0.5 * np.tile(np.eye(6), (4, 1))
-    features = np.hstack([features, np.sqrt(0.75) * np.eye(24)])
-    frames = np.repeat(np.arange(4.0), 6)
-    tracks = Tracks(features, np.zeros(24, int), np.stack([frames, frames], axis=1))
-    assert len(set(associate(tracks, tracks.threshold()))) == 24
+    rng, frames = np.random.default_rng(0), np.repeat(np.arange(4.0), 6)
+    features = np.hstack([0.5 * np.tile(np.eye(6), (4, 1)), np.sqrt(0.75) * np.eye(24)])
+    tracks = Tracks(
+        unit(features + rng.normal(0, 0.01, (24, 30))), np.zeros(24, int), np.stack([frames] * 2, 1)
+    )
+    assert len(set(associate(tracks)[0])) == 24
 
 
 def test_few_false_links_are_taught_on_a_small_site():
@@ -108,7 +193,7 @@ def test_with_no_shared_frames_linking_is_average_linkage():
     tracks, _ = planted_tracks(30, 3, noise=0.6)
     apart = replace(tracks, cameras=np.arange(90))
     reference = fcluster(linkage(apart.features, "average", "cosine"), 1 - 0.5, "distance")
-    assert adjusted_rand_score(reference, associate(apart, 0.5)) == 1
+    assert adjusted_rand_score(reference, associate(apart, 0.5)[0]) == 1
 
 
 def test_pairs_that_share_a_frame_are_all_found():

@@ -4,12 +4,14 @@ import itertools
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy.spatial.distance import cdist
 from sklearn.metrics import average_precision_score, roc_curve
 from support import STORED, cli
 
 from reid_nas.data.dataset import Crop, labels_of
 from reid_nas.retrieval import thresholds
+from reid_nas.retrieval.centres import unit
 from reid_nas.retrieval.features import Features
 from reid_nas.retrieval.scoring import scores_of
 
@@ -82,3 +84,56 @@ def test_query_marks_what_passes_and_says_when_nothing_does(people):
     printed = cli(*asked, "--threshold", 1).out
     assert "Cosine" in printed and "Nothing passes" in printed
     assert cli(*asked, "--threshold", 70).refused("cosine")
+
+
+def dressed(count, rng):
+    """People in a few outfits, some of them common, so that strangers are far more alike than by chance."""
+    outfits = np.random.default_rng(1).normal(size=(2, 8, 64))
+    top, bottom = rng.geometric(0.3, size=(2, count)) % 8
+    return outfits[0, top] + outfits[1, bottom] + 2 * rng.normal(size=(count, 64))
+
+
+@pytest.mark.parametrize(("count", "crops"), [(20, 1), (1, 30), (25, 10), (300, 1), (300, 10), (5000, 1)])
+def test_few_absent_people_pass_whatever_the_gallery(count, crops):
+    rng, passed = np.random.default_rng(0), []
+    for _ in range(4):
+        known = dressed(count, rng)
+        seen = np.vstack([known.repeat(crops, 0), dressed(3, rng)])
+        gallery = unit(seen + 0.5 * rng.normal(size=seen.shape))
+        asked = np.vstack([dressed(60, rng), known[rng.integers(count, size=10)]])
+        cosines = unit(asked + 0.5 * rng.normal(size=asked.shape)) @ gallery.T
+        passed.append([row.max() >= thresholds.query_threshold(row, gallery) for row in cosines])
+    absent, present = np.split(np.array(passed), [60], axis=1)
+    assert absent.mean() <= 0.05 and (count == 1 or present.mean() > 0.8)
+
+
+def test_query_says_what_its_threshold_means_and_claims_nothing_in_a_tiny_gallery(people, tmp_path):
+    image = min(people.glob("bounding_box_train/*"))
+    asked = ("query", MODEL, image, "--gallery")
+    found = cli(*asked, image.parent, "--json").json()
+    assert found["matches"][0]["passes"] and found["false_alarms"] == 0.05
+    assert "5 of 100 people who are not there" in cli(*asked, image.parent).out
+    alone = cli(*asked, image, "--json").json()
+    assert alone["threshold"] is None and not alone["passing"] and not alone["matches"][0]["passes"]
+    assert "No match is claimed" in cli(*asked, image).out
+
+
+@pytest.mark.parametrize("size", [(640, 360), (160, 120), (360, 640), (480, 640)])
+def test_a_whole_frame_is_refused_and_a_box_in_it_is_a_crop(people, tmp_path, size):
+    crop, frame = min(people.glob("query/*")), Image.new("RGB", (640, 640))
+    frame.paste(Image.open(crop), (16, 0))
+    frame.crop((0, 0, *size)).save(tmp_path / "part.png")
+    frame.crop((0, 0, 640, 360)).save(tmp_path / "frame.png")
+    assert cli("query", MODEL, tmp_path / "part.png", "--gallery", crop).refused("whole frame", "#xywh=")
+    found = cli("query", MODEL, f"{tmp_path / 'frame.png'}#xywh=16,0,64,128", "--gallery", crop, "--json")
+    assert found.json()["matches"][0]["cosine"] > 0.999
+
+
+def test_a_sheet_replaces_only_an_untouched_sheet(people, tmp_path):
+    sheet = tmp_path / "sheet.png"
+    command = ("query", MODEL, min(people.glob("query/*")), "--gallery", people / "query", "--sheet", sheet)
+    assert cli(*command).status == cli(*command, "--top", 3).status == 0
+    Image.open(sheet).rotate(180).save(sheet)
+    before = sheet.read_bytes()
+    assert cli(*command).refused("--overwrite") and sheet.read_bytes() == before
+    assert cli(*command, "--overwrite").status == 0 and sheet.read_bytes() != before

@@ -6,11 +6,26 @@ from typing import Annotated
 from typer import Argument, Option
 
 import reid_nas
-from reid_nas.cli.options import Camera, Json, Metric, Model, Out, Targets, Torchreid, Words, overrides_of
-from reid_nas.cli.printing import Result, say, show
+from reid_nas.cli.options import (
+    Camera,
+    Input,
+    Json,
+    Metric,
+    Model,
+    Out,
+    Overwrite,
+    Targets,
+    Torchreid,
+    Words,
+    overrides_of,
+)
+from reid_nas.cli.printing import Result, say, show, table
 from reid_nas.cli.training import print_metrics
 
 Site = Annotated[Path, Option("--data", help="A folder from `crops`, or a CSV manifest.")]
+Threshold = Annotated[
+    float | None, Option(help="The least cosine that counts as one person. Default: set from the data.")
+]
 
 
 def adapt(
@@ -34,35 +49,46 @@ def link(
     data: Site,
     out: Annotated[Path, Option(help="The .csv to write, with the columns camid,track,person.")],
     words: Words = None,
-    threshold: Annotated[
-        float | None, Option(help="The least cosine between one person's tracks. Default: set from the data.")
-    ] = None,
+    threshold: Threshold = None,
+    embed_images: Annotated[
+        bool, Option("--embed-images", help="Put the pictures into the page, and not in a folder beside it.")
+    ] = False,
+    overwrite: Overwrite = False,
     torchreid: Torchreid = None,
+    input: Input = None,
     as_json: Json = False,
 ) -> None:
     """Give tracks lasting person numbers, across visits and cameras."""
     result = reid_nas.link(
-        model, data, out, threshold=threshold, torchreid=torchreid, overrides=overrides_of(words)
+        model,
+        data,
+        out,
+        threshold=threshold,
+        embed_images=embed_images,
+        overwrite=overwrite,
+        torchreid=torchreid,
+        input=input,
+        overrides=overrides_of(words),
     )
     show(result, as_json, print_links)
 
 
 def query(
     model: Model,
-    image: Annotated[Path, Argument(help="A crop of the person to find.")],
-    gallery: Annotated[Path, Option(help="A folder of crops, or an .npz from `embed`.")],
+    image: Annotated[Path, Argument(help="A crop of the person, or FRAME#xywh=LEFT,TOP,WIDTH,HEIGHT.")],
+    gallery: Annotated[Path, Option(help="A folder of crops, a site, or an .npz from `embed`.")],
     words: Words = None,
     top: Annotated[int, Option(min=1, help="How many matches to show.")] = 10,
-    threshold: Annotated[
-        float | None, Option(help="The least cosine that passes. Default: an adapted model's own.")
-    ] = None,
+    threshold: Threshold = None,
     sheet: Annotated[Path | None, Option(help="Draw the matches in this .png.")] = None,
+    overwrite: Overwrite = False,
     camera: Camera = None,
     metric: Metric = "cosine",
     torchreid: Torchreid = None,
+    input: Input = None,
     as_json: Json = False,
 ) -> None:
-    """Find a person in a gallery."""
+    """Find a person in a gallery, or where and when they appear at a site."""
     result = reid_nas.query(
         model,
         image,
@@ -71,30 +97,50 @@ def query(
         threshold=threshold,
         camera=camera,
         sheet=sheet,
+        overwrite=overwrite,
         metric=metric,
         torchreid=torchreid,
+        input=input,
         overrides=overrides_of(words),
     )
     show(result, as_json, print_matches)
 
 
 def print_links(result: Result) -> None:
-    say(
-        f"{result['tracks']:,} tracks are taken for {result['people']:,} people, "
-        f"at a cosine of {result['threshold']:.2f}."
-    )
+    if (threshold := result["threshold"]) is None:
+        say("Too few tracks could be one person to show how alike strangers are. To link, give --threshold.")
+    at = "" if threshold is None else f", at a cosine of about {threshold:.2f}"
+    say(f"{result['tracks']:,} tracks are taken for {result['people']:,} people{at}.")
     say(f"Wrote {result['path']}. These are guesses from clothing: check them in {result['page']}.")
 
 
 def print_matches(result: Result) -> None:
-    threshold = result["threshold"]
-    say(f"Rank  Distance   Cosine  {'' if threshold is None else 'Passes  '}Image")
-    for match in result["matches"]:
-        mark = "" if threshold is None else f"{'yes' if match['passes'] else 'no':>6}  "
-        say(f"{match['rank']:>4}  {match['distance']:>8.4f}  {match['cosine']:>7.4f}  {mark}{match['path']}")
-    if threshold is not None:
-        limit = f"the threshold, a cosine of {threshold:.3f}"
-        if result["passing"]:
-            say(f"{result['passing']:,} of the gallery's images pass {limit}.")
-        else:
-            say(f"Nothing passes {limit}: nobody in the gallery seems to be this person.")
+    of_site = any("track" in match for match in result["matches"])
+    rows = [
+        ["Rank", "Distance", "Cosine", "Passes", *["Camera", "Track", "First", "Last"] * of_site, "Image"]
+    ]
+    for m in result["matches"]:
+        scores = [
+            str(m["rank"]),
+            f"{m['distance']:.4f}",
+            f"{m['cosine']:.4f}",
+            "yes" if m["passes"] else "no",
+        ]
+        place = [m.get("camera", "-"), m.get("track", "-"), _moment(m, "first"), _moment(m, "last")]
+        rows.append([*scores, *place * of_site, m["path"]])
+    table(rows)
+    among = f"{result['appearances']:,} {'appearances' if of_site else 'images'}"
+    if result["threshold"] is None:
+        return say(f"No match is claimed: {among} are too few to show how alike strangers are.")
+    limit = f"the threshold, a cosine of {result['threshold']:.3f}"
+    if result["passing"]:
+        say(f"{result['passing']:,} of the {among} pass {limit}.")
+    else:
+        say(f"Nothing passes {limit}. The person may still be among the {among}: look at the nearest.")
+    if rate := result["false_alarms"]:
+        say(f"It is set so that something passes for at most {100 * rate:g} of 100 people who are not there.")
+
+
+def _moment(match: Result, end: str) -> str:
+    seconds, frame = match.get(f"{end}_seconds"), match.get(f"{end}_frame")
+    return f"{seconds:.1f} s" if seconds is not None else "-" if frame is None else f"frame {frame}"

@@ -1,5 +1,6 @@
 """Which tracks show the same person. Two that share a frame never do."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,13 +9,17 @@ import torch
 from reid_nas.data.dataset import encode
 from reid_nas.retrieval.centres import mean_features, unit
 from reid_nas.retrieval.rerank import nearest_neighbours
+from reid_nas.retrieval.thresholds import NEIGHBOURS, Tail
 
-_NEIGHBOURS = 16
+MAX_TRACKS = 1_000_000
+_CANDIDATES = 16
+_FEWEST_STRANGERS, _MOST_STRANGERS = 0.03, 5.0
+"""Of a track's strangers, how many may reach its threshold. Average linkage turns most of them down."""
+_CLEAR_RECURRENCE = 0.6
+_FEWEST_KNOWN_PAIRS = 10
 _MOST_PAIRS = 2_000_000
 _CAMERA_PRIOR = 10
 """A camera's mean feature counts for half once it has this many tracks."""
-_FALSE_LINKS_PER_TRACK, _MOST_FALSE_ACCEPTS = 8.0, 0.05
-"""On held-out training identities, F1 stops rising at these. Average linkage turns most such links down."""
 _LEAST_COSINE = 0.3
 """Training on a site drives the cosines of its known strangers to 0, but not those of its other strangers."""
 
@@ -39,13 +44,17 @@ class Tracks:
             means[own] -= means[own].sum(0) / (own.sum() + _CAMERA_PRIOR)
         return cls(unit(means), cameras, spans[first])
 
-    def threshold(
-        self, false_links: float = _FALSE_LINKS_PER_TRACK, most_false_accepts: float = _MOST_FALSE_ACCEPTS
-    ) -> float | None:
+    def threshold(self, false_links: float, most_false_accepts: float) -> float | None:
         """The cosine that a track's strangers pass `false_links` times. None if no two share a frame."""
         cosines = cosines_of(self.features, sharing_a_frame(self.cameras, self.spans))
         rate = min(most_false_accepts, false_links / len(self.cameras))
         return max(_LEAST_COSINE, float(np.quantile(cosines, 1 - rate))) if len(cosines) else None
+
+    def overlap(self, some: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Say whether tracks share a frame. The two arrays of numbers are broadcast together."""
+        first, last = self.spans.T
+        same_camera = self.cameras[some] == self.cameras[others]
+        return same_camera & (first[some] <= last[others]) & (first[others] <= last[some])
 
 
 def sharing_a_frame(cameras: np.ndarray, spans: np.ndarray) -> np.ndarray:
@@ -68,31 +77,75 @@ def cosines_of(features: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return np.concatenate([np.einsum("nd,nd->n", features[one], features[other]) for one, other in blocks])
 
 
-def associate(tracks: Tracks, threshold: float) -> np.ndarray:
-    """A person for each track, numbered from 0 by first appearance.
+def associate(tracks: Tracks, threshold: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return a person for each track, numbered from 0 by first appearance, and each track's threshold.
 
-    Average linkage along the edges of a nearest-neighbour graph, the strongest first. scikit-learn's
-    agglomerative clustering cannot forbid pairs.
+    This is average linkage along the edges of a nearest-neighbour graph, the strongest first. scikit-learn's
+    agglomerative clustering cannot forbid pairs. A threshold is NaN where the candidates are too few.
     """
-    count = len(tracks.cameras)
-    distances, nearest = nearest_neighbours(torch.from_numpy(tracks.features), _NEIGHBOURS, "cosine")
-    ones, ranks = np.nonzero(1 - distances.numpy() >= threshold)
-    order = np.argsort(distances.numpy()[ones, ranks], kind="stable")
-    person, members, sums = np.arange(count), [[track] for track in range(count)], tracks.features.copy()
-    for one, other in zip(ones[order].tolist(), nearest.numpy()[ones, ranks][order].tolist(), strict=True):
+    person = np.arange(len(tracks.cameras))
+    distances, nearest = _candidates(tracks)
+    cosines = 1 - distances[:, :_CANDIDATES]
+
+    def margins(thresholds: np.ndarray) -> np.ndarray:
+        return cosines - (thresholds[:, None] + thresholds[nearest]) / 2
+
+    if threshold is None:
+        tail = Tail.fit(distances)
+        if (known := np.isfinite(tail.exponent)).any():  # one row's is noisy
+            tail = tail._replace(exponent=np.median(tail.exponent[known]))
+        thresholds = tail.cosine(_strangers_allowed((margins(tail.cosine(1)) >= 0).any(1)))
+        thresholds = np.fmin(thresholds, _beyond_known_strangers(tracks)).clip(_LEAST_COSINE)
+    else:
+        thresholds = np.full(len(person), threshold)
+    margin = margins(thresholds)
+    ones, ranks = np.nonzero(margin >= 0)
+    order = np.argsort(-margin[ones, ranks], kind="stable")
+    members, sums, needed = [[track] for track in person.tolist()], tracks.features.copy(), thresholds.copy()
+    for one, other in zip(ones[order].tolist(), nearest[ones, ranks][order].tolist(), strict=True):
         kept, joined = person[one], person[other]
-        if kept == joined or sums[kept] @ sums[joined] < threshold * len(members[kept]) * len(
-            members[joined]
-        ):
+        some, others = members[kept], members[joined]
+        least = (needed[kept] * len(others) + needed[joined] * len(some)) / 2
+        if kept == joined or sums[kept] @ sums[joined] < least:
             continue
-        if not _share_a_frame(tracks, members[kept], members[joined]):
-            person[members[joined]] = kept
-            members[kept] += members[joined]
+        if not tracks.overlap(np.array(some)[:, None], np.array(others)).any():
+            person[others] = kept
+            some += others
             sums[kept] += sums[joined]
-    return encode(person.tolist())
+            needed[kept] += needed[joined]
+    return encode(person.tolist()), thresholds
 
 
-def _share_a_frame(tracks: Tracks, some: list[int], others: list[int]) -> bool:
-    (first, last), (other_first, other_last) = tracks.spans[some].T[:, :, None], tracks.spans[others].T
-    same_camera = tracks.cameras[some][:, None] == tracks.cameras[others]
-    return bool((same_camera & (first <= other_last) & (other_first <= last)).any())
+def _candidates(tracks: Tracks) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distances to each track's nearest that share no frame with it, and the first few of them."""
+    found = nearest_neighbours(torch.from_numpy(tracks.features), NEIGHBOURS + 1, "cosine")
+    distances, nearest = (part.numpy() for part in found)
+    for column in range(nearest.shape[1]):
+        distances[tracks.overlap(nearest[:, 0], nearest[:, column]), column] = np.nan
+    order = np.argsort(distances, kind="stable")[:, :_CANDIDATES]
+    return np.sort(distances), np.take_along_axis(nearest, order, 1)
+
+
+def _strangers_allowed(has_partner: np.ndarray) -> float:
+    """Be as lenient as the site shows that people recur.
+
+    `has_partner` says whether each track has one at the cosine that one of its strangers should reach.
+    If nobody recurs, 1/e of them have none. Storey (2002) estimates a share of true effects in this way.
+    """
+    alone, chance, count = 1 - has_partner.mean(), math.exp(-1), len(has_partner)
+    error = math.sqrt(2 * chance * (1 - chance) / count)
+    recurrence = np.clip((1 - (alone + error) / chance) / _CLEAR_RECURRENCE, 0, 1)
+    most = min(_MOST_STRANGERS, math.sqrt(count) / 6)
+    return float(_FEWEST_STRANGERS * (most / _FEWEST_STRANGERS) ** recurrence)
+
+
+def _beyond_known_strangers(tracks: Tracks) -> float:
+    """Return a cosine far above those of tracks that share a frame.
+
+    It serves a site of a few people, where most of a track's neighbours are not strangers.
+    """
+    distances = np.sort(1 - cosines_of(tracks.features, sharing_a_frame(tracks.cameras, tracks.spans)))
+    if len(distances) < _FEWEST_KNOWN_PAIRS:
+        return math.nan
+    share = _FEWEST_STRANGERS / 6 / len(tracks.cameras)
+    return float(Tail.fit(distances[None, :NEIGHBOURS]).cosine(share * len(distances))[0])

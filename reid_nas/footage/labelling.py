@@ -28,7 +28,7 @@ def people_of(
     if len(numbers) > 1:
         tracks = Tracks.of_crops(features[rows], own, cameras[rows], spans[rows])
         if (threshold := tracks.threshold(false_links, _MOST_FALSE_ACCEPTS)) is not None:
-            people[numbers] = len(people) + associate(tracks, threshold)
+            people[numbers] = len(people) + associate(tracks, threshold)[0]
     return encode(people.tolist())
 
 

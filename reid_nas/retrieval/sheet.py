@@ -8,18 +8,10 @@ import numpy as np
 
 from reid_nas.data.images import read_image, resize
 from reid_nas.results import Result
-from reid_nas.system.errors import InputError
-from reid_nas.system.files import require_writable_file, write_bytes
 
 _TILE = (192, 96)
 _PER_ROW = 11
 _PASSED = (150, 225, 190)
-
-
-def require_sheet_path(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise InputError(f"--sheet {path}: the name must end in .png or .jpg.")
-    require_writable_file(path)
 
 
 def _tile(path: str, caption: str, passes: bool = False) -> np.ndarray:
@@ -30,20 +22,15 @@ def _tile(path: str, caption: str, passes: bool = False) -> np.ndarray:
     return tile
 
 
-def draw_sheet(query: str, matches: Sequence[Result], root: Path, path: Path) -> None:
-    """`matches` are as `query` lists them, with paths that start from `root`."""
+def draw_sheet(query: str, matches: Sequence[Result], root: Path, suffix: str) -> bytes:
+    """Return the image file of matches as `query` lists them, whose paths start from `root`."""
     tiles = [_tile(query, "query")]
     tiles += [
-        _tile(
-            str(root / match["path"]),
-            f"{match['rank']}: cos {match['cosine']:.2f}",
-            match.get("passes", False),
-        )
-        for match in matches
+        _tile(str(root / m["path"]), f"{m['rank']}: cos {m['cosine']:.2f}", m["passes"]) for m in matches
     ]
     if len(tiles) > _PER_ROW:
         tiles += [np.full_like(tiles[0], 255)] * (-len(tiles) % _PER_ROW)
     sheet = np.vstack(
         [np.hstack(tiles[start : start + _PER_ROW]) for start in range(0, len(tiles), _PER_ROW)]
     )
-    write_bytes(path, cv2.imencode(path.suffix.lower(), cv2.cvtColor(sheet, cv2.COLOR_RGB2BGR))[1].tobytes())
+    return cv2.imencode(suffix.lower(), cv2.cvtColor(sheet, cv2.COLOR_RGB2BGR))[1].tobytes()

@@ -1,10 +1,12 @@
 """The cosines of matches and of strangers, and the thresholds that part them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from reid_nas.results import Distributions, Threshold
+from reid_nas.retrieval.centres import unit
 from reid_nas.retrieval.distances import prepare
 from reid_nas.retrieval.features import Features
 
@@ -13,6 +15,11 @@ _FEWEST_FALSE_ACCEPTS = 5
 """A threshold that rests on fewer pairs above it is chance."""
 _MOST_PAIRS, _QUERIES_PER_BLOCK = 2**23, 32
 _BINS = 50
+NEIGHBOURS = 240
+"""The nearest cosines that a tail is fitted to. The first eighth, which may be matches, do not move it."""
+FALSE_ALARMS = 0.05
+"""The most that `query` accepts of people who are not in the gallery."""
+FEWEST_IN_GALLERY = 20
 
 
 class Pairs(NamedTuple):
@@ -59,3 +66,44 @@ def distributions_of(pairs: Pairs) -> Distributions:
     edges = np.linspace(min(span) - 1e-3, max(span) + 1e-3, _BINS + 1)
     matches, strangers = ((np.histogram(of, edges)[0] / max(len(of), 1)).tolist() for of in pairs)
     return {"edges": edges.tolist(), "matches": matches, "strangers": strangers}
+
+
+class Tail(NamedTuple):
+    """How alike each row's most alike strangers are, found with no labels.
+
+    Nearly all of anyone's neighbours are strangers, and the count of those within a cosine distance grows
+    as a power of it (Houle, 2017). Two ranks give that power, and it is carried on to nearer distances.
+    """
+
+    rank: np.ndarray
+    distance: np.ndarray
+    """The cosine distance at that rank."""
+    exponent: np.ndarray
+
+    @classmethod
+    def fit(cls, distances: np.ndarray) -> "Tail":
+        """Fit each row of cosine distances, which rises and may end in NaN. Under four values give NaN."""
+        rows, counts = np.arange(len(distances)), np.isfinite(distances).sum(1)
+        near, far = np.maximum(np.minimum(counts, NEIGHBOURS // 2) // 4, counts // 8), 3 * counts // 4
+        inner, outer = (np.where(near > 0, distances[rows, at].clip(1e-6), np.nan) for at in (near, far))
+        return cls(near + 0.5, inner, np.log(outer / inner) / np.log((far + 0.5) / (near + 0.5)))
+
+    def cosine(self, strangers: float) -> np.ndarray:
+        """Return, for each row, the cosine that this many of its strangers are expected to reach."""
+        return 1 - self.distance * (strangers / self.rank) ** self.exponent
+
+
+def query_threshold(cosines: np.ndarray, gallery: np.ndarray) -> float | None:
+    """Return the cosine that nothing reaches if the query's person is absent, save at `FALSE_ALARMS`.
+
+    `gallery` has the features of each appearance, and `cosines` their cosines to the query.
+    """
+    if len(cosines) < FEWEST_IN_GALLERY:
+        return None
+    # A large gallery of bare crops has many of each person, so the fit begins further out.
+    nearest = np.sort(1 - cosines)[: max(NEIGHBOURS, 8 * math.isqrt(len(cosines)))]
+    # Half the rate leaves room for the error of the fit.
+    fitted = Tail.fit(nearest[None]).cosine(FALSE_ALARMS / 2)[0]
+    # Where one person fills the gallery, anyone else in it stands out from them, and would pass.
+    sample = unit(gallery[:: math.ceil(len(gallery) / 256)])
+    return float(max(fitted, np.quantile(sample @ sample.T, 0.75)))
