@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import runpy
 import shutil
 import zipfile
 
@@ -18,6 +20,7 @@ from torchvision.transforms.functional import normalize
 from reid_nas import Embedder, InputError, export_model, load_network
 from reid_nas.export.graphs import to_onnx, to_pt2
 from reid_nas.models.file import save_model
+from reid_nas.models.operations import OPERATIONS
 
 RUN, PEOPLE = STORED / "v1/finished", STORED / "v1/people"
 PATHS = sorted(PEOPLE.glob("query/*"))
@@ -153,3 +156,56 @@ def test_a_pt2_belongs_to_no_machine():
     # The meta device forgives some operands from the CPU, which a GPU would not.
     assert not [node for node in module.graph.nodes if "device" in node.kwargs]
     assert module.to("meta")(x.to("meta")).shape == features.shape
+
+
+class Odd(torch.nn.Module):
+    """A user's operation, with a weight and a constant of its own, a layer used twice, and dropout."""
+
+    def __init__(self, inputs, outputs, norm):
+        super().__init__()
+        self.widen = torch.nn.Conv2d(inputs, outputs, 3, padding="same", padding_mode="reflect")
+        self.mix = torch.nn.Sequential(torch.nn.Conv2d(outputs, outputs, 1), norm(outputs))
+        self.gain = torch.nn.Parameter(torch.ones(outputs, 1, 1))
+        self.register_buffer("shift", torch.full((1,), 0.3))
+
+    def forward(self, x):
+        x = self.mix[0](self.mix(self.widen(x)))
+        x = x.reshape(x.shape[0] * 2, -1, *x.shape[2:]).flip(1).reshape(x.shape)
+        x[:, :2] = 1 - x[:, 2:4]
+        ramp = torch.arange(x.shape[3], device=x.device) / 8
+        return torch.nn.functional.dropout(x, self.rate, self.training) * self.gain + self.shift + ramp
+
+    rate = 0.0
+
+
+def test_code_runs_and_learns_as_its_source_does(tmp_path, monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "odd", Odd)
+    cells = (
+        {"operation": "odd", "attention": "self_attention"},
+        {"operation": "multi_scale", "outer": "instance"},
+    )
+    save_model(network_of(arch_of(*cells, head={"stripes": 2})), SIZE, source := tmp_path / "m.safetensors")
+    assert cli("export", source, "--out", tmp_path / "net.py").status == 0
+    text = (tmp_path / "net.py").read_text()
+    assert set(re.findall(r"^(?:from|import) (\w+)", text, re.M)) == {"pathlib", "torch", "safetensors"}
+    assert "class SelfAttention(" in text and "training=self.training" in text
+    networks, x = (runpy.run_path(tmp_path / "net.py")["load"](), load_network(source)), images(6)
+    for network in networks:  # a step moves shared weights and statistics alike in both
+        network.requires_grad_().train()(x).sin().mean().backward()
+        assert all(weight.grad is not None for weight in network.parameters())
+        torch.optim.SGD(network.parameters(), 0.1).step()
+    torch.testing.assert_close(*(network.eval()(x[:5]) for network in networks), atol=1e-3, rtol=1e-3)
+    assert networks[0].to("meta")(x.to("meta")).is_meta
+    assert cli("export", source, "--out", tmp_path / "m.py", "--overwrite").refused("the model itself")
+
+
+@pytest.mark.parametrize("name", ["switch", "chained", "whole", "torchreid"])
+def test_code_is_written_for_any_network(tmp_path, name):
+    source = STORED / f"v2_more/{name}.safetensors"
+    if name == "switch":
+        save_model(network_of(arch_of({"operation": "switch"})), SIZE, source := tmp_path / "m.safetensors")
+    x = images(3, export_model(source, tmp_path / "net.py")["size"])
+    network = runpy.run_path(tmp_path / "net.py")["load"]()
+    torch.testing.assert_close(network(x), load_network(source)(x), atol=1e-3, rtol=1e-3)
+    network.train()(x).sin().sum().backward()
+    assert all(weight.grad is not None for weight in network.parameters())

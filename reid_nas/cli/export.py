@@ -21,7 +21,7 @@ _ANY_RGB = "RGB that is normalised (boxmot), in [0, 1] (Ultralytics) or in [0, 2
 
 def export(
     model: Model,
-    out: Annotated[Path, Option(help="A name ending in .onnx, .pt2 or .json.")],
+    out: Annotated[Path, Option(help="A name ending in .onnx, .pt2, .py or .json.")],
     words: Words = None,
     input: Annotated[
         InputKind | None,
@@ -56,6 +56,8 @@ def export(
 
 def print_export(result: Result) -> None:
     say(f"Wrote {result['path']}")
+    if "weights" in result:
+        say(f"Its load() reads {result['weights']}, so keep the two together.")
     if "input" in result:
         height, width = result["size"]
         takes = _ANY_RGB if result["recognises_input"] else _TAKES[result["input"]]

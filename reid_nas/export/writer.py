@@ -1,6 +1,8 @@
 """An export is written only after it has been run and compared with its source."""
 
 import io
+import runpy
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reid_nas.export.code import to_code
 from reid_nas.export.graphs import quietly, to_onnx, to_pt2, with_metadata
 from reid_nas.export.inputs import with_input, without_input
 from reid_nas.export.int8 import is_quantised, quantised
@@ -114,3 +117,20 @@ def export_pt2(model: Model, path: Path) -> dict[str, float]:
     write_output(path, content, "export")
     with torch.no_grad(), using_threads(1):
         return {"error": error, "latency_ms": quickest_ms([lambda: module(example)])[0]}
+
+
+def export_code(model: Model, path: Path, weights_path: Path) -> dict[str, Any]:
+    assert model.module is not None
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        try:
+            source, weights = to_code(model.module, model.size)
+            Path(folder, "net.py").write_text(source, encoding="utf-8")
+            Path(folder, "net.safetensors").write_bytes(weights)
+            with torch.random.fork_rng(devices=[]):
+                module = runpy.run_path(str(Path(folder, "net.py")))["load"]()
+            error = _verify(module, model)
+        except Exception as failure:  # an operation of the user's may do anything
+            raise RunError(f"{model.path} cannot be written as code: {first_line(failure)}") from failure
+    write_output(weights_path, weights, "export")
+    write_output(path, source.encode(), "export")
+    return {"error": error, "weights": str(weights_path)}

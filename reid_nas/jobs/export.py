@@ -11,7 +11,7 @@ from reid_nas.config_files import Overrides
 from reid_nas.data.checks import readable_images
 from reid_nas.data.images import normalise, read_image, resize
 from reid_nas.data.inputs import open_dataset
-from reid_nas.export.writer import export_onnx, export_pt2
+from reid_nas.export.writer import export_code, export_onnx, export_pt2
 from reid_nas.jobs.settings import model_settings
 from reid_nas.preprocessing import InputKind, Size
 from reid_nas.results import Result
@@ -21,7 +21,7 @@ from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 from reid_nas.system.outputs import require_replaceable, write_output
 
-_SUFFIXES = (".onnx", ".pt2", ".json")
+_SUFFIXES = (".onnx", ".pt2", ".py", ".json")
 _CALIBRATION_IMAGES = 296
 
 
@@ -41,7 +41,8 @@ def export_model(
 
     Args:
         model: A run folder, a .safetensors, a torchreid checkpoint or an .onnx.
-        out: The file to write: an .onnx, a .pt2 (torch.export), or a .json of the architecture alone.
+        out: The file to write: an .onnx, a .pt2 (torch.export), a .json of the architecture alone, or a
+            .py of code that needs only torch, with its `weights` in a .safetensors of the same name.
         input: What the .onnx takes: `rgb01`, `rgb255` or `bgr255`; or by default `normalised`, which
             also recognises the first two. An .onnx of ours keeps its input unless this is given. For
             another program's, this says what it takes already.
@@ -69,6 +70,9 @@ def export_model(
             raise InputError(f"--out {out}: the name must end in .onnx for --int8 or --input.")
         _protect_run(source, path, is_converted or camera is not None)
         require_replaceable(path, "export", overwrite, _SUFFIXES)
+        if suffix == ".py":
+            _protect_run(source, _weights_beside(path), is_changed=True)
+            require_replaceable(_weights_beside(path), "export", overwrite)
         crops = _calibration_crops(data, source.size, settings.data) if data else None
         return {"path": str(path)} | _export(source, path, input or source.input, crops)
 
@@ -93,18 +97,24 @@ def _export(source: Model, out: Path, kind: InputKind, crops: Tensor | None) -> 
         raise InputError(
             f"{source.path} cannot become a {suffix}. Give a run folder or a .safetensors model."
         )
+    if suffix == ".py":
+        return result | export_code(source, out, _weights_beside(out))
     return result | export_pt2(source, out)
+
+
+def _weights_beside(code: Path) -> Path:
+    return code.with_suffix(".safetensors")
 
 
 def _protect_run(source: Model, out: Path, is_changed: bool) -> None:
     """Not even --overwrite replaces the model or a run's files. A run's model may write its own again."""
     if out.exists() and out.samefile(source.path):
-        raise InputError(f"--out {out} is the model itself. Choose another name.")
+        raise InputError(f"{out} is the model itself. Choose another --out.")
     run = RunFolder(out.parent)
     is_the_runs = source.path.resolve() in (run.model_file.resolve(), run.onnx_file.resolve())
     repairs = is_the_runs and not is_changed and out in (run.arch_file, run.onnx_file)
     if out in run.own_files() and run.has_record() and not repairs:
-        raise InputError(f"--out {out} is one of its run's own files. Choose another name.")
+        raise InputError(f"{out} is one of its run's own files. Choose another --out.")
 
 
 def _calibration_crops(data: PathLike, size: Size, options: DataConfig) -> Tensor:
