@@ -12,10 +12,10 @@ from reid_nas.system.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
     from reid_nas.api.config import describe_config
-    from reid_nas.api.crops import crops
     from reid_nas.api.footage import adapt
     from reid_nas.api.runs import compare_run, derive, front, tabulate_runs, write_report
     from reid_nas.api.training import run, search, train
+    from reid_nas.jobs.crops import crops
     from reid_nas.jobs.datasets import inspect_data
     from reid_nas.jobs.evaluate import embed, evaluate
     from reid_nas.jobs.export import export_model
@@ -59,7 +59,7 @@ __all__ = [
 
 _HOMES = {
     "api.config": ("describe_config",),
-    "api.crops": ("crops",),
+    "jobs.crops": ("crops",),
     "jobs.datasets": ("inspect_data",),
     "jobs.export": ("export_model",),
     "api.footage": ("adapt",),

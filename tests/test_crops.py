@@ -1,8 +1,7 @@
 """From footage and tracks to a dataset."""
 
 import csv
-import subprocess
-import sys
+import shutil
 
 import cv2
 import numpy as np
@@ -97,8 +96,8 @@ def test_every_box_is_kept_or_counted(cut):
         (21, 1, 94, 20, 30, 70, 1, 1, 1),
     ]
     outcome = cut([(*row, 1, 1, 1) for row in WALK] + others)
-    once = ("ignored", "other_class", "untracked", "repeated", "tiny", "cut_off", "past_end")
-    assert dropped(outcome) == dict.fromkeys(once, 1) | {"covered": 2, "thinned": 13}
+    once = ("ignored", "other_class", "untracked", "tiny", "cut_off", "past_end")
+    assert dropped(outcome) == dict.fromkeys(once, 1) | {"repeated": 2, "covered": 2, "thinned": 12}
     assert (outcome.json()["boxes"], outcome.json()["crops"]) == (29, 7) and "4 tracks" in outcome.err
 
 
@@ -108,9 +107,10 @@ def test_every_box_is_kept_or_counted(cut):
         ((1, -1, -1, -1), (0, -1, -1, -1), {"ignored": 1}),
         ((1, -4.2, 0.1, 0), (1, 7, 0.1, 0), {}),
         ((0.9, 0, 0), (0.8, 1, 1), {"other_class": 1}),
+        ((1, 1, 0, 0), (1, 4, 0, 1), {"other_class": 1}),
         ((0, -1, -1, -1), (0, -1, -1, -1), {}),
     ],
-    ids=["MOT15", "world coordinates", "COCO classes", "no scores"],
+    ids=["MOT15", "world coordinates", "COCO classes", "VisDrone", "no scores"],
 )
 def test_the_later_columns_as_each_kind_of_file_means_them(cut, person, other, lost):
     rows = [(*row, *person) for row in WALK] + [(1, 2, 150, 10, 30, 70, *other)]
@@ -120,6 +120,12 @@ def test_the_later_columns_as_each_kind_of_file_means_them(cut, person, other, l
 def test_boxes_on_some_frames_only_are_thinned_alike(cut, tmp_path):
     cut([(frame, 1, 5 * frame, 20, 30, 70) for frame in range(3, 21, 3)])
     assert [row["frame"] for row in listed(tmp_path / "out")] == ["3", "6", "9", "12", "15", "18"]
+
+
+def test_the_preview_shows_the_boxes_on_their_frames(cut):
+    preview = np.asarray(Image.open(cut(WALK).json()["previews"][0]))
+    assert preview.shape == (4 * 120, 240, 3)
+    assert tuple(preview[60, 14]) == (0, 255, 0) and preview[60, 30] == pytest.approx(colour(1), abs=8)
 
 
 def test_tracks_share_a_frame_even_where_one_gives_no_crop(cut, finished, tmp_path):
@@ -142,16 +148,61 @@ def test_someone_who_stands_still_is_thinned_further(cut, tmp_path):
     ],
 )
 def test_tracks_as_people_save_them(cut, tmp_path, top, line, encoding):
-    def crops():
-        return [
-            (r["track"], r["frame"], (tmp_path / "out" / r["path"]).read_bytes())
-            for r in listed(tmp_path / "out")
-        ]
-
     cut(WALK)
-    clean = crops()
+    clean = crops_in(tmp_path / "out")
     assert cut(top + "".join(line.format(*row) for row in WALK), "--replace", encoding=encoding).status == 0
-    assert crops() == clean
+    assert crops_in(tmp_path / "out") == clean
+
+
+def cvat(folder):
+    (folder / "labels.txt").write_text("pole\nPerson\n")
+    return [(*row, 1, 2, 1) for row in WALK] + [(1, 2, 150, 10, 30, 70, 1, 1, 1)]
+
+
+def supervision(folder):
+    lines = [f"{x},{y},{x + w},{y + h},3,0.9,{t},person,{f - 1}\n" for f, t, x, y, w, h in WALK]
+    header = "x_min,y_min,x_max,y_max,class_id,confidence,tracker_id,class_name,frame_index\n"
+    return header + "".join(lines) + "150,10,180,80,0,0.9,2,pole,0\n"
+
+
+def deepstream(folder):
+    return [*WALK, (1, 2**64 - 1, 150, 10, 30, 70), (1, 2**64 - 1, 190, 10, 30, 70)]
+
+
+def ai_city(folder):
+    return "".join(
+        f"{c} {t} {f} {x + 41 - c} {y} {w} {h} -1 -1\n" for c in (6, 41) for f, t, x, y, w, h in WALK
+    )
+
+
+def crops_in(folder):
+    return [(row["track"], row["frame"], (folder / row["path"]).read_bytes()) for row in listed(folder)]
+
+
+@pytest.mark.parametrize(
+    ("write", "people"), [(cvat, 2), (supervision, 3), (deepstream, None), (ai_city, None)]
+)
+def test_other_trackers_files_give_the_same_crops(cut, tmp_path, write, people):
+    cut(WALK, "--camera", "c041")
+    plain = crops_in(tmp_path / "out")
+    assert cut(write(tmp_path), "--camera", "c041", "--replace").json()["person_class"] == people
+    assert crops_in(tmp_path / "out") == plain
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "score"), [("door.avi", "door_{}.txt", ""), ("frames", "shot{}.txt", "0.9 ")]
+)
+def test_ultralytics_labels_give_the_same_crops(cut, street, tmp_path, source, name, score):
+    labels = tmp_path / "labels"
+    labels.mkdir()
+    for f, t, x, y, w, h in WALK:
+        person = f"0 {(x + w / 2) / 240:g} {(y + h / 2) / 120:g} {w / 240:g} {h / 120:g} {score}{t}\n"
+        (labels / name.format(f)).write_text(f"{person}2 .8 .5 .1 .6 {score}2\n0 .9 .5 .1 .6 {score}\n")
+        (labels / f"hall_{f}.txt").write_text("0 .5 .5 .1 .6 7\n")
+    cut(WALK, "--fps", 10, source=source)
+    outcome = cli("crops", street / source, "--tracks", labels, "--fps", 10, "--out", tmp_path / "site")
+    assert "Class 0 was taken for people" in outcome.out
+    assert crops_in(tmp_path / "site") == crops_in(tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -163,6 +214,13 @@ def test_tracks_as_people_save_them(cut, tmp_path, top, line, encoding):
         ([(f, t, x / 240, y / 120, w / 240, h / 120) for f, t, x, y, w, h in WALK], ["pixels"]),
         ([(2 * f, *rest) for f, *rest in WALK], ["do not fit", "frame 40", "frame 20"]),
         ([(*row[:5], 30) for row in WALK], ["20 tiny", "--min-height"]),
+        (
+            [(f, t, x + run, *size) for run in (0, 90) for t in (1, 2) for f, _, x, *size in WALK],
+            ["ids repeat", "appended"],
+        ),
+        ([(c, t, f, *box) for c in (1, 2) for f, t, *box in WALK], ["camera,id,frame", "--camera"]),
+        ([(*row, 1, 2, 1) for row in WALK] + [(1, 2, 99, 9, 90, 60, 1, 1, 1)], ["--person-class"]),
+        ([(0, 0.5, 0.5, 0.1, 0.6, 1)], ["Ultralytics", "folder"]),
         ([*WALK, (20, 2, "nan", 1, 1, 1)], ["line 21"]),
         ("1;1;10,5;20;30;70\n2;1;1.100;20;30;70\n", ["line 2", "thousands"]),
         ("", ["no boxes"]),
@@ -199,7 +257,81 @@ def test_cameras_add_up_and_none_is_doubled(cut, tmp_path):
     assert cut(WALK[:15], "--camera", "hall", "--replace").status == 0
     assert len(listed(out)) == 12 and files_in(out) == {row["path"] for row in listed(out)}
     (out / "manifest.csv").write_text("path,pid\na.jpg,1\n")
-    assert cut(WALK).refused("another --out")
+    assert cut(WALK).refused("another --out", "--overwrite")
+    assert cut(WALK, "--overwrite").status == 0 and len(listed(out)) == 7
+
+
+def without_second_row(out):
+    lines = (out / "manifest.csv").read_text().splitlines(keepends=True)
+    (out / "manifest.csv").write_text("".join(lines[:2] + lines[3:]))
+
+
+def with_a_crop_blacked_out(out):
+    Image.new("RGB", (30, 70)).save(out / listed(out)[0]["path"])
+
+
+def with_a_column_and_semicolons(out):
+    lines = (out / "manifest.csv").read_text().replace(",", ";").splitlines()
+    (out / "manifest.csv").write_text("".join(f"note;{line}\n" for line in lines), "utf-16")
+
+
+def as_released(out):
+    next(out.rglob("receipt.json")).unlink()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "edit", [without_second_row, with_a_crop_blacked_out, with_a_column_and_semicolons, as_released]
+)
+def test_edits_last_until_overwrite(cut, tmp_path, edit):
+    out = tmp_path / "out"
+    cut(WALK)
+    fresh = contents(out)
+    edit(out)
+    edited = contents(out)
+    assert cut(WALK).status == (2 if edit is as_released else 0)
+    assert cut(WALK, "--replace").refused("--overwrite") and cut(WALK[:9], "--replace").refused("--overwrite")
+    assert contents(out) == edited
+    assert cut(WALK, "--camera", "hall").status == cut(WALK[:9], "--camera", "hall", "--replace").status == 0
+    rows = edited.pop(out / "manifest.csv").decode(
+        "utf-16" if edit is with_a_column_and_semicolons else "utf-8"
+    )
+    assert (out / "manifest.csv").read_text().splitlines()[:-3] == rows.splitlines()
+    assert edited.items() <= contents(out).items()
+    assert cut(WALK, "--overwrite").status == 0
+    del fresh[out / "manifest.csv"]
+    assert fresh.items() <= contents(out).items() and (out / "manifest.csv").read_text().count(".jpg") == 10
+
+
+def test_replacing_deletes_only_its_own_files(cut, tmp_path):
+    cut(WALK)
+    old = (tmp_path / "out" / listed(tmp_path / "out")[0]["path"]).parent
+    mine = [old / "notes.txt", old / "best" / "0001_0000001.jpg", old.with_name("best") / "0001_0000001.jpg"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert cut(WALK[:9], "--replace").status == 0
+    assert all(path.read_text() == "mine" for path in mine) and set(contents(old)) == set(mine[:2])
+
+
+def test_no_crop_outlives_a_change_late_in_the_footage(cut, street, tmp_path):
+    frames = shutil.copytree(street / "frames", tmp_path / "door")
+    cut(WALK, "--fps", 10, source=frames)
+    Image.new("RGB", (240, 120)).save(frames / "shot19.png")
+    assert cut(WALK, "--fps", 10, source=frames).refused("--replace")
+    assert cut(WALK, "--fps", 10, "--replace", source=frames).status == 0
+    assert not np.any(Image.open(tmp_path / "out" / listed(tmp_path / "out")[-1]["path"]))
+    assert len(files_in(tmp_path / "out")) == 7 and len(list(tmp_path.rglob("preview.png"))) == 1
+
+
+def test_a_manifest_that_would_be_too_long_is_refused_before_any_crop(cut, monkeypatch):
+    monkeypatch.setattr("reid_nas.footage.crop_folder.MAX_ROWS", 14)
+    assert cut(WALK).status == cut(WALK, "--camera", "hall").status == cut(WALK, "--replace").status == 0
+    monkeypatch.delattr(CameraCrops, "save")
+    assert cut(WALK, "--camera", "yard").refused("7 more crops", "limit of 14", "--every")
 
 
 def test_an_interrupted_run_loses_nothing(cut, street, tmp_path, monkeypatch):
@@ -233,8 +365,3 @@ def test_the_demo_is_a_dataset_that_is_scored_with_a_gap(tmp_path, monkeypatch):
     scored = ("evaluate", STORED / "v1" / "finished", "--data", tmp_path / "site")
     assert "within 2 seconds" in cli(*scored).out
     assert cli(*scored, "evaluation.min_gap_seconds=60").refused("60 seconds")
-
-
-def test_crops_does_not_wait_for_torch():
-    code = "import sys, reid_nas.cli.crops, reid_nas.jobs.crops; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

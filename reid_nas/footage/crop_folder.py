@@ -1,126 +1,199 @@
-"""The folder that `crops` fills: a manifest, and below `crops/` the images of each camera."""
+"""The folder that `crops` fills: a manifest, and below `crops/` the images of each camera.
+
+Beside a camera's crops lies a receipt, with a digest of them and of their rows. If that no longer holds,
+someone has edited them, and only `overwrite` replaces them. Nothing else in the folder is ever changed.
+"""
 
 import csv
 import hashlib
+import io
+import json
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 import cv2
 import numpy as np
 from filelock import FileLock, Timeout
 
-from reid_nas.data.manifest import unguard
+from reid_nas.data.manifest import MAX_BYTES, MAX_ROWS, unguard
 from reid_nas.data.tracks import Spans, write_spans
 from reid_nas.system.errors import InputError
-from reid_nas.system.files import as_cell, replacing, require_writable
+from reid_nas.system.files import as_cell, read_text, replacing, require_writable, write_bytes, write_json
 
-MANIFEST = "manifest.csv"
-COLUMNS = ["path", "track", "camid", "frame", "seconds"]
-_JPEG_QUALITY = 95
+MANIFEST, PREVIEW, _RECEIPT = "manifest.csv", "preview.png", "receipt.json"
+COLUMNS = ("path", "track", "camid", "frame", "seconds")
+_OWN_FILE = re.compile(r"\d{4,}_\d{7,}\.jpg|spans\.json|preview\.png|receipt\.json|\.partial.*")
+_PLACES = "[0-9a-f]" * 8
+_JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95)
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
 
 
-def listed_rows(root: Path) -> Iterator[list[str]]:
-    path = root / MANIFEST
-    if not path.exists():
-        return
-    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        rows = filter(any, csv.reader(file))
-        if next(rows, None) != COLUMNS:
-            raise InputError(
-                f"{path} was changed, or not written by crops. To add to it, save it as UTF-8 with commas "
-                f"and the columns {','.join(COLUMNS)}; or choose another --out."
-            )
-        for row in rows:
-            if len(row) != len(COLUMNS):
-                raise InputError(f"{path}: the row of {row[0]!r:.80} does not have five cells. Correct it.")
-            yield row
+class Manifest:
+    """The rows as they stand, with whatever columns and separator someone has saved them."""
 
+    def __init__(self, root: Path, overwrite: bool = False):
+        self.path = root / MANIFEST
+        text = read_text(self.path, MAX_BYTES) if self.path.exists() else ""
+        for self.delimiter in ";\t,":
+            self.header = next(csv.reader(text[:10_000].splitlines(), delimiter=self.delimiter), [])
+            if set(COLUMNS) <= set(self.header):
+                break
+        else:
+            if text and not overwrite:
+                raise InputError(
+                    f"{self.path} lacks the columns {','.join(COLUMNS)} that crops writes. "
+                    "Choose another --out, or add --overwrite to begin it anew."
+                )
+            self.header, text = list(COLUMNS), ""
+        self._content, self._at = text.encode(), [self.header.index(name) for name in COLUMNS]
 
-def camera_in(row: list[str]) -> str:
-    return unguard(row[2])
+    def __iter__(self) -> Iterator[tuple[list[str], list[str]]]:
+        """Yield each row whole, and its cells of `COLUMNS`."""
+        lines = io.TextIOWrapper(io.BytesIO(self._content), "utf-8", newline="")
+        rows = csv.reader(lines, delimiter=self.delimiter, strict=True)
+        try:
+            next(rows, None)
+            for row in filter(any, rows):
+                yield row, [row[n] if n < len(row) else "" for n in self._at]
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {rows.line_num}: {error}. Check its quotes.") from None
 
 
 class CameraCrops:
-    """One camera's new crops. Until `commit`, the manifest and the crops that it lists stay as they were."""
+    """One camera's crops. Until `commit`, the manifest and the crops that it lists stay as they were."""
 
-    def __init__(self, root: Path, camera: str, place: str, rows: TextIO):
-        self._root, self._camera, self._place = root, camera, place
-        self._rows, self._writer = rows, csv.writer(rows)
-        self.count = 0
+    def __init__(self, root: Path, camera: str, work: str, overwrite: bool):
+        """`work` stands for all that decides the crops, so the same work finds its own files again."""
+        self._root, self.camera, self._overwrite = root, camera, overwrite
+        readable = re.sub(r"[^a-z0-9]+", "-", camera.lower()).strip("-")[:40] or "camera"
+        self._home = f"crops/{readable}-{_digest(camera)}/"
+        self._place = self._home + _digest(work)
+        self.folder = root / self._place
+        self._rows: list[tuple[int, int, float]] = []
+        self._may_resume, self.room = False, 0
+
+    def _is_own(self, cells: Sequence[str]) -> bool:
+        return cells[0].startswith(self._home) or unguard(cells[2]) == self.camera
+
+    def _fingerprint(self, rows: Iterable[tuple[Sequence[str], Sequence[str]]]) -> str:
+        digest = hashlib.sha256()
+        for row, cells in rows:
+            digest.update(repr([cell for cell in row if cell]).encode())
+            with suppress(OSError, ValueError):
+                digest.update((self._root / cells[0]).read_bytes())
+        return digest.hexdigest()
+
+    def _receipts(self) -> dict[Path, Any]:
+        receipts = {}
+        for path in self.folder.parent.glob(f"{_PLACES}/{_RECEIPT}"):
+            with suppress(ValueError):
+                receipts[path.parent] = json.loads(path.read_bytes())
+        return receipts
+
+    def require_replaceable(self, replace: bool) -> Manifest:
+        manifest = Manifest(self._root, self._overwrite)
+        counts = Counter((self._is_own(cells), cells[0].startswith(self._place)) for _, cells in manifest)
+        is_listed, receipts = any(is_own for is_own, _ in counts), self._receipts()
+        if is_listed and not (replace or self._overwrite):
+            raise InputError(
+                f"{manifest.path} already has the camera '{self.camera}', from other footage, tracks or "
+                "settings. Give another --camera to add to it, or --replace to cut that camera anew."
+            )
+        if (is_listed or receipts) and not self._overwrite:
+            now = self._fingerprint(entry for entry in manifest if self._is_own(entry[1]))
+            if all(receipt["digest"] != now for receipt in receipts.values()):
+                raise InputError(
+                    f"The rows or crops of the camera '{self.camera}' in {manifest.path} are not known to be "
+                    "untouched. Give another --camera or --out, or add --overwrite to lose any edits."
+                )
+        self._may_resume = not counts[True, True] and self.folder not in receipts
+        self.room = MAX_ROWS - counts[False, False]
+        require_writable(self.folder)
+        return manifest
+
+    def earlier_result(self) -> dict[str, Any] | None:
+        """Return the result of this very work, if it was done before."""
+        receipt = self._receipts().get(self.folder)
+        return receipt["result"] if receipt and (self._root / MANIFEST).exists() else None
+
+    def require_room(self, count: int) -> None:
+        if count > self.room:
+            raise InputError(
+                f"With {count:,} more crops, {self._root / MANIFEST} would pass the limit of {MAX_ROWS:,} "
+                "rows that the other commands read. Raise --every, or choose another --out."
+            )
 
     def _name(self, track: int, frame: int) -> str:
         return f"{self._place}/{track:04d}_{frame:07d}.jpg"
 
     def has(self, track: int, frame: int) -> bool:
-        """Whether an interrupted run has cut it already."""
+        """Tell whether an interrupted run has cut it already."""
         file = os.path.join(self._root, self._name(track, frame))
-        return os.path.exists(file) and os.path.getsize(file) > 0
+        return self._may_resume and os.path.exists(file) and os.path.getsize(file) > 0
 
     def save(self, track: int, frame: int, image: np.ndarray) -> None:
-        partial = os.path.join(self._root, self._place, ".partial")
+        partial = self.folder / ".partial"
         # Not synced one by one, which would take longer than decoding the video.
-        with open(partial, "wb") as file:
-            file.write(cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes())
-        os.replace(partial, os.path.join(self._root, self._name(track, frame)))
+        partial.write_bytes(cv2.imencode(".jpg", image, _JPEG)[1].tobytes())
+        partial.replace(self._root / self._name(track, frame))
 
     def add_row(self, track: int, frame: int, seconds: float) -> None:
-        self._writer.writerow(
-            [self._name(track, frame), track, as_cell(self._camera), frame, round(seconds, 4)]
-        )
-        self.count += 1
+        self._rows.append((track, frame, round(seconds, 4)))
 
-    def commit(self, spans: Spans) -> None:
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _entries(self, header: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
+        for track, frame, seconds in self._rows:
+            cells = [self._name(track, frame), str(track), as_cell(self.camera), str(frame), str(seconds)]
+            yield [cells[COLUMNS.index(name)] if name in COLUMNS else "" for name in header], cells
+
+    def commit(self, spans: Spans, preview: np.ndarray, result: dict[str, Any]) -> None:
         """List these crops in place of the camera's earlier ones, and delete those."""
-        write_spans(spans, self._root / self._place)
-        with (
-            FileLock(self._root / ".lock"),
-            replacing(self._root / MANIFEST) as partial,
-            partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-        ):
-            writer = csv.writer(file)
-            writer.writerow(COLUMNS)
-            writer.writerows(row for row in listed_rows(self._root) if camera_in(row) != self._camera)
-            self._rows.seek(0)
-            shutil.copyfileobj(self._rows, file)
-        own = self._root / self._place
-        for folder in own.parent.iterdir():
-            if folder.is_dir() and folder != own:
-                shutil.rmtree(folder)
+        with FileLock(self._root / ".lock"):
+            manifest = self.require_replaceable(replace=True)  # it may have changed meanwhile
+            self.require_room(len(self))
+            write_spans(spans, self.folder)
+            write_bytes(self.folder / PREVIEW, cv2.imencode(".png", preview)[1].tobytes())
+            receipt = {"digest": self._fingerprint(self._entries(manifest.header)), "result": result}
+            with replacing(manifest.path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+                writer = csv.writer(file, delimiter=manifest.delimiter)
+                writer.writerow(manifest.header)
+                writer.writerows(row for row, cells in manifest if not self._is_own(cells))
+                writer.writerows(row for row, _ in self._entries(manifest.header))
+            write_json(self.folder / _RECEIPT, receipt)
+        for folder in self.folder.parent.glob(_PLACES):
+            if folder != self.folder and folder.is_dir():
+                _clear(folder)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        require_writable(self.folder.parent)
+        try:
+            with FileLock(self.folder.with_name(".lock"), timeout=0):
+                yield
+        except Timeout:
+            raise InputError(
+                f"Another process is adding the camera '{self.camera}' to {self._root}. Wait for it."
+            ) from None
+        except InputError:
+            if self._may_resume:  # refused work leaves no pictures of people behind
+                _clear(self.folder)
+            raise
 
 
-@contextmanager
-def adding_camera(root: Path, camera: str, work: str, replace: bool) -> Iterator[CameraCrops]:
-    """`work` stands for all that decides the crops, so the same work finds its own files again."""
-    readable = re.sub(r"[^a-z0-9]+", "-", camera.lower()).strip("-")[:40] or "camera"
-    place = f"crops/{readable}-{_digest(camera)}/{_digest(work)}"
-    earlier = {os.path.dirname(row[0]) for row in listed_rows(root) if camera_in(row) == camera}
-    if earlier - {place} and not replace:
-        raise InputError(
-            f"{root / MANIFEST} already has the camera '{camera}', from other footage, tracks or settings. "
-            "Give another --camera to add to it, or --replace to cut that camera anew."
-        )
-    require_writable(root / place)
-    try:
-        with (
-            FileLock((root / place).with_name(".lock"), timeout=0),
-            tempfile.TemporaryFile(
-                "w+", encoding="utf-8", errors="surrogateescape", newline="", dir=root
-            ) as rows,
-        ):
-            yield CameraCrops(root, camera, place, rows)
-    except Timeout:
-        raise InputError(f"Another process is adding the camera '{camera}' to {root}. Wait for it.") from None
-    except InputError:
-        if place not in earlier:  # refused work leaves no pictures of people behind
-            shutil.rmtree(root / place)
-        raise
+def _clear(folder: Path) -> None:
+    """Delete what `crops` wrote there, and the folder if nobody has put anything else in it."""
+    for path in list(folder.iterdir()):
+        if _OWN_FILE.fullmatch(path.name) and path.is_file():
+            path.unlink()
+    with suppress(OSError):
+        folder.rmdir()

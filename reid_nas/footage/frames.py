@@ -1,14 +1,13 @@
 """The frames of a video or of a folder, counted from 1 and read in rising order."""
 
 import configparser
-import hashlib
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Protocol
 
 import cv2
 import numpy as np
@@ -19,83 +18,117 @@ from reid_nas.data.images import decode
 from reid_nas.data.manifest import number_of
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import read_text
-from reid_nas.system.progress import log
 
 _MAX_PIXELS = 80_000_000
+_MAX_FAILED_GRABS = 10_000
+"""OpenCV fails alike at a damaged frame and at the end, so only a long run of failures is the end."""
+_MAX_FPS, _USUAL_FPS = 500, 30.0
+"""A header with a higher rate gives its clock's, as in a browser's recording."""
 
 
-class Frames(Protocol):
+class Frames(ABC):
+    files: list[str]
     size: tuple[int, int]
-    """Width and height."""
+    """The width and height."""
     count: int
-    """A video's is what its header says, which may be wrong or 0."""
+    """Until a video's end is reached this is what its header says, which may be wrong or 0."""
     fps: float
-    """0 if it is not known."""
-    digest: str
-    """Tells this footage from other footage, wherever it lies."""
+    """A video's is nominal: the frames' own stamps give the times."""
+    seconds = 0.0
+    """The time of the frame that was reached."""
 
+    rotation = 0
+    """The degrees clockwise by which a video's tag turns its frames upright."""
+    _image: np.ndarray | None = None
+
+    @abstractmethod
     def reach(self, frame: int) -> bool:
-        """Go on to this frame. False if the footage ends before it."""
+        """Go on to this frame, and return False if it is damaged or past the end."""
+
+    @abstractmethod
+    def _decode(self) -> np.ndarray: ...
 
     def pixels(self) -> np.ndarray:
-        """The frame that was reached, as BGR [H, W, 3]."""
+        """Return the frame that was reached, as BGR [H, W, 3]."""
+        if self._image is None:
+            self._image = self._decode()
+        return self._image
 
 
-class _Video:
-    def __init__(self, path: Path, capture: cv2.VideoCapture):
-        self._path, self._capture, self._at = path, capture, 0
-        self.count = max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT)))
-        self.fps = capture.get(cv2.CAP_PROP_FPS)
-        if is_image_name(path.name) or not self.reach(1):
+class _Video(Frames):
+    def __init__(self, path: Path, capture: cv2.VideoCapture, fps: float | None):
+        self.files, self._capture, self._uses_stamps = [str(path)], capture, not fps
+        if is_image_name(path.name) or not capture.open(str(path)) or not capture.grab():
             raise InputError(
                 f"{path} is not a video that can be decoded. Give an MP4 or AVI file, or a folder of frames."
             )
+        self.count, self._rate = (
+            max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT))),
+            capture.get(cv2.CAP_PROP_FPS),
+        )
+        self.fps = fps or (self._rate if 0 < self._rate <= _MAX_FPS else _USUAL_FPS)
+        self.rotation = round(capture.get(cv2.CAP_PROP_ORIENTATION_META)) % 360
+        self._at, self._stamp, self._start = 1, 0.0, capture.get(cv2.CAP_PROP_POS_MSEC)
+        self._is_steady, self._is_intact, self._has_failed, self._has_ended = True, True, False, False
         height, width = self.pixels().shape[:2]
         self.size = width, height
-        with path.open("rb") as file:
-            self.digest = f"{path.stat().st_size}:{hashlib.sha256(file.read(2**20)).hexdigest()}"
 
     def reach(self, frame: int) -> bool:
         # Seeking is not exact in every format, and a frame that is only grabbed is not converted to colour.
-        while self._at < frame:
-            if not self._capture.grab():
-                self.count = self._at
-                return False
-            self._at += 1
-        return True
+        while self._at < frame and not self._has_ended:
+            self._advance()
+        return self._at == frame and self._is_intact
 
-    def pixels(self) -> np.ndarray:
+    def _advance(self) -> None:
+        lost = next((n for n in range(_MAX_FAILED_GRABS) if self._capture.grab()), None)
+        if lost is None:
+            self.count, self._has_ended = self._at, True
+            return
+        stamp = (self._capture.get(cv2.CAP_PROP_POS_MSEC) - self._start) / 1000
+        by_stamp, self._has_failed = round(stamp * self._rate) + 1, self._has_failed or lost > 0
+        if not self._has_failed:
+            self._is_steady &= by_stamp == self._at + 1
+        elif (
+            self._is_steady
+        ):  # a decoder may fail once for several frames, and before it has passed on others
+            lost = max(0, by_stamp - self._at - 1)
+        self._at += 1 + lost
+        self.count = max(self.count, self._at)
+        # Until the next key frame, pictures are predicted from those that were lost.
+        is_key = self._capture.get(cv2.CAP_PROP_FRAME_TYPE) == ord("I")
+        self._is_intact = is_key or (self._is_intact and not lost)
+        has_stamp = self._uses_stamps and stamp > self._stamp
+        self.seconds += stamp - self._stamp if has_stamp else (1 + lost) / self.fps
+        self._stamp, self._image = stamp, None
+
+    def _decode(self) -> np.ndarray:
         decoded, image = self._capture.retrieve()
         if not decoded:
-            raise InputError(f"{self._path}: frame {self._at} cannot be decoded. Give a whole copy.")
+            raise InputError(f"{self.files[0]}: frame {self._at} cannot be decoded. Give a whole copy.")
         return image
 
 
-class _Folder:
-    def __init__(self, folder: Path):
-        self._files = _in_sequence(folder)
-        self._file = self._files[0]
-        self.count, self.fps = len(self._files), 0.0
-        height, width = self._decoded().shape[:2]
+class _Folder(Frames):
+    def __init__(self, folder: Path, fps: float):
+        self.files, self.fps = _in_sequence(folder), fps
+        self._file, self.count = self.files[0], len(self.files)
+        height, width = self.pixels().shape[:2]
         self.size = width, height
-        self.digest = f"{self.count}:{hashlib.sha256(read_bytes(self._file)).hexdigest()}"
 
     def reach(self, frame: int) -> bool:
-        self._file = self._files[min(frame, self.count) - 1]
-        return frame <= self.count
+        self._file, self._image = self.files[(frame - 1) % self.count], None
+        self.seconds = (frame - 1) / self.fps
+        return 1 <= frame <= self.count
 
-    def _decoded(self) -> np.ndarray:
+    def _decode(self) -> np.ndarray:
         raw = read_bytes(self._file)
         try:
-            return decode(raw, _MAX_PIXELS)
+            image = decode(raw, _MAX_PIXELS)
         except InputError as error:
             raise InputError(f"{self._file}: {error}. Replace that frame.") from None
-
-    def pixels(self) -> np.ndarray:
-        image = self._decoded()
-        if image.shape[1::-1] != self.size:
+        if self._file != self.files[0] and image.shape[1::-1] != self.size:
             raise InputError(f"{self._file} differs in size from the first frame. Give one camera's frames.")
-        return image[..., ::-1]
+        return cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
 
 
 def _in_sequence(folder: Path) -> list[str]:
@@ -115,13 +148,11 @@ def _in_sequence(folder: Path) -> list[str]:
             f"In {folder}, {os.path.basename(files[odd])} is followed by {os.path.basename(files[odd + 1])}, "
             "so a frame is missing or doubled. Give each frame once."
         )
-    if steps.count(1) == len(steps) and numbers(files[0])[-1] > 1:
-        log.warning(f"{files[0]} is taken for frame 1. If the tracks count by the file names, renumber them.")
     return files
 
 
-def _sequence_info(source: Path) -> tuple[Path, Mapping[str, str]]:
-    """MOTChallenge's seqinfo.ini, in a sequence's folder or beside its frames or its video."""
+def _sequence_info(source: Path) -> Mapping[str, str]:
+    """Read MOTChallenge's seqinfo.ini, in a sequence's folder or beside its frames or its video."""
     for file in (source / "seqinfo.ini", source.parent / "seqinfo.ini"):
         if file.is_file():
             parser = configparser.ConfigParser(interpolation=None, strict=False)
@@ -129,12 +160,12 @@ def _sequence_info(source: Path) -> tuple[Path, Mapping[str, str]]:
                 parser.read_string(read_text(file, 1_000_000), file.name)
             except configparser.Error as error:
                 raise InputError(f"{file}: {first_line(error)} Correct or remove the file.") from None
-            return file, {key: value for section in parser.values() for key, value in section.items()}
-    return source, {}
+            return {key: value for section in parser.values() for key, value in section.items()}
+    return {}
 
 
 def camera_of(source: Path) -> str:
-    """The name of the video or of the sequence."""
+    """Return the name of the video or of the sequence."""
     if not source.is_dir():
         return source.stem
     return source.parent.name if source.name.lower() in ("img1", "img", "images", "frames") else source.name
@@ -142,28 +173,27 @@ def camera_of(source: Path) -> str:
 
 @contextmanager
 def open_frames(source: Path, fps: float | None = None) -> Iterator[Frames]:
-    """The rate is `fps`, or else that of seqinfo.ini, or else the video's own."""
+    """Times follow `fps`, or else seqinfo.ini's rate, or else the video's own stamps."""
     if not source.exists():
         raise InputError(f"{source} does not exist. Give a video or a folder of frames.")
-    file, info = _sequence_info(source)
-    capture = cv2.VideoCapture()
+    info, capture = _sequence_info(source), cv2.VideoCapture()
+    stated_fps = number_of(info.get("framerate", ""))
+    fps = fps or (stated_fps if stated_fps > 0 else None)
     try:
         frames: Frames
-        if source.is_dir():
+        if not source.is_dir():
+            frames = _Video(source, capture, fps)
+        elif fps:
             inner = source / info.get("imdir", "img1")
-            frames = _Folder(inner if inner.is_dir() else source)
+            frames = _Folder(inner if inner.is_dir() else source, fps)
         else:
-            capture.open(str(source))
-            frames = _Video(source, capture)
+            raise InputError(f"The frame rate of {source} is not known. Give it with --fps, as in --fps 25.")
         stated = tuple(number_of(info.get(key, "")) for key in ("imwidth", "imheight"))
         if min(stated) > 0 and stated != frames.size:
             raise InputError(
-                f"{file} gives a size of {stated[0]:g}x{stated[1]:g}, but the frames are "
+                f"The seqinfo.ini of {source} gives {stated[0]:g}x{stated[1]:g}, but the frames are "
                 f"{frames.size[0]}x{frames.size[1]}, so the boxes would not fit. Give the original footage."
             )
-        frames.fps = fps or (number_of(info["framerate"]) if "framerate" in info else frames.fps)
-        if not frames.fps > 0:
-            raise InputError(f"The frame rate of {source} is not known. Give it with --fps, as in --fps 25.")
         yield frames
     finally:
         capture.release()

@@ -1,214 +1,239 @@
-"""MOTChallenge files: a row of frame, track, left, top, width and height for each box."""
+"""Trackers' output, read into MOTChallenge's form: a frame, a track and a box in each row."""
 
 import csv
 import math
 import re
-import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from itertools import chain, groupby, islice
-from operator import itemgetter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import charset_normalizer
+import numpy as np
 
 from reid_nas.data.manifest import EDGES, FOOTAGE, Column, candidates, clean, number_of
+from reid_nas.footage.frames import Frames
 from reid_nas.system.errors import InputError
+from reid_nas.system.files import read_text
 
+MAX_BYTES = 1_000_000_000
+FRAME, TRACK, BOX, VISIBILITY = 0, 1, slice(2, 6), 6
+"""These are the columns of `Tracks.rows`. A box is its left, top, width and height."""
 _FORM = "frame,id,left,top,width,height"
 _NAMED = {
     "frame": FOOTAGE["frame"],
     "track": FOOTAGE["track"]._replace(last_resort="(object|target|person)?id|identity"),
-    **{edge: EDGES[edge] for edge in ("left", "top", "width", "height")},
+    **{edge: EDGES[edge] for edge in ("left", "top", "width", "height", "right", "bottom")},
     "score": Column("conf(idence)?|score|flag|consider(ed)?|notignored"),
     "class": Column("cl(as)?s(id)?|category(id)?"),
     "visibility": Column("vis(ibility|ible)?(ratio)?"),
+    "name": Column("(class|category)name"),
 }
-_REQUIRED, _COLUMNS = 6, 10
-_HEAD_BYTES, _HEAD_LINES = 65_536, 20
-_LARGEST = 1e15
+_PERSON = re.compile("persons?|pedestrians?|people|humans?", re.IGNORECASE)
+_REQUIRED, _COLUMNS, _HEAD_LINES = 6, 10, 20
 
 
-class TrackedBox(NamedTuple):
-    frame: int
-    """Counted from 1."""
-    track: int
-    """Negative for a detection that the tracker did not follow."""
-    left: float
-    top: float
-    width: float
-    height: float
-    ignored: bool
-    is_person: bool
-    visibility: float
-
-
+@dataclass
 class Tracks:
-    """The boxes of a file. They wait on disk to be sorted, since ground truth is not in order of time."""
+    """The boxes of people, in order of frame and track. Frames are counted from 1."""
 
-    def __init__(self, path: Path, store: sqlite3.Connection, person_class: int | None):
-        self.path, self._store = path, store
-        self.warnings: list[str] = []
-        store.execute("CREATE TABLE boxes (frame, track, x, y, w, h, score, class, visibility, z)")
-        store.executemany(
-            f"INSERT INTO boxes VALUES ({','.join('?' * _COLUMNS)})", _rows(path, self.warnings)
+    path: Path
+    rows: np.ndarray
+    person_class: int | None
+    """This is None if the file has no classes."""
+    dropped: dict[str, int]
+    warnings: list[str]
+
+
+def read_tracks(path: Path, frames: Frames, camera: str, person_class: int | None) -> Tracks:
+    warnings: list[str] = []
+    table, names = _read_labels(path, frames) if path.is_dir() else _read_table(path, warnings)
+    table = _without_camera_column(table, path, camera)
+    frame, track, score = table[:, FRAME], table[:, TRACK], table[:, 6]
+    if track.max() < 0 or (np.ptp(track) == 0 and len(table) > 1.5 * len(np.unique(frame))):
+        raise InputError(
+            f"{path} holds detections with no track numbers: every id is {track.max():g}. "
+            "Run a tracker on them, and give its output."
         )
-        self.count, first, last, lowest, highest, frames = self._ask(
-            "count(), min(frame), max(frame), min(track), max(track), count(DISTINCT frame)"
+    if table[:, 4:6].max() <= 2:
+        raise InputError(f"The boxes of {path} are shares of the frame. Give them in pixels.")
+    if frame.min() == 0:
+        frame += 1
+        warnings.append(f"{path.name} counts frames from 0, so its frame 0 is taken as the first.")
+    ignored = (score == 0) & score.any()
+    person_class = _person_class(table[~ignored], names, path, person_class)
+    other = ~ignored & (person_class is not None) & ~np.isin(table[:, 7], (-1, person_class or 0))
+    untracked = ~ignored & ~other & (track < 0)
+    # Only ground truth has visibility there. Files with COCO's classes have a confidence or an index.
+    has_visibility = (
+        person_class and table[:, 7].all() and (table[:, 9] == -1).all() and table[:, 8].max() <= 1
+    )
+    table[:, VISIBILITY] = abs(table[:, 8]) if has_visibility else 1
+    people = table[~(ignored | other | untracked), : VISIBILITY + 1]
+    rows = _without_repeats(people, path)
+    dropped = {"ignored": ignored.sum(), "other_class": other.sum(), "untracked": untracked.sum()}
+    counts = {why: int(count) for why, count in dropped.items()} | {"repeated": len(people) - len(rows)}
+    return Tracks(path, rows, person_class, counts, warnings)
+
+
+def _without_repeats(people: np.ndarray, path: Path) -> np.ndarray:
+    """Sort the rows. Of a track's two boxes in one frame, neither can be trusted."""
+    rows = people[np.lexsort(people.T[3::-1])]
+    rows = np.delete(rows, np.flatnonzero((rows[1:] == rows[:-1]).all(1)), axis=0)
+    again = np.flatnonzero((rows[1:, :2] == rows[:-1, :2]).all(1))
+    if len(again) > max(5, 0.01 * len(rows)):
+        frame, track = rows[again[0], :2].astype(int)
+        raise InputError(
+            f"In {path}, ids repeat within frames {len(again):,} times, first id {track} in frame {frame}. "
+            "Was a second run appended to the file? Give one run alone."
         )
-        if highest < 0 or (lowest == highest and self.count > 1.5 * frames):
-            raise InputError(
-                f"{path} holds detections with no track numbers: every id is {highest:g}. "
-                "Run a tracker on them, and give its output."
-            )
-        self._shift = int(first == 0)
-        if self._shift:
-            self.warnings.append(f"{path.name} counts frames from 0, so its frame 0 is taken as the first.")
-        self.last_frame = int(last) + self._shift
-        self._extras = self._meaning_of_extras(person_class)
+    return np.delete(rows, np.union1d(again, again + 1), axis=0)
 
-    def _ask(self, aggregates: str) -> Any:
-        return self._store.execute(f"SELECT {aggregates} FROM boxes").fetchone()
 
-    def _meaning_of_extras(self, person_class: int | None) -> str:
-        """After the score, MOT15 has world coordinates, MOT16 class and visibility, and YOLO COCO's class."""
-        has_flags, has_classes, is_coco, has_shares = self._ask(
-            "max(score != 0), min(z = -1 AND class = round(class)), max(class = 0), max(visibility) <= 1"
+def _person_class(table: np.ndarray, names: dict[int, str], path: Path, given: int | None) -> int | None:
+    """After the score, MOT15 has world coordinates. MOT16, CVAT, VisDrone and YOLO have a class."""
+    classes, is_visdrone = table[:, 7], np.isin(table[:, 8:], (-1, 0, 1, 2)).all()
+    if (classes % 1).any() or classes.max() < 0 or not (is_visdrone or (table[:, 9] == -1).all()):
+        if given is not None:
+            raise InputError(f"{path} has no column of classes. Leave out --person-class.")
+        return None
+    found = np.unique(classes).astype(int).tolist()
+    named = [number for number in found if _PERSON.fullmatch(names.get(number, ""))]
+    if given is not None or named:
+        return named[0] if given is None else given
+    guess = 0 if 0 in found else 1
+    upright = [n for n in found if np.median(table[classes == n, 5] - table[classes == n, 4]) > 0]
+    if len(found) > 1 and (names or (upright and guess not in upright)):
+        listing = ", ".join(f"{number} {names.get(number, '')}".strip() for number in found[:20])
+        raise InputError(f"{path} has the classes {listing}. Say which is people, with --person-class.")
+    return guess
+
+
+def _without_camera_column(table: np.ndarray, path: Path, camera: str) -> np.ndarray:
+    """The AI City Challenge's rows are camera, id, frame, the box, and two world coordinates."""
+    cameras = np.unique(table[:, 0]).astype(int).tolist()
+    if table[:, TRACK].min() < 0 or (table[:, 2] % 1).any() or 5 * len(cameras) > len(np.unique(table[:, 2])):
+        return table
+    if 5 * len(np.unique(table[:, :2], axis=0)) > len(table):
+        return table
+    own = cameras if len(cameras) == 1 else [int(digits) for digits in re.findall("[0-9]+", camera)[-1:]]
+    if not own or own[0] not in cameras:
+        raise InputError(
+            f"The rows of {path} begin camera,id,frame, as the AI City Challenge's do, with the cameras "
+            f"{', '.join(map(str, cameras[:20]))}. Name this one by number, as in --camera c{cameras[0]}."
         )
-        if person_class is None:
-            person_class = 0 if is_coco else 1
-        elif not has_classes:
-            raise InputError(f"{self.path} has no column of classes. Leave out --person-class.")
-        ignored = "score = 0" if has_flags else "0"
-        is_person = f"class IN (-1, {person_class:d})" if has_classes else "1"
-        visibility = "abs(visibility)" if has_classes and has_shares and not is_coco else "1"
-        return f"{ignored}, {is_person}, {visibility}"
-
-    def check_fit(self, width: int, height: int) -> None:
-        """Refuse boxes that are not of these frames, and warn of those that may not be."""
-        outside, overflowing, right, bottom, largest, like_corners = self._ask(
-            f"avg(x + w / 2 NOT BETWEEN 0 AND {width} OR y + h / 2 NOT BETWEEN 0 AND {height}), "
-            f"avg(x + w > {width} OR y + h > {height}), max(x + w), max(y + h), max(max(w, h)), "
-            "min(w > x AND h > y) AND max(x) > min(w - x)"
-        )
-        reach = f"They reach to {right:.0f}x{bottom:.0f}, and the frames are {width}x{height}."
-        if largest <= 2:
-            raise InputError(f"The boxes of {self.path} are shares of the frame. Give them in pixels.")
-        if like_corners and overflowing > 0.25:
-            raise InputError(
-                f"The boxes of {self.path} do not fit: they look like two corners each. Give {_FORM}."
-            )
-        if outside > 0.25:
-            raise InputError(
-                f"The boxes of {self.path} do not fit the footage: {outside:.0%} lie outside it. {reach} "
-                "Give the footage that was tracked, at the size at which it was tracked."
-            )
-        if like_corners:
-            self.warnings.append(f"The boxes may be two corners each, but are read as {_FORM}.")
-        if right <= 0.51 * width and bottom <= 0.51 * height:
-            self.warnings.append(f"The boxes may be those of a smaller copy of the footage. {reach}")
-
-    def by_frame(self) -> Iterator[tuple[int, list[TrackedBox]]]:
-        rows = self._store.execute(
-            f"SELECT CAST(frame AS INT) + {self._shift}, CAST(track AS INT), x, y, w, h, {self._extras} "
-            "FROM boxes ORDER BY frame, track, x, y"
-        )
-        for frame, boxes in groupby(rows, itemgetter(0)):
-            yield frame, list(map(TrackedBox._make, boxes))
+    rows = table[table[:, 0] == own[0]][:, [2, 1, 3, 4, 5, 6]]
+    return np.pad(rows, ((0, 0), (0, _COLUMNS - _REQUIRED)), constant_values=-1)
 
 
-@contextmanager
-def open_tracks(path: Path, person_class: int | None = None) -> Iterator[Tracks]:
-    with closing(sqlite3.connect("")) as store:  # a temporary file
-        yield Tracks(path, store, person_class)
+def _numbers(lines: Sequence[str], delimiter: str, columns: Sequence[int]) -> np.ndarray:
+    """A cell that is empty or missing gives NaN, as does the column -1. Other text gives infinity."""
+    # Beside decimal commas, a point may group thousands.
+    has_commas = delimiter != "," and any(re.search(r"\d,\d", line) for line in lines[:_HEAD_LINES])
+
+    def number(cell: str) -> float:
+        try:
+            return math.inf if has_commas and "." in cell else float(cell)
+        except ValueError:
+            value = number_of(clean(cell), delimiter)
+            return math.inf if math.isnan(value) and clean(cell) else value
+
+    padding = f"{delimiter}nan" * (max(columns) + 1)
+    # A stray quote would swallow the rows after it.
+    padded = ((line.replace('"', "?") if line.count('"') % 2 else line) + padding for line in lines)
+    return np.loadtxt(
+        padded,
+        delimiter=delimiter.strip(" ") or None,
+        usecols=columns,
+        converters=number,
+        quotechar='"',
+        comments=None,
+        ndmin=2,
+    )
 
 
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give a MOTChallenge text file.") from None
-    reading = charset_normalizer.from_bytes(
-        head, cp_isolation=["utf_32", "utf_16", "utf_8", "cp1252"], threshold=math.inf
-    ).best()
-    with path.open(encoding=reading.encoding if reading else "utf_8", errors="replace") as text:
-        yield from (line.strip("\ufeff\x1a\n") for line in text)
-
-
-def _table(lines: Iterator[str] | Sequence[str], delimiter: str) -> Iterator[list[str]]:
-    # Each line alone, so that a stray quote cannot swallow the rows after it.
-    for line in lines:
-        if '"' in line:
-            yield next(csv.reader([line[:_HEAD_BYTES]], delimiter=delimiter, skipinitialspace=True))
-        else:
-            yield line.split(None if delimiter == " " else delimiter)
-
-
-def _is_box(cells: Sequence[str], delimiter: str) -> bool:
-    return sum(not math.isnan(number_of(clean(cell), delimiter)) for cell in cells) >= _REQUIRED - 1
-
-
-def _rows(path: Path, warnings: list[str]) -> Iterator[list[float]]:
-    """Ten numbers each, with -1 for those that the file lacks."""
-    lines = _lines(path)
-    head = list(islice(lines, _HEAD_LINES))
+def _read_table(path: Path, warnings: list[str]) -> tuple[np.ndarray, dict[int, str]]:
+    """Return ten numbers for each box, with -1 for those that the file lacks, and the classes' names."""
+    lines = [line.strip("\ufeff") for line in read_text(path, MAX_BYTES).splitlines()]
     found = (
         (delimiter, number)
-        for number, line in enumerate(head)
+        for number, line in enumerate(lines[:_HEAD_LINES])
         for delimiter in ";\t|, "
-        if _is_box(next(_table([line], delimiter)), delimiter)
+        if sum(math.isfinite(number_of(cell, delimiter)) for cell in _cells(line, delimiter)) >= _REQUIRED - 1
     )
     delimiter, start = next(found, ("", 0))
     if not delimiter:
         raise InputError(f"{path} holds no boxes. Give a MOTChallenge text file, whose rows begin {_FORM}.")
-    above = [cells for cells in _table(head[:start], delimiter) if any(map(clean, cells))]
-    header = above.pop() if above and sum(bool(clean(cell)) for cell in above[-1]) >= _REQUIRED else []
+    above = [line for line in lines[:start] if any(_cells(line, delimiter))]
+    header = above.pop() if above and sum(map(bool, _cells(above[-1], delimiter))) >= _REQUIRED else ""
     if above:
         warnings.append(f"{len(above)} lines at the top of {path.name} are not boxes, and are passed over.")
-    positions = _positions(header, path, warnings) if header else None
-    has_decimal_commas = delimiter != "," and any(re.search(r"\d,\d", line) for line in head[start:])
-    for line, cells in enumerate(_table(chain(head[start:], lines), delimiter), start + 1):
-        if cells == header or not any(map(clean, cells)) or cells[0].startswith("#"):
-            continue
-        named = cells if positions is None else [cells[n] if 0 <= n < len(cells) else "" for n in positions]
-        if has_decimal_commas and any("." in cell for cell in named):
-            raise InputError(
-                f"{path}, line {line}: the file has both commas and points in its numbers. "
-                "Save it without thousands separators."
-            )
-        row = _numbers(named[:_COLUMNS], delimiter)
-        if not (
-            len(row) >= _REQUIRED
-            and sum(map(abs, row)) < _LARGEST  # which NaN is not
-            and row[0] >= 0
-            and row[0].is_integer()
-            and row[1].is_integer()
-        ):
-            raise InputError(
-                f"{path}, line {line}: {delimiter.join(cells)!r:.80} is not a box. Give the numbers {_FORM}, "
-                "of which the first two are whole, or remove the line."
-            )
-        yield row + [-1.0] * (_COLUMNS - len(row))
+    is_blank = re.compile(r'[\s,;|"]*(#|$)').match
+    body = [line for line in lines[start:] if line != header and not is_blank(line)]
+    if header:
+        table, names = _read_by_header(body, header, delimiter, path, warnings)
+    else:
+        table, names, labels = _numbers(body, delimiter, range(_COLUMNS)), {}, path.with_name("labels.txt")
+        if labels != path and labels.is_file() and (table[:, 7] > 0).all():  # CVAT numbers its lines from 1
+            names = dict(enumerate(map(clean, read_text(labels, MAX_BYTES).splitlines()), 1))
+    table[:, _REQUIRED:][np.isnan(table[:, _REQUIRED:])] = -1
+    table[table[:, TRACK] == 2.0**64, TRACK] = -1  # DeepStream's id for what it does not track
+    is_whole = (table[:, :2].round() == table[:, :2]).all(1)
+    if not (is_box := is_whole & (table[:, FRAME] >= 0) & (abs(table) < 1e15).all(1)).all():
+        line = body[is_box.argmin()]
+        remedy = f"Give the numbers {_FORM}, the first two whole, without thousands separators; or remove it"
+        if (abs(table[:, 1:5]) <= 1).all():
+            remedy = "It looks like Ultralytics' labels, which have no frame. Give their folder"
+        raise InputError(f"{path}, line {lines.index(line) + 1}: {line!r:.80} is not a box. {remedy}.")
+    return table, names
 
 
-def _numbers(cells: Sequence[str], delimiter: str) -> list[float]:
-    try:
-        return list(map(float, cells))
-    except ValueError:
-        return [
-            number_of(cell, delimiter) if cell or n < _REQUIRED else -1.0
-            for n, cell in enumerate(map(clean, cells))
-        ]
+def _cells(line: str, delimiter: str) -> list[str]:
+    return list(map(clean, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))))
 
 
-def _positions(header: Sequence[str], path: Path, warnings: list[str]) -> list[int]:
-    names = [clean(cell).lower() for cell in header]
-    positions = [next(iter(candidates(name, column, names)), -1) for name, column in _NAMED.items()]
-    if -1 in positions[:_REQUIRED]:
-        lacking = list(_NAMED)[positions.index(-1)]
-        raise InputError(f"The header of {path} has no column for the {lacking}. Give the columns {_FORM}.")
-    if unused := [f"'{name}'" for n, name in enumerate(names) if name and n not in positions]:
+def _read_by_header(
+    body: Sequence[str], header: str, delimiter: str, path: Path, warnings: list[str]
+) -> tuple[np.ndarray, dict[int, str]]:
+    titles = _cells(header.lower(), delimiter)
+    at = {name: next(iter(candidates(name, column, titles)), -1) for name, column in _NAMED.items()}
+    has_corners = min(at["right"], at["bottom"]) >= 0  # beside them, a width and height may be the frame's
+    extent = ("right", "bottom") if has_corners else ("width", "height")
+    wanted = ("frame", "track", "left", "top", *extent, "score", "class", "visibility")
+    if lacking := [name for name in wanted[:_REQUIRED] if at[name] < 0]:
+        raise InputError(
+            f"The header of {path} has no column for the {lacking[0]}. Give the columns {_FORM}."
+        )
+    used = [at[name] for name in wanted] + [at["name"]] * (at["class"] >= 0)
+    if unused := [f"'{title}'" for n, title in enumerate(titles) if title and n not in used]:
         warnings.append(f"These columns of {path.name} are not used: {', '.join(unused)}.")
-    return positions
+    table = _numbers(body, delimiter, [*(at[name] for name in wanted), -1])
+    if has_corners:
+        table[:, 4:6] -= table[:, 2:4]
+    firsts = zip(*np.unique(table[:, 7], return_index=True), strict=True) if at["name"] >= 0 else ()
+    cells = {int(number): _cells(body[row], delimiter) for number, row in firsts if np.isfinite(number)}
+    return table, {number: row[at["name"]] for number, row in cells.items() if len(row) > at["name"]}
+
+
+def _read_labels(folder: Path, frames: Frames) -> tuple[np.ndarray, dict[int, str]]:
+    """Ultralytics' file of a frame has the class, centre and size as shares, perhaps a score, and the id."""
+    numbers = {Path(file).stem: number for number, file in enumerate(frames.files, 1)}
+    clips: dict[str, list[tuple[int, str]]] = {}
+    for file in folder.glob("*.txt"):
+        clip, _, number = file.stem.rpartition("_")
+        if file.stem in numbers or number.isdecimal():
+            frame, clip = (numbers[file.stem], "") if file.stem in numbers else (int(number), clip)
+            lines = filter(str.strip, read_text(file, MAX_BYTES).splitlines())
+            clips.setdefault(clip, []).extend((frame, line) for line in lines)
+    own = clips.popitem()[1] if len(clips) == 1 else clips.get("") or clips.get(Path(frames.files[0]).stem)
+    if not own:
+        raise InputError(
+            f"{folder} holds no labels of this footage. Give Ultralytics' labels folder, or a file."
+        )
+    cells = _numbers([line for _, line in own], " ", range(8))
+    if not (np.isfinite(cells[:, :5]).all() and np.isnan(cells[:, 7]).all()):
+        raise InputError(f"The labels in {folder} are not plain boxes. Track with a detection model.")
+    last = np.where(np.isnan(cells[:, 6]), cells[:, 5], cells[:, 6])
+    table = np.full((len(own), _COLUMNS), -1.0)
+    table[:, FRAME], table[:, TRACK] = [frame for frame, _ in own], np.where(last.round() == last, last, -1)
+    table[:, BOX] = np.hstack([cells[:, 1:3] - cells[:, 3:5] / 2, cells[:, 3:5]]) * np.tile(frames.size, 2)
+    table[:, 7] = cells[:, 0]
+    return table, {}
