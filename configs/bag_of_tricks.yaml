@@ -1,9 +1,10 @@
 # The published recipe of Luo et al. (2019), for `train --backbone resnet18.tv_in1k` or `resnet50.tv_in1k`.
-data: {height: 256, width: 128}
-model: {part_branch: false}
 augment: {pad: 10, erase: 0.5, erase_area: 0.4}
 loss: {retrieval: 0, triplet: 1, triplet_metric: euclidean}
 train:
+  arch: backbone_plain
+  backbone_lr_ratio: 1
+  layer_decay: 1
   epochs: 120
   optimizer: adam
   lr: 3.5e-4
@@ -11,4 +12,3 @@ train:
   schedule: step
   warmup: 0.0833  # ten epochs
   milestones: [40, 70]
-  low_resolution: 0

@@ -1,5 +1,4 @@
 # The published from-scratch recipe of CDNet (Li et al., 2021), for `train --arch two_heads`.
-data: {height: 256, width: 128}
 augment: {pad: 10, erase: 0.5, erase_area: 0.4}
 loss: {label_smooth: false, retrieval: 0, triplet: 1, triplet_metric: euclidean}
 train:
@@ -10,4 +9,3 @@ train:
   schedule: step
   warmup: 0
   milestones: [150, 225, 300]
-  low_resolution: 0

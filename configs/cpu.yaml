@@ -1,1 +1,1 @@
-# The defaults: two minutes of search and eight of training, for a few CPU cores.
+# The defaults: ten minutes on a few CPU cores, from an ImageNet MobileNetV3.

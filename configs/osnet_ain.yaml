@@ -1,23 +1,16 @@
 # OSNet-AIN's space and method (Zhou et al., 2021): weights and logits learn together from the training loss.
-data: {height: 256, width: 128}
 model: {space: osnet_ain}
 augment: {shift: 0, erase: 0, brightness: 0.2, contrast: 0.15}
 search:
   epochs: 120
   batch_size: 16
   mode: dense
-  objective: train
   optimizer: sgd
   lr: 0.02
   weight_decay: 5e-4
   schedule: cosine
-  low_resolution: 0
   init_lmda: 10
   min_lmda: 1
   logits_lr: 0.003
   logits_warmup: 0
-train:
-  epochs: 100
-  batch_size: 32
-  lr: 0.01
-  low_resolution: 0
+train: {epochs: 100, batch_size: 32, lr: 0.01}

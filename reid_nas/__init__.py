@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 from reid_nas.system.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
-    from reid_nas.api.config import describe_config
-    from reid_nas.api.footage import adapt
-    from reid_nas.api.runs import compare_run, derive, front, tabulate_runs, write_report
-    from reid_nas.api.training import run, search, train
+    from reid_nas.config_files import describe_config
+    from reid_nas.jobs.adapt import adapt
+    from reid_nas.jobs.compare import compare_run
     from reid_nas.jobs.crops import crops
     from reid_nas.jobs.datasets import inspect_data
     from reid_nas.jobs.evaluate import embed, evaluate
     from reid_nas.jobs.export import export_model
     from reid_nas.jobs.link import link
     from reid_nas.jobs.query import query
+    from reid_nas.jobs.resolve import build_supernet
+    from reid_nas.jobs.run import run, search, train
+    from reid_nas.jobs.runs import derive, front, tabulate_runs, write_report
     from reid_nas.models.operations import register_operation
     from reid_nas.retrieval.embedder import Embedder, load_network
     from reid_nas.training.engine import ImageSoftmaxNASEngine
@@ -37,6 +39,7 @@ __all__ = [
     "Interrupted",
     "RunError",
     "adapt",
+    "build_supernet",
     "compare_run",
     "crops",
     "derive",
@@ -58,15 +61,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api.config": ("describe_config",),
+    "config_files": ("describe_config",),
     "jobs.crops": ("crops",),
     "jobs.datasets": ("inspect_data",),
     "jobs.export": ("export_model",),
-    "api.footage": ("adapt",),
+    "jobs.adapt": ("adapt",),
     "jobs.evaluate": ("embed", "evaluate"),
-    "api.runs": ("compare_run", "derive", "front", "tabulate_runs", "write_report"),
-    "api.training": ("run", "search", "train"),
+    "jobs.compare": ("compare_run",),
+    "jobs.runs": ("derive", "front", "tabulate_runs", "write_report"),
+    "jobs.run": ("run", "search", "train"),
     "jobs.link": ("link",),
+    "jobs.resolve": ("build_supernet",),
     "jobs.query": ("query",),
     "models.operations": ("register_operation",),
     "retrieval.embedder": ("Embedder", "load_network"),

@@ -10,28 +10,22 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from reid_nas import migrate
+from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError, did_you_mean
-from reid_nas.system.files import shipped_configs, write_json
-from reid_nas.system.parsing import Frozen, read_mapping, require_version, validate
+from reid_nas.system.files import PathLike, shipped_configs, write_json
+from reid_nas.system.parsing import Frozen, read_mapping, validate
 
-ARCH_VERSION = 2
 ARCH_FILE = "arch.json"
 MAX_CELLS = 256
 MAX_CHANNELS = 16_384
 MAX_SIDE = 2048
-MAX_TOWERS = 16
-CELL_CHOICES = ("operation", "attention", "inner", "outer")
-STEM_CHOICE = "stem.norm"
-SKIP, SWITCH = "skip", "switch"
+CELL_CHOICES = ("block", "operation", "attention", "inner", "outer")
+INPUT, CUT, STEM_NORM = "input", "cut", "stem.norm"
+"""The choices that belong to no cell."""
+KEEP, SKIP, SWITCH = "keep", "skip", "switch"
 
 T = TypeVar("T")
 Shelf = Literal["architectures", "spaces"]
@@ -39,29 +33,33 @@ Picks = Mapping[str, str]
 """The candidate taken in each choice: one path through a space."""
 
 
-def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
-    if len(set(names)) < len(names):
+def _distinct(candidates: tuple[T, ...]) -> tuple[T, ...]:
+    if len(set(candidates)) < len(candidates):
         raise ValueError("a candidate is listed twice")
-    return names
+    return candidates
 
 
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 Channels = Annotated[int, Field(ge=1, le=MAX_CHANNELS)]
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Cut = Annotated[int, Field(ge=0, le=64)]
-StemKind = Literal["patch", "conv", "backbone", "timm", "torchreid"]
 Norm = Literal["batch", "instance"]
+BlockForm = Literal["keep", "skip", "width_75", "width_50", "width_25", "stride_1", "stride_1x2"]
+Options = Annotated[tuple[T, ...], Field(max_length=32), AfterValidator(_distinct)]
 Candidates = Annotated[
-    tuple[T, ...],
-    Field(min_length=1, max_length=32),
+    Options[T],
+    Field(min_length=1),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    AfterValidator(_distinct),
 ]
 
 
 class CellSpec(Frozen):
-    """relu(outer(shortcut(x) + p * inner(attention(operation(x)))))"""
+    """A cell computes `relu(outer(shortcut(x) + p * inner(attention(operation(x)))))`.
 
+    In a network of pretrained blocks, `x` has first passed the cell's `block`, and there is no ReLU.
+    """
+
+    block: Candidates[BlockForm] = ("keep",)
     operation: Candidates[Name] = ("residual",)
     attention: Candidates[Literal["none", "channel", "self_attention"]] = ("none",)
     inner: Candidates[Norm] = ("batch",)
@@ -74,18 +72,16 @@ class CellSpec(Frozen):
             raise ValueError("an expert cannot be 'skip' or 'switch'")
         return self
 
-    def narrowed(self, **picks: str) -> "CellSpec":
-        return self.model_copy(update={part: (candidate,) for part, candidate in picks.items()})
-
 
 class StemSpec(Frozen):
-    """`patch`: a 4x4 convolution of stride 4. `conv`: 7x7 of stride 2, then a max-pool.
+    """`patch` is a 4x4 convolution of stride 4, and `conv` a 7x7 of stride 2 with a max-pool.
 
-    `timm` and `torchreid`: a whole model of that library. `backbone`: the start of a timm model whose
-    stages are the entries of ours.
+    The other kinds come from the model in `backbone`. With `blocks`, each of its blocks lies in a cell.
+    With `backbone`, each of its stages is the entry of one of ours. `timm` and `torchreid` hold it whole.
+    `template` becomes `blocks` or `timm` once it is fitted to a model.
     """
 
-    kind: StemKind = "patch"
+    kind: Literal["patch", "conv", "template", "blocks", "backbone", "timm", "torchreid"] = "patch"
     channels: Channels = 32
     norm: Candidates[Norm] = ("batch",)
     # A bare name: timm would fetch code and configs for one with a prefix such as `hf-hub:`.
@@ -103,18 +99,18 @@ class StemSpec(Frozen):
 class StageSpec(Frozen):
     """`entry` comes before the cells: a strided 3x3 `conv`, OSNet's 1x1 and `pool`, or a backbone stage."""
 
-    channels: Channels
+    channels: Channels = 32
     entry: Literal["none", "conv", "pool", "backbone"] = "none"
     stride: Literal[1, 2] = 2
     cells: tuple[CellSpec, ...] = Field(min_length=1, max_length=MAX_CELLS)
 
 
 class HeadSpec(Frozen):
-    """An optional 1x1 convolution, pooling, an optional linear layer, and a BatchNorm neck."""
+    """A head is an optional 1x1 convolution, pooling, an optional linear layer, and a BatchNorm neck."""
 
     channels: Channels | None = None
     pool: Literal["mean", "max"] = "mean"
-    """Along each row. A stripe is the mean of its rows."""
+    """It acts along each row. A stripe is the mean of its rows."""
     stripes: int = Field(default=1, ge=1, le=16)
     features: Channels | None = None
     relu: bool = False
@@ -130,65 +126,64 @@ class ExtraHead(HeadSpec):
 
 
 class Architecture(Frozen):
-    version: int = ARCH_VERSION
-    stem: StemSpec = StemSpec()
-    stages: tuple[StageSpec, ...] = Field(min_length=1, max_length=8)
-    head: HeadSpec = HeadSpec()
-    towers: int = Field(default=1, ge=1, le=MAX_TOWERS)
-    """The last stage and the head stand this many times side by side, and their features are joined."""
+    version: int = migrate.ARCH_VERSION
     input: tuple[Side, Side] | None = None
-    """The height and width that it was chosen for. Since version 2."""
+    """The height and width that it was chosen for. A space that lists `inputs` holds the largest here."""
+    inputs: Options[tuple[Side, Side]] = ()
+    cuts: Options[Cut] = ()
+    """Where the network may end: each candidate leaves out this many of the last stages."""
+    stem: StemSpec = StemSpec()
+    stages: tuple[StageSpec, ...] = Field(default=(), max_length=16)
+    head: HeadSpec = HeadSpec()
     extra_heads: tuple[ExtraHead, ...] = Field(default=(), max_length=8)
-    """Further branches, each with its own losses. Their features follow those of `head`. Since version 2."""
+    """Further branches, each with its own losses. Their features follow those of `head`."""
+    towers: int = Field(default=1, ge=1, le=16)
+    """The last stage and the head stand this many times side by side, and their features are joined."""
 
     @model_validator(mode="before")
     @classmethod
-    def _is_not_from_the_future(cls, content: Any) -> Any:
-        if isinstance(content, dict):
-            require_version(content.get("version", ARCH_VERSION), ARCH_VERSION, "the architecture")
-            return content | {"version": ARCH_VERSION}
-        return content
-
-    @model_serializer(mode="wrap")
-    def _in_the_oldest_version_that_holds_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        content: dict[str, Any] = dump(self)
-        later = [
-            (self, content, ("input", "extra_heads")),
-            (self.stem, content.get("stem", {}), ("cut", "last_stride")),
-            (self.head, content.get("head", {}), ("scale",)),
-        ]
-        needs_version_2 = self.stem.is_whole_model
-        for part, written, keys in later:
-            for key in keys:
-                if getattr(part, key) == type(part).model_fields[key].default:
-                    written.pop(key, None)
-                else:
-                    needs_version_2 = True
-        return content if needs_version_2 else content | {"version": 1}
+    def _migrated(cls, content: Any) -> Any:
+        return migrate.architecture(content) if isinstance(content, dict) else content
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if sum(self.copies_of(name) for name, _ in self.cells()) > MAX_CELLS:
-            raise ValueError(f"an architecture has at most {MAX_CELLS} cells")
-        whole = self.stem.is_whole_model
-        if whole and not (self.stem.backbone and self.stem.norm == ("batch",)):
-            raise ValueError(
-                f"stem.kind: {self.stem.kind} needs the model's name in stem.backbone, and no stem.norm"
-            )
-        if self.stem.kind != "timm" and (self.stem.cut, self.stem.last_stride) != (0, 2):
-            raise ValueError("stem.cut and stem.last_stride are for stem.kind: timm")
-        if self.stem.kind == "torchreid" and self.extra_heads:
-            raise ValueError("a torchreid model has its own head, and takes no extra_heads")
-        uses = [self.stem.kind == "backbone", self.stem.backbone is not None and not whole]
-        uses += [stage.entry == "backbone" for stage in self.stages]
-        if any(uses) and not (all(uses) and self.stem.norm == ("batch",)):
-            raise ValueError(
-                "a backbone needs stem.kind: backbone, its name in stem.backbone, no stem.norm, "
-                "and entry: backbone in every stage"
-            )
-        if self.stem.backbone and self.towers > 1:
-            raise ValueError("a backbone has one tower")
+        stem, is_chain = self.stem, self.stem.kind == "backbone"
+        cells = [cell for _, cell in self.cells()]
+        in_towers = (self.towers - 1) * len(self.stages[-1].cells) if self.stages else 0
+        is_ours = stem.kind in ("patch", "conv")
+        faults = {
+            f"an architecture has at most {MAX_CELLS} cells": len(cells) + in_towers > MAX_CELLS,
+            f"stem.kind: {stem.kind} needs stages": not (self.stages or stem.is_whole_model),
+            f"stem.kind: {stem.kind} takes no stem.backbone": is_ours and stem.backbone,
+            f"stem.kind: {stem.kind} needs the model's name in stem.backbone, no stem.norm and one tower": (
+                not is_ours and not (stem.backbone and stem.norm == ("batch",) and self.towers == 1)
+            ),
+            "stem.cut and stem.last_stride are for stem.kind: timm": (
+                stem.kind != "timm" and (stem.cut, stem.last_stride) != (0, 2)
+            ),
+            "a torchreid model has its own head, and takes no extra_heads or cuts": (
+                stem.kind == "torchreid" and (self.extra_heads or self.cuts)
+            ),
+            "stem.kind: backbone goes with entry: backbone in every stage": any(
+                (stage.entry == "backbone") != is_chain for stage in self.stages
+            ),
+            "a cell's block is for stem.kind: blocks or template": (
+                stem.kind not in ("blocks", "template") and any(cell.block != (KEEP,) for cell in cells)
+            ),
+            "with cuts, each head needs channels and there is one tower": (
+                self.cuts and (self.towers > 1 or not all(head.channels for head in self.heads))
+            ),
+            "a cut must leave a stage, and a whole model with cuts has none of ours": self.cuts
+            and (self.stages if stem.kind == "timm" else max(self.cuts) >= len(self.stages)),
+        }
+        if fault := next((text for text, is_broken in faults.items() if is_broken), None):
+            raise ValueError(fault)
         return self
+
+    @property
+    def size(self) -> Size:
+        assert self.input is not None
+        return self.input
 
     def cells(self) -> Iterator[tuple[str, CellSpec]]:
         for s, stage in enumerate(self.stages):
@@ -197,70 +192,77 @@ class Architecture(Frozen):
 
     @property
     def heads(self) -> tuple[HeadSpec, ...]:
-        """In the order of their features."""
+        """They are in the order of their features."""
         return (*[self.head] * self.towers, *self.extra_heads)
-
-    def copies_of(self, cell: str) -> int:
-        return self.towers if cell.startswith(f"stage{len(self.stages)}.") else 1
 
     def choices(self) -> dict[str, tuple[str, ...]]:
         """The choices that are still open, in the order of the network's logits."""
-        every: dict[str, tuple[str, ...]] = {STEM_CHOICE: self.stem.norm}
+        every: dict[str, tuple[str, ...]] = {
+            INPUT: tuple(map(size_name, self.inputs)),
+            CUT: tuple(map(str, self.cuts)),
+            STEM_NORM: self.stem.norm,
+        }
         for name, cell in self.cells():
             every |= {f"{name}.{part}": getattr(cell, part) for part in CELL_CHOICES}
         return {name: candidates for name, candidates in every.items() if len(candidates) > 1}
 
-    def size(self) -> int:
-        """The number of paths."""
+    def count_paths(self) -> int:
         return math.prod(map(len, self.choices().values()))
 
     def first_path(self) -> dict[str, str]:
+        """A space lists first what a person would pick by hand."""
         return {name: candidates[0] for name, candidates in self.choices().items()}
 
+    def cut_of(self, picks: Picks) -> int:
+        return int(picks.get(CUT, self.cuts[0] if self.cuts else self.stem.cut))
+
+    def size_of(self, picks: Picks) -> Size | None:
+        return parse_size(picks[INPUT]) if INPUT in picks else self.input
+
+    def is_moot(self, choice: str, picks: Picks) -> bool:
+        """Whether the path ends before this choice, or skips the operation that it would act on."""
+        cell, _, part = choice.rpartition(".")
+        if cell.startswith("stage") and int(cell[5 : cell.index(".")]) > len(self.stages) - self.cut_of(
+            picks
+        ):
+            return self.stem.kind != "timm"
+        return part in ("attention", "inner") and picks.get(f"{cell}.operation") == SKIP
+
     def derive(self, picks: Picks) -> "Architecture":
-        content = self.model_dump()
-        if STEM_CHOICE in picks:
-            content["stem"]["norm"] = picks[STEM_CHOICE]
+        content = self.model_dump() | {"input": self.size_of(picks), "inputs": (), "cuts": ()}
+        content["stem"]["norm"] = picks.get(STEM_NORM, self.stem.norm)
         for s, stage in enumerate(content["stages"]):
             for c, cell in enumerate(stage["cells"]):
                 cell |= {part: picks.get(f"{cell_name(s, c)}.{part}", cell[part]) for part in CELL_CHOICES}
                 if cell["operation"] == SKIP:  # nothing is left for these two to act on
                     cell |= {"attention": "none", "inner": "batch"}
+        if self.stem.kind == "timm":
+            content["stem"]["cut"] = self.cut_of(picks)
+        else:
+            content["stages"] = content["stages"][: len(self.stages) - self.cut_of(picks)]
         return Architecture.model_validate(content)
 
     def widened(self, factor: float) -> "Architecture":
-        """Every width multiplied by `factor`, to the nearest multiple of 8."""
+        """Multiplies every width by `factor`, to the nearest multiple of 8."""
         if factor == 1:
             return self
         if self.stem.backbone:
             raise InputError("A backbone has its own width. Leave model.width and train.widen at 1.")
         content = self.model_dump()
-        for part in (content["stem"], *content["stages"], content["head"], *content.get("extra_heads", ())):
+        for part in (content["stem"], *content["stages"], content["head"], *content["extra_heads"]):
             for key in ("channels", "features"):
                 if part.get(key):
-                    part[key] = _in_eights(part[key] * factor)
+                    part[key] = in_eights(part[key] * factor)
         return validate(Architecture, content, f"The architecture at {factor:g} times its width")
 
-    def in_towers(self, factor: int) -> "Architecture":
-        """`factor` times the towers, among which the head's features and groups are shared out."""
-        if factor == 1:
-            return self
-        content = self.model_dump()
-        content["towers"] *= factor
-        content["head"]["groups"] = max(1, self.head.groups // factor)
-        if self.head.features:
-            content["head"]["features"] = _in_eights(self.head.features / factor)
-        return validate(Architecture, content, f"The architecture in {content['towers']} towers")
+    def at_size(self, size: Size) -> "Architecture":
+        return self.model_copy(update={"input": size, "inputs": ()})
 
-    def at_size(self, size: tuple[int, int]) -> "Architecture":
-        """One that records its input size records this one instead. A whole model is built for a size."""
-        return self.model_copy(update={"input": size}) if self.input or self.stem.is_whole_model else self
-
-    def save(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
+    def save(self, path: PathLike, **more: str) -> None:
+        write_json(Path(path), self.model_dump(mode="json") | more)
 
 
-def _in_eights(channels: float) -> int:
+def in_eights(channels: float) -> int:
     return max(8, 8 * round(channels / 8))
 
 
@@ -268,32 +270,37 @@ def cell_name(stage: int, cell: int) -> str:
     return f"stage{stage + 1}.cell{cell + 1}"
 
 
-def operation_behind(choice: str) -> str:
-    """The choice whose skip would leave this one with nothing to act on; empty if there is none."""
-    cell, _, part = choice.rpartition(".")
-    return f"{cell}.operation" if part in ("attention", "inner") else ""
+def size_name(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
 
 
-def is_moot(choice: str, picks: Picks) -> bool:
-    return picks.get(operation_behind(choice)) == SKIP
+def parse_size(name: str) -> Size:
+    height, width = map(int, name.split("x"))
+    return height, width
 
 
-def locate(name_or_path: str, shelf: Shelf) -> Path:
-    """A JSON or YAML file, a run folder's `arch.json`, or a shipped file by its name."""
+def _locate(name_or_path: str, shelf: Shelf) -> Path:
+    """Finds a JSON or YAML file, a run folder's `arch.json`, or a shipped file by its name."""
     shipped = {path.stem: path for path in (shipped_configs() / shelf).iterdir()}
-    path = Path(name_or_path)
     if name_or_path in shipped:
-        path = shipped[name_or_path]
-    elif os.path.isdir(path):
-        path /= ARCH_FILE
-    elif not os.path.exists(path):
+        return shipped[name_or_path]
+    if not os.path.exists(name_or_path):
         raise InputError(
             f"'{name_or_path}' is neither a file nor one of the shipped {shelf}; "
             + did_you_mean(name_or_path, shipped)
         )
-    return path
+    return Path(name_or_path, ARCH_FILE) if os.path.isdir(name_or_path) else Path(name_or_path)
 
 
-def load_architecture(name_or_path: str, shelf: Shelf) -> Architecture:
-    path = locate(name_or_path, shelf)
-    return validate(Architecture, read_mapping(path), str(path))
+def load_architecture(name_or_path: str, shelf: Shelf = "architectures") -> Architecture:
+    path = _locate(name_or_path, shelf)
+    content = read_mapping(path)
+    content.pop("weights", None)
+    return validate(Architecture, content, str(path))
+
+
+def weights_of(name_or_path: str) -> str | None:
+    """A file from `front` or `derive` names the weights that the search left for it."""
+    path = _locate(name_or_path, "architectures")
+    weights = read_mapping(path).get("weights")
+    return str(path.parent / str(weights)) if weights else None

@@ -1,36 +1,42 @@
-"""A config is the defaults, then a preset or file, then overrides."""
+"""A config is the defaults, then a preset, then a file, then overrides: layers of values by dotted key."""
 
+import json
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel
 
-from reid_nas.config import CONFIG_VERSION, LENGTH_KEYS, Config
+from reid_nas import migrate
+from reid_nas.config import LENGTH_KEYS, Config
 from reid_nas.system.errors import InputError, did_you_mean
 from reid_nas.system.files import PathLike, shipped_configs, write_text
-from reid_nas.system.parsing import MAX_DEPTH, parse_yaml, read_mapping, require_version, validate
+from reid_nas.system.parsing import parse_yaml, read_mapping, validate
 
-_PATH_KEYS = (
-    *("data.sources", "data.targets", "model.space", "model.weights", "loss.teacher", "search.survey"),
-    *("train.arch", "train.inherit", "train.start_from"),
-)
-_SINCE_VERSION_1 = {
-    "data.validation": 0,
-    "search.validate_every": 0,
-    "train.validate_every": 0,
-    "search.strategy": "supernet",
-}
-"""The later keys, at the values under which a file of version 1 means what it did."""
 Overrides = Mapping[str, Any]
 """Values by dotted key, in the order in which they were given."""
+_SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, BaseModel)]
+_PATH_KEYS = ("data.sources", "data.targets", "loss.teacher", "train.inherit", "train.start_from")
+_NAME_OR_PATH_KEYS = ("model.space", "model.weights", "train.arch")
+log = logging.getLogger("reid_nas")
 
 
-def presets(version: int = CONFIG_VERSION) -> dict[str, Path]:
-    folders = shipped_configs(), shipped_configs() / f"version_{version}"
-    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
+class Request(NamedTuple):
+    """This is what a user asked for."""
+
+    preset: str | None
+    values: dict[str, Any]
+    """Those of their own file, and then the overrides."""
+
+    def config(self, default_preset: str = "cpu") -> Config:
+        return override(Config(), _preset_values(self.preset or default_preset), self.values)
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_configs().glob("*.yaml"))}
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
@@ -44,102 +50,85 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def load_config(
-    source: PathLike,
-    overrides: Overrides | None = None,
-    default_preset: str = "cpu",
-    version: int = CONFIG_VERSION,
-) -> Config:
-    """`source` is a preset's name or a file. A file builds on its `base`, or else on `default_preset`.
-
-    A preset is as it was in `version`, so that the command which began a run also continues it.
-    """
-    content = Config().model_dump()
-    for layer in _layers(os.fspath(source), default_preset, version):
-        _merge(content, layer)
-    return _overridden(content, overrides or {}, f"Config '{source}'")
-
-
-def keys_given(source: PathLike | None, overrides: Overrides, default_preset: str) -> list[str]:
-    """The keys of `overrides`, and those by which a config file departs from the preset that it builds on."""
-    named: dict[str, Any] = {name: {} for name, section in Config() if isinstance(section, BaseModel)}
-    _merge(named, overrides)
-    keys = [
-        f"{name}.{key}" for name, section in named.items() if isinstance(section, dict) for key in section
-    ]
-    keys += [name for name, value in named.items() if not isinstance(value, dict)]
-    if source is not None and os.fspath(source) not in presets():
-        base = flattened(load_config(read_mapping(Path(source)).get("base") or default_preset))
-        own = flattened(load_config(source, {}, default_preset))
-        keys += [key for key, value in own.items() if value not in (base[key], None)]
-    return list(dict.fromkeys(keys))
+def read_request(source: PathLike | None, overrides: Overrides | None = None) -> Request:
+    """`source` is a preset's name or a file, which builds on its `base`."""
+    name, own = source and os.fspath(source), dotted(overrides or {})
+    if not name or name in presets():
+        return Request(name or None, own)
+    if not os.path.exists(name):
+        raise InputError(f"'{name}' is neither a config file nor a preset; {did_you_mean(name, presets())}")
+    values, lost = migrate.config(dotted(read_mapping(Path(name))), name)
+    if lost:
+        log.warning(
+            f"{name}: these settings are of an earlier release, and have no effect: {', '.join(lost)}"
+        )
+    if (base := values.pop("base", None)) is not None and str(base) not in presets():
+        raise InputError(f"{name}: base names no preset; {did_you_mean(str(base), presets())}")
+    anchored = {key: _anchored(key, value, Path(name).parent) for key, value in values.items()}
+    request = Request(base, {key: value for key, value in anchored.items() if key not in own} | own)
+    override(Config(), request.values, source=f"Config '{name}'")
+    return request
 
 
-def sets_input_size(source: PathLike) -> bool:
-    content: dict[str, Any] = {"data": {}}
-    for layer in _layers(os.fspath(source), "cpu"):
-        _merge(content, layer)
-    return "height" in content["data"] or "width" in content["data"]
+def load_config(source: PathLike | None = None, overrides: Overrides | None = None) -> Config:
+    return read_request(source, overrides).config()
 
 
-def override(config: Config, overrides: Overrides) -> Config:
-    return _overridden(config.model_dump(), overrides, "Config")
+def read_stored_config(path: Path) -> Config:
+    """A run's own config holds every key, so it owes nothing to a preset."""
+    return override(Config(), migrate.config(dotted(read_mapping(path)), path)[0], source=str(path))
 
 
-def _overridden(content: dict[str, Any], overrides: Overrides, source: str) -> Config:
-    _merge(content, overrides)
-    require_version(content["version"], CONFIG_VERSION, source)
-    return validate(Config, content | {"version": CONFIG_VERSION}, source)
+def override(config: Config, *layers: Overrides, source: str = "Config") -> Config:
+    content = config.model_dump()
+    for key, value in (item for layer in layers for item in dotted(layer).items()):
+        section, _, name = key.partition(".")
+        if section not in _SECTIONS or not name:
+            content[key] = value
+        elif isinstance(content[section], dict):
+            if name in LENGTH_KEYS and section in ("search", "train") and value is not None:
+                content[section] |= dict.fromkeys(LENGTH_KEYS)
+            content[section][name] = value
+    migrate.version_of(content, migrate.CONFIG_VERSION, source)
+    return validate(Config, content | {"version": migrate.CONFIG_VERSION}, source)
 
 
-def _layers(source: str, default_preset: str, version: int = CONFIG_VERSION) -> Iterator[dict[str, Any]]:
-    shipped = presets(version)
-    if source not in shipped and not os.path.exists(source):
-        raise InputError(f"'{source}' is neither a config file nor a preset; {did_you_mean(source, shipped)}")
-    path = shipped.get(source, Path(source))
-    content = read_mapping(path)
-    base = content.pop("base", None if source in shipped else default_preset)
-    if base is not None:
-        if str(base) not in shipped:
-            raise InputError(f"{path}: base names no preset; {did_you_mean(str(base), shipped)}")
-        yield from _layers(base, default_preset, 1 if content.get("version") == 1 else version)
-    if content.get("version") == 1:
-        yield _SINCE_VERSION_1
-    yield content if source in shipped else _anchored(content, path.parent)
+def dotted(content: Mapping[Any, Any]) -> dict[str, Any]:
+    """Spreads sections out into dotted keys. From Python, a path may come as a `Path`."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in value]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    values = {}
+    for key, value in content.items():
+        if key in _SECTIONS and isinstance(value, Mapping | None):  # None has every line commented out
+            values |= {f"{key}.{name}": plain(one) for name, one in (value or {}).items()}
+        else:
+            values[str(key)] = plain(value)
+    return values
 
 
-def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+def flattened(config: Config) -> dict[str, Any]:
+    return dotted(config.model_dump(mode="json"))
+
+
+def _preset_values(name: str) -> dict[str, Any]:
+    values = dotted(read_mapping(presets()[name]))
+    base = values.pop("base", None)
+    return {k: v for k, v in _preset_values(base).items() if k not in values} | values if base else values
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
     """A path in a config file means what lies beside the file; failing that, in the working folder."""
     if key in _PATH_KEYS and isinstance(value, list):
-        return [_anchored(one, folder, key) if isinstance(one, str) else one for one in value]
-    if key in _PATH_KEYS and isinstance(value, str):
-        names = {"hub", "none", "auto", "shipped", *(path.stem for path in shipped_configs().glob("*/*"))}
-        is_name = value in names and key.startswith(("model.", "train.arch", "search.survey"))
-        return str(folder / value) if value and not is_name and os.path.exists(folder / value) else value
-    if isinstance(value, dict) and "." not in key:
-        return {name: _anchored(one, folder, f"{key}.{name}".lstrip(".")) for name, one in value.items()}
-    return value
-
-
-def _as_text(value: Any) -> Any:
-    """From Python, a path may come as a `Path`."""
-    if isinstance(value, list | tuple):
-        return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _merge(content: dict[str, Any], layer: Mapping[Any, Any], is_top: bool = True) -> None:
-    for dotted, value in layer.items():
-        key, *deeper = str(dotted).split(".", MAX_DEPTH)
-        for part in reversed(deeper):
-            value = {part: value}
-        is_section = isinstance(content.get(key), dict) and (is_top or bool(deeper))
-        if is_section and isinstance(value, Mapping):
-            _merge(content[key], value, is_top=False)
-        elif not (is_section and value is None):  # a section with every line commented out
-            if key in LENGTH_KEYS and key in content and value is not None:
-                content |= dict.fromkeys(LENGTH_KEYS)
-            content[key] = _as_text(value)
+        return [_anchored(key, one, folder) for one in value]
+    names = {"hub", "none", *(path.stem for path in shipped_configs().glob("*/*"))}
+    is_path = isinstance(value, str) and (
+        key in _PATH_KEYS or (key in _NAME_OR_PATH_KEYS and value not in names)
+    )
+    return str(folder / value) if is_path and value and os.path.exists(folder / value) else value
 
 
 def save_config(config: Config, path: Path) -> None:
@@ -147,10 +136,48 @@ def save_config(config: Config, path: Path) -> None:
     write_text(path, yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True))
 
 
-def flattened(config: Config) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, section in config.model_dump(mode="json").items():
-        values |= (
-            {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}
-        )
-    return values
+def describe_config(config: PathLike = "cpu", *, overrides: Overrides | None = None) -> dict[str, Any]:
+    """List the presets, and every config key with its value.
+
+    Args:
+        config: A preset's name or a YAML file.
+        overrides: Config values by dotted key, which take the place of its own.
+
+    Returns:
+        `presets`, with what each is for, and `keys`, each with its `value` and `meaning`.
+    """
+    purposes = {name: path.read_text("utf-8").splitlines()[0][2:] for name, path in presets().items()}
+    values = flattened(load_config(config, overrides))
+    return {"presets": purposes, "keys": {k: {"value": v, "meaning": _meaning(k)} for k, v in values.items()}}
+
+
+def _meaning(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    fields = type(getattr(Config(), section)).model_fields if section else Config.model_fields
+    if name not in fields:
+        return f"The search's own value of `train.{name}`."
+    options = (
+        list(get_args(fields[name].annotation)) if get_origin(fields[name].annotation) is Literal else []
+    )
+    listed = f" One of {', '.join(f'`{option}`' for option in options)}." if len(options) > 2 else ""
+    return f"{fields[name].description}{listed}"
+
+
+def as_written(value: Any) -> str:
+    """Gives a value as an override takes it."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def reference() -> Iterator[str]:
+    """Yields the lines of docs/configuration.md, which `make docs` writes."""
+    described = describe_config()
+    yield from ("# Presets and keys", "", "<!-- Generated from reid_nas/config.py by `make docs`. -->", "")
+    yield from ("| Preset | For |", "|---|---|")
+    yield from (f"| `{name}` | {purpose} |" for name, purpose in described["presets"].items())
+    yield from ("", "| Key | Default | Meaning |", "|---|---|---|")
+    for key, about in described["keys"].items():
+        yield f"| `{key}` | `{as_written(about['value'])}` | {about['meaning']} |"
+
+
+if __name__ == "__main__":
+    print(*reference(), sep="\n")

@@ -1,18 +1,36 @@
 """The JSON results in a run folder. Scores are fractions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NotRequired, TypedDict, TypeVar, cast
 
+from reid_nas import migrate
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import read_text, write_json
-from reid_nas.system.parsing import parse_json, require_version
+from reid_nas.system.parsing import Frozen, parse_json
 
-RESULTS_VERSION = 1
 Result = dict[str, Any]
-"""What a public function returns, and `--json` prints."""
+"""This is what a public function returns, and `--json` prints."""
 _MAX_BYTES = 200_000_000
+
+
+class Identities(Frozen):
+    """These people do not teach a supernet's weights. They are named `<source's number>/<label>`."""
+
+    logits: tuple[str, ...] = ()
+    validation: tuple[str, ...] = ()
+
+
+class Plan(Frozen):
+    """A plan holds what a run drew or measured as it began, so that it continues in the same way."""
+
+    version: int = migrate.PLAN_VERSION
+    identities: Identities
+    limits: dict[str, float] | None = None
+    """Those of the search, by the name of the cost."""
+    latency_scale: float = 1.0
+    """This machine's timing of the first path, over the estimate for it."""
 
 
 class Record(TypedDict):
@@ -21,8 +39,10 @@ class Record(TypedDict):
     hardware: str
     datasets: list[Result]
     fingerprints: dict[str, str]
-    preset: NotRequired[str]
-    """The one that the hardware chose, where the command named none."""
+    base: NotRequired[str]
+    """The preset that the config built on."""
+    models: NotRequired[dict[str, str]]
+    """A checksum of each model that the run starts or learns from, by its key."""
     warnings: NotRequired[list[str]]
 
 
@@ -42,18 +62,31 @@ class Validation(TypedDict):
     rank1: float
 
 
+class ScoredPath(Cost):
+    """This is one finalist of a search. Its files are named from the run folder."""
+
+    name: str
+    arch: str
+    weights: str
+    input: str
+    latency_ms: float
+    val_mAP: float | None
+    val_rank1: float | None
+
+
 class SearchResult(Length, Cost):
     picks: dict[str, str]
     probabilities: dict[str, dict[str, float]]
     near_ties: list[str]
     warnings: list[str]
     limits: dict[str, dict[str, float]]
-    held_out: NotRequired[dict[str, float]]
+    paths: NotRequired[list[ScoredPath]]
     winner: NotRequired[str]
-    """This and the rest are of a search by trials."""
-    val_mAP: NotRequired[float]
+    """The name of the path that was chosen."""
+    hand_cut: NotRequired[str | None]
+    """The name of the space's first path, at its best size within the limits."""
+    val_mAP: NotRequired[float | None]
     latency_ms: NotRequired[float]
-    trials: NotRequired[int]
 
 
 class Threshold(TypedDict):
@@ -63,7 +96,7 @@ class Threshold(TypedDict):
 
 
 class Distributions(TypedDict):
-    """The shares of pairs whose cosine lies between each two edges."""
+    """These are the shares of pairs whose cosine lies between each two edges."""
 
     edges: list[float]
     matches: list[float]
@@ -94,7 +127,7 @@ class Queries(TypedDict):
 
 
 class TrialResult(Length):
-    """With the scores of the test split, in a comparison."""
+    """This is one training of a comparison."""
 
     name: str
     seed: int
@@ -127,21 +160,35 @@ class ResultFile(Generic[T]):
         return self.path.exists()
 
     def write(self, content: T) -> T:
-        versioned = {"version": RESULTS_VERSION, **content}
+        versioned = {"version": migrate.RESULTS_VERSION, **content}
         write_json(self.path, versioned)
         return cast(T, versioned)
 
     def read(self) -> T | None:
-        """None if the run has not come that far."""
-        if not self.exists():
-            return None
-        content = read_json(self.path)
-        require_version(content.get("version"), RESULTS_VERSION, self.path)
-        if missing := sorted(cast(Any, self.kind).__required_keys__ - content.keys()):
-            raise InputError(f"{self.path} lacks '{missing[0]}'. Restore the file, or start a new run.")
-        return cast(T, content)
+        """Returns None if the run has not come that far."""
+        content = read_json(self.path) if self.exists() else None
+        if content is not None:
+            migrate.version_of(content, migrate.RESULTS_VERSION, self.path)
+            if missing := sorted(cast(Any, self.kind).__required_keys__ - content.keys()):
+                raise InputError(f"{self.path} lacks '{missing[0]}'. Restore the file, or start a new run.")
+        return cast(
+            T, migrate.search_result(content, self.path.parent) if self.kind is SearchResult else content
+        )
 
 
 def read_json(path: Path) -> dict[str, Any]:
     content = parse_json(read_text(path, _MAX_BYTES), str(path), _MAX_BYTES)
     return content if isinstance(content, dict) else {}
+
+
+def is_within(costs: Mapping[str, Any], limits: Mapping[str, float]) -> bool:
+    return all(costs[key] <= limit for key, limit in limits.items())
+
+
+def front_of(paths: Sequence[ScoredPath]) -> list[ScoredPath]:
+    """Returns, by rising latency, each path that scores above all the quicker ones."""
+    front: list[ScoredPath] = []
+    for path in sorted(paths, key=lambda path: (path["latency_ms"], -(path["val_mAP"] or 0))):
+        if path["val_mAP"] is not None and (not front or path["val_mAP"] > (front[-1]["val_mAP"] or 0)):
+            front.append(path)
+    return front

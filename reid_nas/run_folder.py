@@ -1,23 +1,67 @@
 """The one owner of a run folder's names. A trial's folder has the same ones."""
 
+import json
 import re
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from reid_nas import results
+from reid_nas import migrate, results
 from reid_nas.arch import ARCH_FILE, Architecture, load_architecture
 from reid_nas.config import Config
-from reid_nas.config_files import load_config
-from reid_nas.results import ResultFile, read_json
-from reid_nas.runs.metrics_log import MetricsLog
-from reid_nas.runs.rounds import Rounds
-from reid_nas.spec.plan import PLAN_VERSION, Plan
+from reid_nas.config_files import read_stored_config
+from reid_nas.results import Plan, ResultFile, ScoredPath, read_json
 from reid_nas.system.errors import InputError
-from reid_nas.system.files import remove_partial_files, require_writable
-from reid_nas.system.parsing import require_version, validate
+from reid_nas.system.files import remove_partial_files, require_writable, write_text
+from reid_nas.system.parsing import validate
+
+Curves = dict[str, dict[int, float]]
+"""Values by tag and step."""
+
+
+class MetricsLog:
+    """A stage's curves are a line of JSON for each record, mirrored to TensorBoard."""
+
+    def __init__(self, path: Path, events: Path):
+        self._path, self._first_events = path, events
+
+    def continue_from(self, step: int) -> None:
+        """Drop what came after the checkpoint, and get ready to write."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        write_text(self._path, "".join(_line(at, values) for at, values in self._records() if at <= step))
+        # TensorBoard drops the later steps of every curve in a folder, so each stage has its own.
+        self._board = SummaryWriter(self._first_events.with_name(self._path.stem), purge_step=step + 1)
+        weakref.finalize(self, self._board.close)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        with self._path.open("a") as lines:
+            lines.write(_line(step, values))
+        for tag, value in values.items():
+            self._board.add_scalar(tag.encode(errors="replace").decode(), value, step)
+        self._board.flush()
+
+    def read(self) -> Curves:
+        curves: Curves = {}
+        for step, values in self._records():
+            for tag, value in values.items():
+                curves.setdefault(tag, {})[step] = value
+        return curves
+
+    def _records(self) -> Iterator[tuple[int, dict[str, float]]]:
+        if self._path.exists():
+            with self._path.open() as lines, suppress(ValueError):  # a kill may have cut the last line
+                for values in map(json.loads, lines):
+                    yield values.pop("step"), values
+        elif self._first_events.exists():
+            yield from migrate.curves(self._first_events)
+
+
+def _line(step: int, values: Mapping[str, float]) -> str:
+    return json.dumps({"step": step, **values}) + "\n"
 
 
 class RunFolder:
@@ -31,13 +75,12 @@ class RunFolder:
         self.onnx_file = path / "model.onnx"
         self.report_file = path / "report.html"
         self.checkpoints = path / "checkpoints"
+        self.finalists = path / "finalists"
         self.record = ResultFile(path / "run.json", results.Record)
         self.search = ResultFile(path / "search.json", results.SearchResult)
         self.metrics = ResultFile(path / "metrics.json", results.Metrics)
         self.queries = ResultFile(path / "queries.json", results.Queries)
         self.comparison = ResultFile(path / "compare.json", results.Comparison)
-        self.rounds = ResultFile(path / "rounds.json", Rounds)
-        self.survey_file = path / "survey.jsonl"
         self.trial = ResultFile(path / "trial.json", results.TrialResult)
 
     def __str__(self) -> str:
@@ -69,11 +112,12 @@ class RunFolder:
     def trial_folders(self) -> list["RunFolder"]:
         return [RunFolder(path) for path in sorted(self.path.glob("trials/*/"))]
 
-    def searched_weights(self) -> Path:
-        """Those of the search's best trial, or of its supernet."""
+    def winner(self) -> ScoredPath | None:
         search = self.search.read()
-        winner = search.get("winner") if search else None
-        return self.trial_folder(str(winner)).model_file if winner else self.supernet_file
+        return search and next((one for one in search["paths"] if one["name"] == search.get("winner")), None)
+
+    def searched_weights(self) -> Path:
+        return self.path / winner["weights"] if (winner := self.winner()) else self.supernet_file
 
     def has_record(self) -> bool:
         """Other tools write a run.json too."""
@@ -93,18 +137,20 @@ class RunFolder:
 
     def read_config(self) -> Config | None:
         # The record is written first, so a run that was killed between the two has no config yet.
-        return load_config(self.config_file) if self.has_record() and self.config_file.exists() else None
+        return (
+            read_stored_config(self.config_file) if self.has_record() and self.config_file.exists() else None
+        )
 
     def read_plan(self) -> Plan | None:
-        """A run of version 1 has none."""
         if not (self.has_record() and self.plan_file.exists()):
             return None
-        content = read_json(self.plan_file)
-        require_version(content.get("version"), PLAN_VERSION, self.plan_file)
-        return validate(Plan, content, str(self.plan_file))
+        return validate(Plan, migrate.plan(read_json(self.plan_file), self.plan_file), str(self.plan_file))
 
     def read_arch(self) -> Architecture:
-        return load_architecture(str(self.arch_file), "architectures")
+        """Returns the network that was found or trained, with its input size."""
+        winner = None if self.arch_file.exists() else self.winner()
+        arch = load_architecture(str(self.path / winner["arch"] if winner else self.arch_file))
+        return arch if arch.input else arch.at_size(read_stored_config(self.config_file).data.size_or((0, 0)))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -15,13 +15,9 @@ from reid_nas.config import DataConfig, InitConfig
 from reid_nas.config_files import load_config, parse_overrides
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.pinning import pinned, with_validation
-from reid_nas.models.cost import count_macs
+from reid_nas.jobs.resolve import resolve_config, with_validation
 from reid_nas.models.initialise import new_network
-from reid_nas.nas.architect import Architect
-from reid_nas.spec.plan import supernet_recipe, training_recipe
-from reid_nas.training.runtime import Runtime
-from reid_nas.training.trainer import Trainer
+from reid_nas.training.trainer import Runtime, Trainer
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests" / "stored"
@@ -32,9 +28,8 @@ TINY = (
         f"model.space={ROOT / 'tests' / 'tiny_space.yaml'}",
         "data.height=64",
         "data.width=32",
-        "data.holdout=0.2",
     ),
-    *("search.steps=24", "train.steps=40", "search.batch_size=16", "train.batch_size=16"),
+    *("search.steps=24", "train.steps=40", "train.batch_size=16"),
     *("threads=1", "device=cpu", "precision=fp32"),
 )
 
@@ -64,13 +59,6 @@ def cli(*words):
     return Outcome(status, out.getvalue(), err.getvalue())
 
 
-def by_work(patch):
-    """A latency that needs no export, and is the same at any load."""
-    for module in ("nas.costs", "nas.trials", "jobs.compare"):
-        patch.setattr(f"reid_nas.{module}.latency_ms", lambda target: count_macs(target) / 1e6)
-    patch.setattr("reid_nas.nas.trials.fresh_latency_ms", lambda target: count_macs(target) / 1e6)
-
-
 def torchrun(*words, **options):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, words)]
@@ -89,18 +77,12 @@ def tiny_config(*words):
     return load_config("cpu", parse_overrides([*TINY, *words]))
 
 
-def pinned_config(config):
-    return with_validation(pinned(config, CPU.device), [])
+def resolved(config):
+    return with_validation(resolve_config(config, CPU.device), [])
 
 
-def trainer_of(network, data, *words, runtime=CPU, held_out=None, **costs):
-    """For a supernet, by the search's recipe and with an architect."""
-    config = pinned_config(tiny_config(*words))
-    if network.choices is None:
-        return Trainer(network, data, training_recipe(config), runtime, config.seed)
-    recipe = supernet_recipe(config)
-    architect = Architect(network, recipe, runtime, config.seed, held_out, **costs)
-    return Trainer(network, data, recipe, runtime, config.seed, architect)
+def trainer_of(network, data, *words, runtime=CPU, **options):
+    return Trainer(network, data, resolved(tiny_config(*words)), runtime, **options)
 
 
 def hold_out(data, people):
@@ -117,7 +99,7 @@ def arch_of(*cells, width=8, **rest):
         {"channels": width * (n + 1), "entry": "conv" if n else "none", "cells": [cell]}
         for n, cell in enumerate(cells)
     ]
-    return Architecture.model_validate({"stem": {"channels": width}, "stages": stages} | rest)
+    return Architecture.model_validate({"input": SIZE, "stem": {"channels": width}, "stages": stages} | rest)
 
 
 def network_of(arch, classes=5, seed=0, **options):

@@ -1,5 +1,5 @@
 # OSNet x1.0 (Zhou et al., 2019).
-version: 1
+version: 3
 stem: {kind: conv, channels: 64}
 stages:
   - {channels: 256, cells: [&cell {operation: omni_scale}, *cell]}

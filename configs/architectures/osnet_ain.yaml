@@ -1,5 +1,5 @@
 # OSNet-AIN x1.0, the result of the search in Zhou et al. (2021).
-version: 1
+version: 3
 stem: {kind: conv, channels: 64, norm: instance}
 stages:
   - {channels: 256, cells: [&instance {operation: omni_scale, inner: instance}, *instance]}

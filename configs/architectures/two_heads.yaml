@@ -1,5 +1,5 @@
 # For training from scratch at 256x128, with CDNet's heads: a global one, and two stripes on the stage before.
-version: 2
+version: 3
 input: [256, 128]
 stem: {kind: conv, channels: 64}
 stages:

@@ -1,5 +1,6 @@
 # Shaped for a small time budget: a patch stem, and most of the work at an eighth of the resolution.
-version: 1
+version: 3
+input: [128, 64]
 stem: {kind: patch, channels: 32}
 stages:
   - channels: 32

@@ -1,6 +1,7 @@
 # Like `cpu`, with a choice of instance normalisation in each branch, and a head that averages.
 # Not in the stem or behind a shortcut: a short search takes it there, and it then costs accuracy on new cameras.
-version: 1
+version: 3
+input: [128, 64]
 stem: {kind: patch, channels: 32}
 stages:
   - channels: 32

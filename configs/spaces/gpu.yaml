@@ -1,5 +1,6 @@
 # For 256x128. The last stage keeps the resolution of the one before.
-version: 1
+version: 3
+input: [256, 128]
 stem: {kind: conv, channels: 48, norm: [batch, instance]}
 stages:
   - channels: 48

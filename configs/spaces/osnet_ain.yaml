@@ -1,5 +1,6 @@
 # The space of Zhou et al. (2021): four placements of instance normalisation in each of six cells.
-version: 1
+version: 3
+input: [256, 128]
 stem: {kind: conv, channels: 64, norm: instance}
 stages:
   - channels: 256

@@ -1,19 +1,17 @@
-# A cell behind each stage of a backbone. With the first candidates throughout, it is the backbone itself.
-version: 1
-stem: {kind: backbone, backbone: resnet18.a1_in1k, channels: 64}
+# Every kind of choice on a backbone: size, depth, each form of a block, and a new branch behind each stage.
+version: 3
+inputs: [[256, 128], [192, 96], [128, 64]]
+cuts: [0, 1]
+stem: {kind: template, backbone: resnet18.a1_in1k}
 stages:
-  - channels: 64
-    entry: backbone
-    cells:
+  - cells:
       - &cell
+        block: [keep, skip, width_75, width_50]
         operation: [skip, pointwise, switch]
         attention: [none, channel, self_attention]
-        outer: [none, instance]
+        inner: [batch, instance]
         experts: [pointwise, pointwise]
-  - {channels: 128, entry: backbone, cells: [*cell]}
-  - {channels: 256, entry: backbone, cells: [*cell]}
-  - channels: 512
-    entry: backbone
-    cells:
-      # No instance norm here: pooling after it would give every image nearly the same features.
-      - {<<: *cell, outer: none}
+  - cells: [*cell]
+  - cells: [*cell]
+  - cells: [{<<: *cell, block: [stride_1, keep, skip, width_75, width_50]}]
+head: {channels: 512, pool: max, stripes: 4, features: 512, groups: 4}

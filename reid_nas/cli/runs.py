@@ -9,6 +9,7 @@ from typer import Argument, Option
 import reid_nas
 from reid_nas.cli.options import (
     Json,
+    Overwrite,
     Run,
     Words,
     overrides_of,
@@ -24,7 +25,7 @@ def compare(
     random: Annotated[int, Option(help="How many random networks.")] = 5,
     seeds: Annotated[int, Option(help="How often each network is trained.")] = 3,
     without: Annotated[
-        list[str] | None, Option(help="A rival to leave out: scaled, plain, osnet or osnet_ain. Repeatable.")
+        list[str] | None, Option(help="A rival to leave out, such as pruned or osnet. Repeatable.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -48,28 +49,32 @@ def report(
     print(reid_nas.write_report(run, images=images, embed_images=embed_images))
 
 
-def front(run: Run, csv: Csv = None, as_json: Json = False) -> None:
-    """List the accuracy-latency front that a search by trials found."""
-    show(reid_nas.front(run, csv=csv), as_json, print_front)
+def front(run: Run, csv: Csv = None, overwrite: Overwrite = False, as_json: Json = False) -> None:
+    """List the accuracy-latency front that a search found."""
+    show(reid_nas.front(run, csv=csv, overwrite=overwrite), as_json, print_front)
 
 
 def derive(
     run: Run,
     out: Annotated[Path, Option(help="The .json to write, for `train --arch`.")],
     words: Words = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Take a search's best network within other limits."""
-    show(reid_nas.derive(run, out, overrides=overrides_of(words)), as_json, print_derived)
+    show(
+        reid_nas.derive(run, out, overwrite=overwrite, overrides=overrides_of(words)), as_json, print_derived
+    )
 
 
 def runs(
     folders: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")],
     csv: Csv = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Set runs side by side, with the settings that differ."""
-    show(reid_nas.tabulate_runs(folders, csv=csv), as_json, print_runs)
+    show(reid_nas.tabulate_runs(folders, csv=csv, overwrite=overwrite), as_json, print_runs)
 
 
 _COLUMNS = {
@@ -92,7 +97,7 @@ def print_front(result: Result) -> None:
     keys = ("latency_ms", "val_mAP", "params", "macs")
     rows = [[row["arch"], row["input"], *(_cell(row, key) for key in keys)] for row in result["front"]]
     table([["", "input", *(_COLUMNS[key][0] for key in keys)], *rows])
-    say(f"Each was trained for {result['trial_steps']:,} steps. These are not test scores.")
+    say(f"Each has the weights of {result['trial_steps']:,} steps of search. These are not test scores.")
 
 
 def print_derived(result: Result) -> None:

@@ -37,7 +37,7 @@ def print_presets(result: Result) -> None:
 
 
 def print_keys(result: Result) -> None:
-    from reid_nas.spec.reference import as_written
+    from reid_nas.config_files import as_written
 
     for key, about in result["keys"].items():
         say(f"{key + '=' + as_written(about['value']):<36}  {about['meaning']}")

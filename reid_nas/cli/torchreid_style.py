@@ -35,7 +35,6 @@ _RENAMED: dict[str, tuple[Any, str]] = {
     "nas.min_lmda": (1.0, "search.min_lmda"),
     "nas.lmda_decay_step": (20, "search.lmda_decay_step"),
     "nas.lmda_decay_rate": (0.5, "search.lmda_decay_rate"),
-    "nas.fixed_lmda": (False, "search.fixed_lmda"),
     "data.height": (256, "data.height"),
     "data.width": (128, "data.width"),
     "data.combineall": (False, "data.combine_all"),
@@ -51,6 +50,7 @@ _RENAMED: dict[str, tuple[Any, str]] = {
     "loss.softmax.label_smooth": (True, "loss.label_smooth"),
 }
 _COMBINED: dict[str, Any] = {
+    "nas.fixed_lmda": False,
     "data.root": "reid-data",
     "data.sources": ["market1501"],
     "data.targets": ["market1501"],
@@ -72,7 +72,7 @@ _COMBINED: dict[str, Any] = {
 # Another value would make it another job, so it is an error.
 _REQUIRED: dict[str, tuple[Any, str]] = {
     "model.name": ("osnet_nas", "This command searches; `reid-nas train --arch` trains a fixed network."),
-    "model.load_weights": ("", "`reid-nas evaluate --torchreid` and loss.teacher take torchreid's weights."),
+    "model.load_weights": ("", "`reid-nas evaluate` and `compress` take torchreid's weights."),
     "model.resume": ("", "The same command continues an unfinished search by itself."),
     "data.type": ("image", "Only images are supported."),
     "test.evaluate": (False, "Use `reid-nas evaluate`."),
@@ -117,15 +117,16 @@ def is_meant(words: Sequence[str]) -> bool:
 
 
 def run(words: Sequence[str]) -> None:
-    from reid_nas.api.training import start_job
     from reid_nas.cli.training import print_search
+    from reid_nas.config_files import read_request
+    from reid_nas.jobs.run import run_job
 
     settings = read_settings(words)
     out = settings["data.save_dir"]
     overrides, usual = translate(settings), translate(_DEFAULTS)
     # Each of the user's keys is translated for both stages, and the training's wait in config.yaml.
     given = [key for key in overrides if key.startswith("search.") and overrides[key] not in (usual[key], [])]
-    print_search(start_job("osnet_ain", overrides, out, trains=False, given=given))
+    print_search(run_job(read_request("osnet_ain", overrides), out, trains=False, given=given))
     log.info(f"To train it and score the targets: reid-nas run --config {out}/config.yaml --out {out}")
 
 
@@ -231,7 +232,6 @@ def translate(settings: dict[str, Any]) -> dict[str, Any]:
     ours = {target: settings[key] for key, (_, target) in _RENAMED.items()} | {
         "data.sources": [_location(settings, name) for name in settings["data.sources"]],
         "data.targets": [_location(settings, name) for name in settings["data.targets"]],
-        "data.holdout": 0,
         "data.validation": 0,
         "*.instances": _one_of(settings, "sampler.train_sampler", samplers),
         "*.momentum": settings["sgd.momentum" if optimiser in ("sgd", "rmsprop") else "adam.beta1"],
@@ -244,6 +244,8 @@ def translate(settings: dict[str, Any]) -> dict[str, Any]:
         "evaluation.metric": _one_of(settings, "test.dist_metric", metrics),
         "evaluation.rerank": "k-reciprocal" if settings["test.rerank"] else None,
     }
+    if settings["nas.fixed_lmda"]:
+        ours["search.lmda_decay_step"] = -1
     ours |= {key: 0 for changes in _TRANSFORMS.values() for key in changes}
     for name in (str(name).lower() for name in settings["data.transforms"]):
         if name not in _TRANSFORMS:

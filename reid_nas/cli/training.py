@@ -109,19 +109,21 @@ def _print_site(site: Result) -> None:
 
 
 def print_search(result: Result) -> None:
-    if "winner" in result:
-        say(
-            f"The best of {result['trials']} trials is {result['winner']}, "
-            f"with {result['val_mAP']:.1%} validation mAP."
+    if result["picks"]:
+        table(
+            [
+                [choice, pick, f"{result['probabilities'][choice][pick]:.0%}"]
+                for choice, pick in result["picks"].items()
+            ]
         )
-        say(f"{cost_of(result)}, {result['latency_ms']:.2f} ms an image in ONNX Runtime on one thread")
-        say(f"{result['folder']}: arch.json, search.json, report.html. See also `reid-nas front`.")
-        return
-    table(
-        [
-            [choice, pick, f"{result['probabilities'][choice][pick]:.0%}"]
-            for choice, pick in result["picks"].items()
-        ]
+    scores = {path["name"]: path["val_mAP"] for path in result["paths"] if path["val_mAP"] is not None}
+    if scores:
+        by_hand = f" The hand-cut network has {scores[name]:.1%}." if (name := result.get("hand_cut")) else ""
+        say(
+            f"The best of {len(scores)} finalists has {result['val_mAP']:.1%} validation mAP so far.{by_hand}"
+        )
+    timing = (
+        f", {result['latency_ms']:.2f} ms an image in ONNX Runtime on one thread" if result["paths"] else ""
     )
-    say(cost_of(result))
-    say(f"{result['folder']}: arch.json, search.json, report.html")
+    say(cost_of(result) + timing)
+    say(f"{result['folder']}: arch.json, search.json, report.html. See also `reid-nas front`.")

@@ -17,7 +17,7 @@ _FILL = tuple(round(255 * level) for level in IMAGENET_MEAN)
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
-class Plan(NamedTuple):
+class Augmentation(NamedTuple):
     shift: np.ndarray
     """[N, 2] rows and columns to move by; the edge is repeated."""
     flip: np.ndarray
@@ -34,12 +34,20 @@ class Plan(NamedTuple):
         """[N, 20], so that it reaches a device in one copy."""
         return np.concatenate([field.reshape(len(field), -1) for field in self], axis=1, dtype=np.float32)
 
-    def take(self, rows: slice) -> "Plan":
-        return Plan(*(field[rows] for field in self))
+    @classmethod
+    def unpacked(cls, packed: np.ndarray) -> "Augmentation":
+        shift, flip, colour, erase, black = np.split(packed, [2, 3, 15, 19], axis=1)
+        return cls(
+            shift.astype(int), flip[:, 0] > 0, colour.reshape(-1, 3, 4), erase.astype(int), black[:, 0] > 0
+        )
+
+    def take(self, rows: slice) -> "Augmentation":
+        return Augmentation(*(field[rows] for field in self))
 
 
-def draw_plan(config: AugmentConfig, count: int, size: Size, rng: np.random.Generator) -> Plan:
-    assert config.erase != "auto"
+def draw_augmentation(
+    config: AugmentConfig, count: int, size: Size, rng: np.random.Generator
+) -> Augmentation:
     sides = np.array(size)
     reach = np.minimum(config.pad, sides // 2) if config.pad else np.round(sides * config.shift).astype(int)
     shift = rng.integers(-reach, reach + 1, (count, 2))
@@ -51,7 +59,7 @@ def draw_plan(config: AugmentConfig, count: int, size: Size, rng: np.random.Gene
     extent = np.minimum(np.sqrt(area * aspect).astype(int), sides) * (rng.random((count, 1)) < config.erase)
     corner = rng.integers(0, sides - extent + 1)
     erase = np.stack([corner, corner + extent], axis=2).reshape(count, 4)
-    return Plan(shift, flip, _draw_colour(config, count, rng), erase, np.full(count, config.pad > 0))
+    return Augmentation(shift, flip, _draw_colour(config, count, rng), erase, np.full(count, config.pad > 0))
 
 
 def _draw_colour(config: AugmentConfig, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -65,15 +73,15 @@ def _draw_colour(config: AugmentConfig, count: int, rng: np.random.Generator) ->
     return (gain * np.concatenate([linear, offset], axis=2)).astype(np.float32)
 
 
-def apply_with_opencv(images: np.ndarray, rows: np.ndarray, plan: Plan, size: Size) -> Tensor:
+def apply_with_opencv(images: np.ndarray, plan: Augmentation, size: Size) -> Tensor:
     height, width = images.shape[1:3]
-    batch = np.empty((len(rows), height, width, 3), np.uint8)
+    batch = np.empty(images.shape, np.uint8)
     recolour = (plan.colour != np.eye(3, 4)).any()
     border = cv2.BORDER_CONSTANT if plan.black.any() else cv2.BORDER_REPLICATE
-    steps = zip(batch, rows, plan.shift.tolist(), plan.flip, plan.colour, plan.erase.tolist(), strict=True)
-    for out, row, (down, right), flip, colour, (top, bottom, left, end) in steps:
+    steps = zip(batch, images, plan.shift.tolist(), plan.flip, plan.colour, plan.erase.tolist(), strict=True)
+    for out, image, (down, right), flip, colour, (top, bottom, left, end) in steps:
         margins = max(down, 0), max(-down, 0), max(right, 0), max(-right, 0)
-        kept = images[row, margins[1] : height - margins[0], margins[3] : width - margins[2]]
+        kept = image[margins[1] : height - margins[0], margins[3] : width - margins[2]]
         cv2.copyMakeBorder(kept, *margins, border, dst=out)
         if flip:
             cv2.flip(out, 1, dst=out)

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from reid_nas.config import AugmentConfig
-from reid_nas.data.augment import Plan, apply_with_opencv, apply_with_torch, draw_plan, to_device
+from reid_nas.data.augment import (
+    Augmentation,
+    apply_with_opencv,
+    apply_with_torch,
+    draw_augmentation,
+    to_device,
+)
+from reid_nas.data.store import Images
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.preprocessing import Size
 
@@ -76,8 +83,10 @@ def _has_room(size: int, device: torch.device) -> bool:
     return device.type == "cuda" and size < _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
 
 
-def _resident(images: np.ndarray, device: torch.device) -> Tensor | None:
+def _resident(images: Images, device: torch.device) -> Tensor | None:
     """The store on the device, if it fits. All who draw from one store share one copy."""
+    if not isinstance(images, np.ndarray):
+        return None
     key = images.ctypes.data, images.shape, device
     copy = _ON_DEVICES.get(key)
     if copy is None and _has_room(images.nbytes, device):
@@ -108,26 +117,18 @@ class Batches:
     def __len__(self) -> int:
         return self._sampler.steps_per_epoch
 
-    def _choose(self, step: int) -> tuple[np.ndarray, Plan]:
+    def _choose(self, step: int) -> tuple[np.ndarray, Augmentation]:
         chosen = self._sampler.batch(step)
-        plan = draw_plan(
+        plan = draw_augmentation(
             self._augment, len(chosen), self.data.size, np.random.default_rng([*self._seed, 1, step])
         )
         return chosen[self._share], plan.take(self._share)
 
     def at(self, step: int, scale: float = 1.0) -> dict[str, Any]:
-        """The batch of this step, at `scale` times the stored resolution."""
-        if self._device.type != "cpu":
-            return self.realised(self.drawn(step), scale)
-        (chosen, plan), data = self._choose(step), self.data
-        images = apply_with_opencv(data.images, data.rows[chosen], plan, scaled_size(data.size, scale))
-        return {
-            "img": images,
-            "pid": torch.from_numpy(data.pids[chosen]),
-            "camid": torch.from_numpy(data.camids[chosen]),
-        }
+        """Returns the batch of this step, at `scale` times the stored resolution."""
+        return self.augment(self.sample_batch(step), scale)
 
-    def taken_from(self, images: np.ndarray, step: int) -> Tensor:
+    def taken_from(self, images: Images, step: int) -> Tensor:
         """This step's images, augmented alike, from a store of the same crops at another size."""
         (chosen, plan), size = self._choose(step), (images.shape[1], images.shape[2])
         rows, ratio = self.data.rows[chosen], np.divide(size, self.data.size)
@@ -135,22 +136,24 @@ class Batches:
             shift=np.round(plan.shift * ratio).astype(int),
             erase=np.round(plan.erase * ratio.repeat(2)).astype(int),
         )
-        if self._device.type == "cpu":
-            return apply_with_opencv(images, rows, plan, size)
-        return apply_with_torch(
-            to_device(images[rows], self._device), to_device(plan.packed(), self._device), size
-        )
+        return _augmented(to_device(images[rows], self._device), to_device(plan.packed(), self._device), size)
 
-    def drawn(self, step: int) -> dict[str, Tensor]:
-        """The host's part of a batch: which images, and what to do to each."""
+    def sample_batch(self, step: int) -> dict[str, Tensor]:
+        """This is the host's part of a batch: which images, and what to do to each."""
         (chosen, plan), data = self._choose(step), self.data
         rows = data.rows[chosen]
         arrays = {"pid": data.pids[chosen], "camid": data.camids[chosen], "plan": plan.packed()}
         arrays |= {"pixels": data.images[rows]} if self._resident is None else {"rows": rows}
         return {key: to_device(array, self._device) for key, array in arrays.items()}
 
-    def realised(self, drawn: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:
-        """The device's part."""
-        pixels = drawn["pixels"] if self._resident is None else self._resident[drawn["rows"]]
-        images = apply_with_torch(pixels, drawn["plan"], scaled_size(self.data.size, scale))
-        return {"img": images, "pid": drawn["pid"], "camid": drawn["camid"]}
+    def augment(self, sampled: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:
+        """This is the device's part, which a CUDA graph can record."""
+        pixels = sampled["pixels"] if self._resident is None else self._resident[sampled["rows"]]
+        images = _augmented(pixels, sampled["plan"], scaled_size(self.data.size, scale))
+        return {"img": images, "pid": sampled["pid"], "camid": sampled["camid"]}
+
+
+def _augmented(pixels: Tensor, plan: Tensor, size: Size) -> Tensor:
+    if pixels.device.type == "cpu":
+        return apply_with_opencv(pixels.numpy(), Augmentation.unpacked(plan.numpy()), size)
+    return apply_with_torch(pixels, plan, size)

@@ -3,7 +3,7 @@
 import hashlib
 import mimetypes
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,7 +35,6 @@ from reid_nas.data.layouts import recognise, recognise_torchreid
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.data.store import prune_cache
 from reid_nas.data.tracks import as_track, track_of, with_lone_crops, with_tracks
-from reid_nas.spec.effects import Idle
 from reid_nas.system.errors import InputError, NoLabels
 from reid_nas.system.files import RUN_RECORD, PathLike
 from reid_nas.system.progress import log
@@ -289,16 +288,6 @@ def _open_inputs(
         notes = "".join(f"\n  {warning}" for warning in warnings)
         raise InputError(f"{sources[0].root}: training needs images of at least two people. Add some.{notes}")
     return Inputs(sources, scored, warnings, verbatim)
-
-
-def idle_in_data(datasets: Sequence[Dataset], draws_identities: bool = False) -> Iterator[Idle]:
-    if not any(dataset.needs_split for dataset in datasets):
-        keys = ["data.test_share"] + ([] if draws_identities else ["data.split_seed"])
-        yield Idle(keys, "the data has a split of its own.")
-    if not any((dataset.root / "images").is_dir() for dataset in datasets):
-        yield Idle(["data.distractors"], "the data has no folder 'images'.")
-    if all(crop.seconds is None for dataset in datasets for crop in dataset.query):
-        yield Idle(["evaluation.min_gap_seconds"], "the test images have no times.")
 
 
 def _combined(source: Dataset) -> Dataset:

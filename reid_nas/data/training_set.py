@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Footage, Labels, encode, seconds_of
-from reid_nas.data.store import decoded
+from reid_nas.data.store import Images, decoded
 from reid_nas.data.tracks import track_spans
 from reid_nas.preprocessing import Size
-from reid_nas.spec.plan import Identities
+from reid_nas.results import Identities
 from reid_nas.system.progress import log
 
 
@@ -54,7 +54,7 @@ def _spans(source: Dataset) -> np.ndarray:
 class TrainingSet:
     """Some rows of a store, with identities numbered from 0."""
 
-    images: np.ndarray
+    images: Images
     rows: np.ndarray
     pids: np.ndarray
     camids: np.ndarray
@@ -86,7 +86,7 @@ class TrainingSet:
             [crop for _, crop in crops],
         )
 
-    def images_at(self, size: Size) -> np.ndarray:
+    def images_at(self, size: Size) -> Images:
         """The same store at another size."""
         return self.images if size == self.size else decoded([crop.path for crop in self.crops], size)
 

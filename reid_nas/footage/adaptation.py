@@ -1,27 +1,28 @@
 """Fitting a model to a site's cameras, with no labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from sklearn.cluster import HDBSCAN
 from torch import Tensor
 
+from reid_nas.config import Config
 from reid_nas.data.dataset import encode
 from reid_nas.data.images import normalise
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.footage.calibration import calibrated, latest_tracks
 from reid_nas.footage.labelling import people_of
-from reid_nas.models.derive import reestimate_batch_norm
-from reid_nas.models.network import Network
+from reid_nas.models.network import Network, reestimate_batch_norm
 from reid_nas.models.parts import batch_norms, frozen_statistics
 from reid_nas.models.site import Site, read_statistics, write_statistics
+from reid_nas.results import Length
 from reid_nas.retrieval.centres import evenly_chosen, mean_features, unit
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
-from reid_nas.training.runtime import Runtime
-from reid_nas.training.trial import Outcome, Trial, first_network, run_trial
+from reid_nas.training.loop import TrainingLoop
+from reid_nas.training.trainer import Runtime, Trainer
 
 _BATCH, _MOST_FOR_STATISTICS = 128, 2048
 _SITE_PRIOR = 16
@@ -109,19 +110,17 @@ class SiteLabeller:
 
 
 def adapt_to_site(
-    trial: Trial, data: TrainingSet, validation: TrainingSet | None, runtime: Runtime, folder: RunFolder
-) -> Outcome:
-    trial, calibration = replace(trial, imprints=data.spans is None), data
+    network: Network, data: TrainingSet, config: Config, runtime: Runtime, folder: RunFolder
+) -> Length:
+    calibration = data
+    length: Length = {"steps": 0, "epochs": 0.0, "seconds": 0.0}
     if len(data.pids) < _FEWEST_TO_TRAIN:
         log.info(f"With under {_FEWEST_TO_TRAIN} crops, training would do harm: only statistics are fitted.")
-        network = first_network(trial, data.num_identities)[0].to(runtime.device)
-        outcome = Outcome(network.eval(), {"steps": 0, "epochs": 0.0, "seconds": 0.0}, None, 1.0)
     else:
         # Training pushes its own strangers apart, so a threshold set on them would let in too many others.
         seen, unseen = data.set_aside(latest_tracks(data) if _has_tracks(data) else ())
-        outcome = run_trial(trial, seen, validation, runtime, folder, labeller=SiteLabeller())
+        length = TrainingLoop(Trainer(network, seen, config, runtime, labeller=SiteLabeller()), folder).run()
         calibration = unseen or data
-    network = outcome.network
 
     def fit() -> tuple[Site, Tensor]:
         network.site = Site(fit_statistics(network, data))
@@ -129,4 +128,4 @@ def adapt_to_site(
 
     network.site, statistics = runtime.dist_env.on_rank0(fit)
     write_statistics(network, statistics)
-    return outcome
+    return length

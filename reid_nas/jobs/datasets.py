@@ -1,12 +1,11 @@
 """Looking at a dataset."""
 
-from reid_nas.config_files import Overrides, keys_given
+from reid_nas.config_files import Overrides, dotted
 from reid_nas.data.checks import inspect
-from reid_nas.data.inputs import idle_in_data, open_dataset
+from reid_nas.data.inputs import open_dataset
 from reid_nas.data.store import prune_cache
-from reid_nas.jobs.settings import model_settings
+from reid_nas.jobs.settings import model_settings, unused_in_data, warn_unused_keys
 from reid_nas.results import Result
-from reid_nas.spec.effects import name_idle_keys
 from reid_nas.system.files import PathLike
 
 
@@ -25,5 +24,5 @@ def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> R
     with model_settings("data", overrides) as settings:
         prune_cache()
         dataset = open_dataset(location, settings.data, needs_labels=False)
-        name_idle_keys(keys_given(None, overrides or {}, "cpu"), idle_in_data([dataset]))
+        warn_unused_keys(dotted(overrides or {}), unused_in_data([dataset]))
         return inspect(dataset)

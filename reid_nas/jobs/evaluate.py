@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reid_nas.config import Config
-from reid_nas.config_files import Overrides, keys_given, override
+from reid_nas.config_files import Overrides, dotted, override
 from reid_nas.data.checks import (
     concerns,
     readable_images,
@@ -16,21 +16,20 @@ from reid_nas.data.checks import (
     without_unreadable,
 )
 from reid_nas.data.dataset import Crop, Dataset, identities, in_order
-from reid_nas.data.inputs import idle_in_data, open_dataset
+from reid_nas.data.inputs import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.export.graphs import timing_graph
 from reid_nas.export.latency import latencies_ms
-from reid_nas.jobs.settings import Locations, listed, model_settings
+from reid_nas.jobs.settings import Locations, listed, model_settings, unused_in_data, warn_unused_keys
 from reid_nas.preprocessing import InputKind
 from reid_nas.results import Result
 from reid_nas.retrieval.embedder import embedder_for, open_embedder, signature_of
 from reid_nas.retrieval.features import read_features
 from reid_nas.retrieval.gallery import write_embeddings
-from reid_nas.retrieval.loader import Model, given_sides, open_models, require_input_used
+from reid_nas.retrieval.loader import Model, open_models, require_input_used
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.retrieval.scoring import cameras_used, features_of, scores_of
 from reid_nas.run_folder import RunFolder
-from reid_nas.spec.effects import name_idle_keys
 from reid_nas.system.distributed import DistEnv, joined_processes
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import PathLike
@@ -87,13 +86,13 @@ def evaluate(
             return _score_features(Path(features or ""), settings)
         if csv:
             _require_table(Path(csv), Path(data), overwrite)
-        models = open_models(names, torchreid, given_sides(settings, overrides), input)
+        models = open_models(names, torchreid, (settings.data.height, settings.data.width), input)
         require_input_used(models, input)
         stored: dict[str, Any] = {}
         for one in reversed(models):
             stored |= _settings_of(RunFolder(one.path.parent), Path(data))
         settings = override(settings, stored | overrides)
-        dataset, warnings = _test_split(Path(data), models, settings, keys_given(None, overrides, "cpu"))
+        dataset, warnings = _test_split(Path(data), models, settings, dotted(overrides))
         about = {"dataset": dataset.name, "generated": dataset.generated, "warnings": warnings}
         with joined_processes(choose_device(settings.device)) as dist_env:
             scores = [_score_model(one, dataset, settings, dist_env) for one in models]
@@ -217,7 +216,7 @@ def _test_split(
     dataset, gap = open_dataset(location, config.data), config.evaluation.min_gap_seconds
     runs = [RunFolder(model.path.parent) for model in models]
     splits = [[read_manifest(path) for path in run.split_files() if is_manifest(path)] for run in runs]
-    name_idle_keys(given, idle_in_data([dataset]))
+    warn_unused_keys(given, unused_in_data([dataset]))
     if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
         dataset = _as_split_before(dataset, [split for own in splits for split in own])
     doubts = list(concerns(dataset, gap))

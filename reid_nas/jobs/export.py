@@ -15,7 +15,7 @@ from reid_nas.export.writer import export_code, export_onnx, export_pt2
 from reid_nas.jobs.settings import model_settings
 from reid_nas.preprocessing import InputKind, Size
 from reid_nas.results import Result
-from reid_nas.retrieval.loader import Model, given_sides, open_models, require_input_used
+from reid_nas.retrieval.loader import Model, open_models, require_input_used
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
@@ -62,7 +62,7 @@ def export_model(
         raise InputError("--int8 and --data go together: the crops calibrate the 8-bit ranges.")
     is_converted = int8 or input not in (None, "normalised")
     with model_settings("export --int8" if int8 else "export", overrides) as settings:
-        (source,) = open_models([model], torchreid, given_sides(settings, overrides or {}), input)
+        (source,) = open_models([model], torchreid, (settings.data.height, settings.data.width), input)
         source = source.for_camera(camera)
         if source.is_foreign:
             require_input_used([source], input)

@@ -1,48 +1,56 @@
 """The start of a job that trains: check everything, then begin a run or take up the one that is there."""
 
-from collections.abc import Collection, Iterator
+import hashlib
+import os
+import platform
+import shlex
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from reid_nas.config import Config, limits_in
-from reid_nas.config_files import flattened, save_config
+from reid_nas import __version__
+from reid_nas.config import Config, TrainConfig
+from reid_nas.config_files import Request, flattened, override, save_config
 from reid_nas.data.checks import describe
-from reid_nas.data.inputs import Inputs, fingerprints, idle_in_data, open_inputs
+from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.data.manifest import write_manifest
-from reid_nas.jobs.pinning import pinned, stored_config, trained_space, with_validation
-from reid_nas.jobs.planning import plan_of
-from reid_nas.jobs.strategy import by_trials, prefers_trials
-from reid_nas.models.shapes import CostTarget
-from reid_nas.models.trunk import Trunk
-from reid_nas.nas.supernet import MEASURES, limits_of
-from reid_nas.nas.survey import read_survey
+from reid_nas.data.training_set import draw_identities
+from reid_nas.jobs.resolve import network_of, resolve_config, with_validation
+from reid_nas.jobs.settings import Unused, unused_in_data, unused_in_run, warn_unused_keys
+from reid_nas.models.file import load_model, locate_model
+from reid_nas.models.initialise import new_network
+from reid_nas.models.network import Network, inherit
+from reid_nas.nas.limits import plan_limits
+from reid_nas.results import Identities, Plan
+from reid_nas.retrieval.loader import open_model
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.run_folder import RunFolder
-from reid_nas.runs import claim
-from reid_nas.spec.effects import Idle, idle_in_run, name_idle_keys
-from reid_nas.spec.plan import Identities, Plan, continued
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_json
 from reid_nas.system.hardware import choose_device, describe_hardware, require_trainable, using_threads
-from reid_nas.system.progress import log
-from reid_nas.training.runtime import Runtime
-from reid_nas.training.trainer import load_teacher
-from reid_nas.training.trial import Trial, first_network
+from reid_nas.training.trainer import Runtime
+
+NO_EFFECT_ON_WEIGHTS = (
+    *("threads", "device", "compile", "cuda_graph", "checkpoint.", "report."),
+    *("data.sources", "data.targets", "search.recompute", "train.recompute"),
+)
+_MAY_CHANGE = (*NO_EFFECT_ON_WEIGHTS, "search.accumulate", "train.accumulate")  # to outlive a lack of memory
+_SHAPE_THE_NETWORK = ("model.space", "model.width", "model.backbone", "train.arch", "train.widen")
 
 
 @dataclass(frozen=True)
-class Request:
+class Run:
     config: Config
-    given: Collection[str]
-    """The keys that the user set."""
-    preset: str
-    """The one that stands in where the user named none."""
-    trains: bool = True
+    plan: Plan
+    inputs: Inputs
+    folder: RunFolder
 
 
 @contextmanager
@@ -50,98 +58,235 @@ def working_in(folder: RunFolder, config: Config) -> Iterator[Runtime]:
     device = choose_device(config.device)
     require_trainable(device)
     with using_threads(config.threads), joined_processes(device) as dist_env, ExitStack() as stack:
+        if device.type == "cuda":  # a stage has few shapes, so it pays to time cuDNN's kernels for each
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
         dist_env.on_rank0(lambda: stack.enter_context(folder.locked()))
         yield Runtime(device, dist_env)
 
 
-def open_run(request: Request, folder: RunFolder, device: torch.device) -> tuple[Plan, Inputs]:
-    stored = stored_config(folder)
-    config = pinned(request.config, device, stored, request.given)
-    opened = cache(partial(open_inputs, config.data, config.evaluation.min_gap_seconds, config.train.adapt))
-    # Programs read the supernet's `picks` from `search`, so only `run` may choose trials unasked.
-    is_free = request.trains and not stored
-    if is_free and prefers_trials(request.config, request.given, device, lambda: opened().sources):
-        config = pinned(by_trials(request.config), device, given=request.given)
-    if stored:  # a run's own config.yaml repeats what was settled, and asks for nothing new
-        settled, asked = flattened(stored), flattened(request.config)
-        request = replace(request, given=[key for key in request.given if asked[key] != settled[key]])
-    name_idle_keys(
-        request.given, idle_in_run(request.config, trained_space(config), device.type, request.trains)
+def default_preset(config: Config, device: torch.device) -> str:
+    if config.train.start_from:
+        return "adapt" if config.train.adapt else "finetune"
+    if config.train.arch in ("backbone", "backbone_plain"):
+        return "backbone"
+    if not config.data.sources:
+        return "demo"
+    return "gpu" if device.type == "cuda" else "cpu"
+
+
+def open_run(
+    request: Request, folder: RunFolder, device: torch.device, trains: bool, given: Collection[str] | None
+) -> Run:
+    """`given` are the keys to name if they have no effect; by default, all that depart from the preset."""
+    stored = folder.read_config()
+    base = (
+        request.preset
+        or (stored and folder.read_record().get("base"))
+        or default_preset(request.config(), device)
     )
-    inputs = opened()
-    if request.config.data.validation not in ("auto", 0) and any(
-        source.validation for source in inputs.sources
-    ):
-        name_idle_keys(
-            request.given, [Idle(["data.validation"], "the dataset's own validation split is used.")]
+    asked = request.config(base)
+    if not trains and (asked.train.arch or asked.train.start_from):
+        raise InputError(
+            "This config names an architecture to train, so there is nothing to search. Use train."
         )
+    if stored:
+        return _continue(request, asked, base, resolve_config(stored, device), folder, device)
+    if given is None:
+        usual, own = flattened(Request(base, {}).config()), flattened(asked)
+        given = [key for key in request.values if own.get(key) not in (usual.get(key), None)]
+    config = resolve_config(asked, device)
+    warn_unused_keys(given, unused_in_run(config, network_of(config), device.type, trains))
+    plan = Plan(identities=Identities()) if config.train.arch else plan_limits(config)
+    inputs = _open_inputs(config, None)
     config = with_validation(config, inputs.sources)
-    plan = plan_of(config, device, inputs.sources)
-    name_idle_keys(request.given, idle_in_data(inputs.all, plan.identities != Identities()))
-    if stored is None:
-        claim.require_vacant(folder)
-        _check_ahead(config, request.given, plan, inputs, folder, device)
-        _begin(folder, request, inputs, device)
-    else:
-        config = claim.continued_config(folder, stored, config, fingerprints(inputs))
-        if before := folder.read_plan():
-            plan = continued(before, plan, folder.has_begun_training())
-        if not folder.has_begun_training():
-            _check_ahead(config, request.given, plan, inputs, folder, device)
-    if not folder.metrics.exists():
-        write_json(folder.plan_file, plan.model_dump(mode="json"))
-    if config != stored:
-        save_config(config, folder.config_file)
-    return plan, inputs
+    plan = _with_identities(plan, config, inputs, holds_out=config.search.objective == "heldout")
+    warn_unused_keys(given, unused_in_data(inputs.all, plan.identities != Identities()))
+    if asked.data.validation not in ("auto", 0) and any(source.validation for source in inputs.sources):
+        warn_unused_keys(given, [Unused(["data.validation"], "the dataset's own validation split is used.")])
+    _require_vacant(folder)
+    _check_ahead(config, inputs)
+    _begin(run := Run(config, plan, inputs, folder), base, device)
+    return run
 
 
-def _check_ahead(
-    config: Config,
-    given: Collection[str],
-    plan: Plan,
-    inputs: Inputs,
-    folder: RunFolder,
-    device: torch.device,
-) -> None:
-    """Open now whatever a later stage will need."""
-    load_teacher(plan.train.loss, device)
-    if plan.evaluation.rerank:
-        for dataset in inputs.scored:
-            require_feasible(plan.evaluation.rerank, len(dataset.query) + len(dataset.gallery))
-    if config.train.inherit and not Path(str(plan.start)).is_file():
-        raise InputError(f"--inherit: there is no {plan.start}. Give a run whose search is done.")
-    if plan.arch:
-        start = Path(plan.start) if plan.start else None
-        first_network(Trial(plan.arch, plan.train, plan.seed, start, plan.start_torchreid), 2)
-        for key, limit in limits_in(config.search).items():
-            cost = MEASURES[key](CostTarget(plan.arch, plan.size))
-            if cost > limit or f"search.max_{key}" in given:
-                log.warning(
-                    f"search.max_{key}={limit} binds only a search; this architecture has {cost:,.10g}."
-                )
-    elif plan.trials:
-        read_survey(plan.trials.survey)
-        if (space := plan.trials.space).stem.backbone:
-            Trunk(space.supernet(space.first()), plan.trials.recipe.weights)
-    elif plan.search and not folder.search.exists():
-        if plan.search.space.stem.backbone:
-            Trunk(plan.search.space, plan.search.recipe.weights)
-        if plan.search.recipe.max_latency_ms:
-            log.info("Timing each candidate in ONNX Runtime; the table is kept for later runs.")
-        limits_of(plan.search.final_space, limits_in(plan.search.recipe), plan.size)
+def _open_inputs(config: Config, begun: Mapping[str, str] | None) -> Inputs:
+    gap, is_site = config.evaluation.min_gap_seconds, config.train.adapt
+    return open_inputs(config.data, gap, is_site, needs_labels=not config.loss.teacher, begun=begun)
 
 
-def _begin(folder: RunFolder, request: Request, inputs: Inputs, device: torch.device) -> None:
+def _with_identities(plan: Plan, config: Config, inputs: Inputs, holds_out: bool) -> Plan:
+    data = config.data
+    assert data.validation != "auto"
+    holdout = data.holdout if holds_out and not config.train.arch else 0
+    people = draw_identities(inputs.sources, data.validation, holdout, data.split_seed)
+    if config.train.validate_every and not people.validation:
+        raise InputError(
+            "Validation needs two people with two images each, and two to train on. Set data.validation=0."
+        )
+    return plan.model_copy(update={"identities": people})
+
+
+def _check_ahead(config: Config, inputs: Inputs) -> None:
+    """Opens now whatever a later stage will need."""
+    if config.loss.teacher:
+        open_model(config.loss.teacher)
+    for dataset in inputs.scored if config.evaluation.rerank else ():
+        require_feasible(str(config.evaluation.rerank), len(dataset.query) + len(dataset.gallery))
+    starting_network(config, 2, given_start(config))
+
+
+def given_start(config: Config) -> Path | None:
+    """Gives the model or the supernet that the user named for the first weights."""
+    if config.train.start_from:
+        return Path(config.train.start_from)
+    if config.train.inherit is None:
+        return None
+    start = Path(config.train.inherit)
+    start = RunFolder(start).searched_weights() if start.is_dir() else start
+    if not start.is_file():
+        raise InputError(f"There are no weights at {start}. Give a run whose search is done.")
+    return start
+
+
+def starting_network(config: Config, identities: int, start: Path | None) -> Network:
+    """Its classifier is new, so the start may have learnt other people."""
+    arch, weights = network_of(config), "none" if start else config.model.weights
+    network = new_network(arch, identities, config.init, config.seed, weights=weights)
+    if (
+        start
+        and arch.stem.kind == "torchreid"
+        and (source := open_model(start, config.train.from_torchreid)).torchreid
+    ):
+        assert source.module is not None
+        network.trunk.stem.get_submodule("model").load_state_dict(
+            {
+                key: value
+                for key, value in source.module.state_dict().items()
+                if not key.startswith("classifier")
+            }
+        )
+    elif start:
+        inherit(network, load_model(start)[0], start)
+    return network
+
+
+def _checksums(config: Config) -> dict[str, str]:
+    """A run that has begun can do without a model that is gone."""
+    sums = {}
+    for key, model in {
+        "train.start_from": config.train.start_from,
+        "loss.teacher": config.loss.teacher,
+    }.items():
+        if model and os.path.exists(model):
+            with locate_model(Path(model)).open("rb") as file:
+                sums[key] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    return sums
+
+
+def _require_vacant(folder: RunFolder) -> None:
+    written_first = [folder.record.path, folder.plan_file, *folder.split_files()]
+    found = [path for path in (*folder.own_files(), *written_first) if path.exists()]
+    if folder.has_record():  # a run that was killed as it began
+        found = [path for path in found if path not in written_first]
+    if found:
+        raise InputError(
+            f"{folder} is not a run folder, and its {found[0].name} would be lost. Choose another --out."
+        )
+
+
+def _begin(run: Run, base: str, device: torch.device) -> None:
+    folder, inputs = run.folder, run.inputs
+    # From the modules, since ONNX Runtime's builds are installed under several names.
+    libraries = {
+        name: str(import_module(name).__version__) for name in ("torch", "timm", "onnxruntime", "numpy")
+    }
     folder.record.write(
         {
-            "command": claim.command_line(),
-            "versions": claim.versions(),
+            "command": shlex.join([Path(sys.argv[0]).name.replace("__main__.py", "reid-nas"), *sys.argv[1:]]),
+            "versions": {"reid-nas": __version__, "python": platform.python_version()} | libraries,
             "hardware": describe_hardware(device),
-            "preset": request.preset,
+            "base": base,
             "datasets": [describe(dataset) for dataset in inputs.all],
             "fingerprints": fingerprints(inputs),
+            "models": _checksums(run.config),
             "warnings": list(inputs.warnings),
         }
     )
     for number, dataset in enumerate((dataset for dataset in inputs.all if dataset.needs_split), 1):
         write_manifest(dataset, folder.split_file(number))
+    write_json(folder.plan_file, run.plan.model_dump(mode="json"))
+    save_config(run.config, folder.config_file)
+
+
+def _continue(
+    request: Request, asked: Config, base: str, stored: Config, folder: RunFolder, device: torch.device
+) -> Run:
+    """The stored config goes on, whatever its preset has become. The command's own keys must agree."""
+    record, keys = folder.read_record(), {key for key in request.values if key != "version"}
+    if asked.train.start_from and not os.path.exists(asked.train.start_from):
+        asked = asked.changed(train={"arch": stored.train.arch})
+    fresh = resolve_config(asked, device)
+    if fresh.train.inherit:
+        keys.add("train.inherit")
+    if keys & {*_SHAPE_THE_NETWORK, "train.start_from"} and (
+        "base" in record or keys & {"model.space", "train.arch"}
+    ):
+        keys.add("train.arch" if fresh.train.arch else "model.space")
+    old, new = flattened(stored), flattened(fresh)
+    new = {key: new[key] for key in new if key in keys and flattened(asked).get(key) != "auto"}
+    free: tuple[str, ...] = _MAY_CHANGE
+    if fresh.train.arch:  # nothing is searched, so keep the record of any search that was
+        new = {key: value for key, value in new.items() if not key.startswith(("search.", "model.space"))}
+    if (
+        folder.search.read()
+        and not folder.has_begun_training()
+        and fresh.train.arch in (None, folder.read_arch())
+    ):
+        free += tuple(f"train.{key}" for key in TrainConfig.model_fields if key != "widen")
+    changes = differences(old, {key: value for key, value in new.items() if not key.startswith(free)})
+    changes += differences({"--config": record.get("base", base)}, {"--config": base})
+    changes += [
+        f"{line} (its model has changed)"
+        for line in differences(record.get("models") or _checksums(stored), _checksums(stored))
+    ]
+    require_same(folder, changes)
+    # Pictures that were left out stay out, until `report --images` asks for them.
+    config = override(stored, new).changed(report={"images": stored.report.images and asked.report.images})
+    inputs = _open_inputs(config, record["fingerprints"])
+    require_same_data(folder, fingerprints(inputs))
+    config = with_validation(resolve_config(config, device), inputs.sources)
+    plan = folder.read_plan() or _with_identities(
+        Plan(identities=Identities()), config, inputs, holds_out=True
+    )
+    if config.train.validate_every and not plan.identities.validation:
+        raise InputError("This run set nobody aside to validate on. Leave train.validate_every at 0.")
+    kept = stored.changed(report={"images": config.report.images}) if folder.metrics.exists() else config
+    if kept != stored:
+        save_config(kept, folder.config_file)
+    return Run(config, plan, inputs, folder)
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Lists the keys of `after` that had another value `before`."""
+    changed = {key: (before.get(key), new) for key, new in after.items() if before.get(key) != new}
+    return [
+        f"{key}: another architecture or width"
+        if dict in map(type, pair)
+        else f"{key}: {pair[0]} -> {pair[1]}"
+        for key, pair in changed.items()
+    ]
+
+
+def require_same_data(folder: RunFolder, prints: Mapping[str, str]) -> None:
+    stored = folder.read_record()["fingerprints"]
+    require_same(folder, differences(stored, {**dict.fromkeys(stored), **prints}))
+
+
+def require_same(folder: RunFolder, changes: list[str]) -> None:
+    if changes:
+        listing = "".join(f"\n  {line}" for line in changes)
+        raise InputError(
+            f"{folder} holds a run with other settings or data:{listing}\n"
+            "Undo these changes to continue it, or choose another --out."
+        )

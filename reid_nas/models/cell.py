@@ -1,4 +1,4 @@
-"""A cell is four small choices: y = relu(outer(shortcut(x) + p * inner(attention(operation(x)))))."""
+"""A cell is a few small choices: y = relu(outer(shortcut(x) + p * inner(attention(operation(x)))))."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from reid_nas.arch import SKIP, SWITCH, CellSpec
 from reid_nas.layers.switch import Routing
 from reid_nas.models.attention import ATTENTIONS
+from reid_nas.models.blocks import BlockChoice
 from reid_nas.models.norm import Affine, InstanceNorm, affine_of, by_moments
 from reid_nas.models.operations import build_operation
 from reid_nas.models.parts import conv
@@ -55,11 +56,17 @@ class NormChoice(nn.ModuleDict):
 
 
 class Cell(nn.Module):
-    """With `adapter`, the cell sits in a pretrained backbone: it has no ReLU, so a skip changes nothing."""
+    """With `adapter`, the cell sits in a pretrained backbone: it has no ReLU, so a skip changes nothing.
 
-    def __init__(self, spec: CellSpec, inputs: int, outputs: int, adapter: bool = False):
+    A pretrained `block` comes first, in the form that its gate names.
+    """
+
+    def __init__(
+        self, spec: CellSpec, inputs: int, outputs: int, adapter: bool = False, block: nn.Module | None = None
+    ):
         super().__init__()
-        self.spec, self.inputs, self.outputs, self.adapter = spec, inputs, outputs, adapter
+        self.spec, self.adapter = spec, adapter
+        self.block = None if block is None else BlockChoice(block, spec.block)
         self.operation = nn.ModuleDict()
         for name in spec.operation:
             if name == SWITCH:
@@ -79,11 +86,13 @@ class Cell(nn.Module):
         self.outer = NormChoice(spec.outer, outputs)
 
     def forward(self, x: Tensor, gates: Mapping[str, Gate]) -> tuple[Tensor, Routing | None]:
-        """`gates` has a gate for each of the four parts that has several candidates."""
+        """`gates` has a gate for each part that has several candidates."""
 
         def gate(part: str) -> Gate:
             return gates.get(part, getattr(self.spec, part)[0])
 
+        if self.block is not None:
+            x = self.block(x, gate("block"))
         if gate("operation") == SKIP:
             y, routing = self.outer(self.shortcut(x), gate("outer")), None
             return (y if self.adapter else y.relu()), routing

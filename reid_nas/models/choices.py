@@ -6,10 +6,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from reid_nas.arch import CUT, INPUT, Architecture
 from reid_nas.layers import segment_softmax
 from reid_nas.models.cell import Gate
 
 T = TypeVar("T")
+_HEAD_START = 2.0
+"""A pretrained cell's first candidate begins this far ahead, so that most draws leave the network whole."""
 
 
 def gumbel_noise(count: int, generator: torch.Generator | None = None) -> Tensor:
@@ -26,11 +29,16 @@ class Choices(nn.Module):
 
     owner: Tensor
 
-    def __init__(self, candidates: Mapping[str, Sequence[str]], sampled: bool):
+    def __init__(self, space: Architecture, sampled: bool):
         super().__init__()
-        self.candidates, self.sampled = candidates, sampled
-        self.sizes = [len(names) for names in candidates.values()]
-        self.logits = nn.Parameter(torch.zeros(sum(self.sizes)))
+        self.candidates, self.sampled = space.choices(), sampled
+        self.sizes = [len(names) for names in self.candidates.values()]
+        favoured = [
+            bool(space.stem.backbone) and choice not in (INPUT, CUT) and name == names[0]
+            for choice, names in self.candidates.items()
+            for name in names
+        ]
+        self.logits = nn.Parameter(_HEAD_START * torch.tensor(favoured))
         owner = [number for number, size in enumerate(self.sizes) for _ in range(size)]
         self.register_buffer("owner", torch.tensor(owner), persistent=False)
 
@@ -51,10 +59,6 @@ class Choices(nn.Module):
         scores = self.logits.detach().cpu() / lmda  # divided first: an argmax ignores temperature
         named = self.by_name((scores if noise is None else scores + noise).tolist())
         return {choice: max(of, key=of.__getitem__) for choice, of in named.items()}
-
-    def indicator(self, path: Mapping[str, str]) -> Tensor:
-        taken = [float(path[choice] == name) for choice, names in self.candidates.items() for name in names]
-        return torch.tensor(taken, device=self.logits.device)
 
     def by_name(self, values: Sequence[T]) -> dict[str, dict[str, T]]:
         flat = iter(values)

@@ -1,111 +1,129 @@
 """What a network costs, counted by tracing it, so that a new operation needs no formula."""
 
-from dataclasses import astuple, dataclass
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from reid_nas.models.muon import is_matrix, orthogonalising_macs
-from reid_nas.models.shapes import CostTarget
+from reid_nas.arch import STEM_NORM, Architecture, Picks, cell_name
+from reid_nas.models.network import Network
+from reid_nas.models.shapes import with_fixed_shapes
 from reid_nas.models.switch import Switch
-from reid_nas.models.winograd import winograd_is_faster
+from reid_nas.models.trunk import gates_of
+from reid_nas.results import Cost
+
+_NANOSECONDS = {"dense": 0.025, "depthwise": 0.15, "written": 0.2, "kernels": 1500.0, "weights": 0.05}
+"""ONNX Runtime's time for each unit of work on one AVX2 core. A search scales it to its own machine."""
+_FOLDED_AWAY = ("batch_norm", "relu", "clone", "empty", "ones")
 
 
-@dataclass
-class _Work:
-    macs: int = 0
-    depthwise_macs: int = 0
-    winograd_macs: int = 0
-    values_written: int = 0
-    kernels: int = 0
+class Part(NamedTuple):
+    """A part is the stem, a stage's entry, a cell or the head, with its costs for one image."""
 
-
-# Nanoseconds of training for each unit of an image's forward work, fitted on one AVX2 core in fp32.
-# Fixed, so that a seed gives the same search on any machine at any load; only their ratios matter.
-# docs/search.md says how well they predict.
-_NANOSECONDS_PER_WORK = (0.084, 0.25, -0.037, 1.3, 2150.0)
-# 0.02 ns for each of Muon's multiply-adds, shared by 64 images that have 0.63 of their pixels on average.
-_NANOSECONDS_PER_MUON_MAC = 0.02 / 64 / 0.63
+    name: str
+    shapes: Sequence[torch.Size]
+    """Of what it puts out."""
+    params: int
+    macs: int
+    """They count only the dearest expert of each switch."""
+    latency_ms: float
+    """This is an estimate, which is the same on any machine at any load."""
 
 
 class _Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.work = _Work()
+        self.macs, self.nanoseconds = 0, 0.0
+        self.weights: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.weights |= {id(one): one.numel() for one in tree_leaves(args) if isinstance(one, nn.Parameter)}
         if formula := flop_registry.get(func.overloadpacket):
             macs = formula(*args, **(kwargs or {}), out_val=result) // 2
-            self.work.macs += macs
-            if func is torch.ops.aten.convolution.default:
-                outputs, inputs, *kernel = args[1].shape
-                if inputs == 1:
-                    self.work.depthwise_macs += macs
-                elif (
-                    kernel == [3, 3]
-                    and args[3][0] == 1
-                    and winograd_is_faster(64, inputs, outputs, *result.shape[2:])
-                ):
-                    self.work.winograd_macs += macs
+            is_depthwise = func is torch.ops.aten.convolution.default and args[1].shape[1] == 1
+            self.macs += macs
+            self.nanoseconds += macs * _NANOSECONDS["depthwise" if is_depthwise else "dense"]
         written = result[0] if isinstance(result, tuple) and result else result
-        if isinstance(written, Tensor) and not func.is_view and written.numel():
-            self.work.values_written += written.numel()
-            self.work.kernels += 1
+        if isinstance(written, Tensor) and not func.is_view and not any(n in str(func) for n in _FOLDED_AWAY):
+            self.nanoseconds += _NANOSECONDS["kernels"] + written.numel() * _NANOSECONDS["written"]
         return result
 
 
-def _trace(module: nn.Module, example: Tensor) -> _Work:
-    with torch.no_grad(), _Counter() as counter:
-        module(example)
-    return counter.work
+class PathCosts:
+    """It gives the costs of any path of a space. Each part is traced once for each shape that it meets."""
+
+    def __init__(self, space: Architecture):
+        with torch.random.fork_rng(devices=[]):  # measuring must not move the run's random stream
+            self.network = Network(space).requires_grad_(False)
+        self._parts: dict[Hashable, Part] = {}
+        self._counter = _Counter()
+        for switch in with_fixed_shapes(self.network).modules():
+            if isinstance(switch, Switch):
+                self._count_dearest_expert(switch)
+
+    def _count_dearest_expert(self, switch: Switch) -> None:
+        marks: list[int] = []
+
+        def refund(*_: object) -> None:
+            each = [
+                after - before for before, after in zip(marks, [*marks[1:], self._counter.macs], strict=True)
+            ]
+            self._counter.macs -= sum(each) - max(each)
+            marks.clear()
+
+        for expert in switch.experts:
+            expert.register_forward_pre_hook(lambda *_: marks.append(self._counter.macs))
+        switch.register_forward_hook(refund)
+
+    def _part(
+        self, name: str, gates: Hashable, shapes: Sequence[torch.Size], run: Callable[..., Any]
+    ) -> Part:
+        if (key := (name, gates, *shapes)) not in self._parts:
+            inputs = [torch.zeros(shape) for shape in shapes]
+            with _Counter() as self._counter:
+                outputs = run(*inputs)
+            params = sum(self._counter.weights.values())
+            nanoseconds = self._counter.nanoseconds + params * _NANOSECONDS["weights"]
+            self._parts[key] = Part(
+                name, [one.shape for one in outputs], params, self._counter.macs, nanoseconds / 1e6
+            )
+        return self._parts[key]
+
+    def parts(self, picks: Picks) -> list[Part]:
+        """The last stage's parts stand once for each tower."""
+        arch, trunk, cut = self.network.arch, self.network.trunk, self.network.trunk.cut(picks)
+        image = torch.Size([1, 3, *(arch.size_of(picks) or arch.size)])
+        parts = [
+            self._part("stem", (picks.get(STEM_NORM), cut), [image], lambda x: trunk.stem_maps(x, picks))
+        ]
+        earlier, first = parts[0].shapes[0], 0
+        stages: Any = trunk.stages
+        for s in range(trunk.depth(picks)):
+            earlier, first = earlier if arch.stem.is_whole_model else parts[-1].shapes[-1], len(parts)
+            entry = stages[s].entry
+            parts.append(
+                self._part(f"stage{s + 1}.entry", (), parts[-1].shapes[-1:], lambda x, f=entry: [f(x)])
+            )
+            for c, cell in enumerate(stages[s].cells):
+                own = gates_of(name := cell_name(s, c), picks)
+                parts.append(
+                    self._part(name, (*own.items(),), parts[-1].shapes, lambda x, f=cell, g=own: f(x, g)[:1])
+                )
+        maps = [*[parts[-1].shapes[-1]] * arch.towers, earlier]
+        head = self._part("head", cut, maps, lambda *x: self.network.head(x, cut)[:1])
+        return [*parts, *parts[first:] * (arch.towers - 1), head]
+
+    def __call__(self, picks: Picks) -> dict[str, float]:
+        _, _, params, macs, latency = zip(*self.parts(picks), strict=True)
+        return {"params": sum(params), "macs": sum(macs), "latency_ms": sum(latency)}
 
 
-def _keep_dearest_expert(switch: Switch, arguments: tuple[Tensor]) -> None:
-    with _disable_current_modes():
-        switch.experts = nn.ModuleList([max(switch.experts, key=lambda e: _trace(e, *arguments).macs)])
-
-
-@lru_cache(maxsize=4096)
-def _measure(target: CostTarget) -> tuple[list[torch.Size], _Work]:
-    """The shape of each parameter, and one image's work."""
-    with torch.device("meta"):
-        module, example = target.build(), target.example()
-    shapes = [parameter.shape for parameter in module.parameters()]
-    for part in module.modules():
-        if isinstance(part, Switch):
-            part.register_forward_pre_hook(_keep_dearest_expert)
-    return shapes, _trace(module, example)
-
-
-def count_params(target: CostTarget) -> int:
-    """Every expert, and no classifier."""
-    return sum(shape.numel() for shape in _measure(target)[0])
-
-
-def count_macs(target: CostTarget) -> int:
-    """One image's multiply-adds, through the dearest expert of each switch."""
-    return _measure(target)[1].macs
-
-
-def training_seconds(target: CostTarget) -> float:
-    """An estimate of one core's time to train on one image. Multiply-adds alone are a poor guide to it."""
-    terms = zip(astuple(_measure(target)[1]), _NANOSECONDS_PER_WORK, strict=True)
-    return 1e-9 * sum(count * rate for count, rate in terms)
-
-
-def muon_seconds(target: CostTarget) -> float:
-    """What the optimiser adds to `training_seconds`. Behind a large head it is nearly half of a step."""
-    matrices = filter(is_matrix, _measure(target)[0])
-    macs = sum(orthogonalising_macs(shape[0], shape[1:].numel()) for shape in matrices)
-    return 1e-9 * _NANOSECONDS_PER_MUON_MAC * macs
-
-
-def inference_work(target: CostTarget) -> tuple[float, ...]:
-    """The counts that latency roughly adds up from."""
-    parameters, work = count_params(target), _measure(target)[1]
-    return work.macs - work.depthwise_macs, work.depthwise_macs, work.values_written, work.kernels, parameters
+def cost_of(arch: Architecture) -> Cost:
+    """The parameters are those of every expert, and of no classifier."""
+    costs = PathCosts(arch)
+    return {"params": sum(one.numel() for one in costs.network.parameters()), "macs": int(costs({})["macs"])}

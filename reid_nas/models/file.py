@@ -10,13 +10,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from reid_nas import migrate
 from reid_nas.arch import Architecture
 from reid_nas.models.metadata import metadata_of, parse_calibration, parse_metadata
 from reid_nas.models.network import Network
 from reid_nas.models.parts import batch_norms
-from reid_nas.models.shapes import prune_attention, skeleton
+from reid_nas.models.shapes import checked, skeleton
 from reid_nas.models.site import Site
-from reid_nas.models.stored_names import current_key
 from reid_nas.models.weights_io import load_exactly, require_same_shapes, shapes_of
 from reid_nas.preprocessing import Size
 from reid_nas.run_folder import RunFolder
@@ -26,30 +26,20 @@ from reid_nas.system.files import write_bytes
 _CAMERA_STATISTICS = "site.statistics"
 
 
-def _with_sorted_metadata(content: bytes) -> bytes:
-    """safetensors writes metadata in hash order; sorted, equal models are equal files."""
-    length = int.from_bytes(content[:8], "little")
-    header = json.loads(content[8 : 8 + length])
-    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-    return (
-        content[:8] + json.dumps(header, separators=(",", ":")).encode().ljust(length) + content[8 + length :]
-    )
-
-
-def save_model(network: Network, size: Size, path: Path) -> None:
+def save_model(network: Network, path: Path) -> None:
     """The classifier is left out: it belongs to the training identities, not to the embedding."""
     state = {
         k: v.cpu().contiguous() for k, v in network.state_dict().items() if not k.startswith("classifier.")
     }
     site = network.site
-    metadata = metadata_of(network.arch, size, site.threshold)
+    metadata = metadata_of(network.arch, network.arch.size, site.threshold)
     if site.cameras:
         state[_CAMERA_STATISTICS] = torch.stack(list(site.cameras.values()))
         metadata |= {
             "cameras": json.dumps(list(site.cameras)),
             "camera_threshold": json.dumps(site.camera_threshold),
         }
-    write_bytes(path, _with_sorted_metadata(save(state, metadata)))
+    write_bytes(path, save(state, metadata))
 
 
 def locate_model(location: Path) -> Path:
@@ -86,7 +76,7 @@ def describe_model(location: Path) -> tuple[Architecture, Size]:
 def load_model(location: Path) -> tuple[Network, Size]:
     path, (arch, size) = locate_model(location), describe_model(location)
     with _opened(path) as file:
-        stored = {current_key(key): key for key in file.keys()}  # noqa: SIM118
+        stored = {migrate.weight_name(key): key for key in file.keys()}  # noqa: SIM118
         shapes = {key: file.get_slice(name).get_shape() for key, name in stored.items()}
         empty, calibration = skeleton(arch), parse_calibration(file.metadata(), path)
         wanted = shapes_of(empty.state_dict())
@@ -95,7 +85,7 @@ def load_model(location: Path) -> tuple[Network, Size]:
             wanted[_CAMERA_STATISTICS] = torch.Size([len(calibration.cameras), 2 * channels])
         require_same_shapes(wanted, shapes, path)
         state = {key: file.get_tensor(name) for key, name in stored.items()}
-    prune_attention(arch, size)
+    checked(arch)
     with torch.random.fork_rng(devices=[]):
         network = Network(arch)
     cameras = dict(zip(calibration.cameras, state.pop(_CAMERA_STATISTICS, ()), strict=True))

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from reid_nas.models.depthwise import WideDepthwise
 from reid_nas.models.winograd import Conv3x3
 
 # Exactly these: another subclass may do more than convolve.
-_FOLDABLE = (nn.Conv2d, Conv3x3, nn.BatchNorm2d)
+_FOLDABLE = (nn.Conv2d, Conv3x3, WideDepthwise, nn.BatchNorm2d)
 
 
 def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:

@@ -1,7 +1,7 @@
 """From feature maps to an embedding, and from that to the training identities."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from reid_nas.arch import (
 )
 from reid_nas.models.parts import activated, conv
 
-_IMPRINTED_SHARPNESS = 12.0
+_IMPRINTED_SCALE = 12.0
 
 
 def _pool(maps: Tensor, stripes: int) -> Tensor:
@@ -28,22 +28,30 @@ def _pool(maps: Tensor, stripes: int) -> Tensor:
 
 
 class Branch(nn.Module):
-    """Pooling, a projection and a BNNeck (Luo et al., 2019), for one tower."""
+    """Pooling, a projection and a BNNeck (Luo et al., 2019), for one tower.
 
-    def __init__(self, spec: HeadSpec, inputs: int):
+    `inputs` gives the channels by cut. Each cut has its own first layer, and they share the rest.
+    """
+
+    def __init__(self, spec: HeadSpec, inputs: Mapping[int, int]):
         super().__init__()
         self.spec = spec
-        self.mix = activated(conv(inputs, spec.channels)) if spec.channels else nn.Identity()
-        pooled = (spec.channels or inputs) * spec.stripes
+        mixes = {
+            f"cut{cut}": activated(conv(width, spec.channels)) if spec.channels else nn.Identity()
+            for cut, width in inputs.items()
+        }
+        self.mix = nn.ModuleDict(mixes) if len(mixes) > 1 else next(iter(mixes.values()))
+        pooled = (spec.channels or next(iter(inputs.values()))) * spec.stripes
         self.dim = spec.features or pooled
         self.project = nn.Linear(pooled, self.dim, bias=False) if spec.features else nn.Identity()
         self.neck = nn.BatchNorm1d(self.dim, affine=spec.relu or spec.scale)
         if spec.scale and not spec.relu:
             self.neck.bias.requires_grad_(False)  # cosines are taken about the origin
 
-    def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, maps: Tensor, cut: int) -> tuple[Tensor, Tensor]:
         """The features, and what they were before the neck."""
-        maps, dtype = self.mix(maps), self.neck.get_buffer("running_mean").dtype
+        mix = self.mix[f"cut{cut}"] if isinstance(self.mix, nn.ModuleDict) else self.mix
+        maps, dtype = mix(maps), self.neck.get_buffer("running_mean").dtype
         if self.spec.pool == "max":
             maps = F.max_pool2d(maps, (1, maps.shape[3]))
         pooled = _pool(maps.to(dtype), self.spec.stripes)  # onnxscript 0.6 has no mean with a `dtype`
@@ -55,11 +63,11 @@ class Branch(nn.Module):
 class Head(nn.Module):
     """A branch for each tower, and then the extra ones."""
 
-    def __init__(self, arch: Architecture, earlier_width: int):
+    def __init__(self, arch: Architecture, widths: Mapping[int, tuple[int, int]]):
         super().__init__()
         self._reads = [*range(arch.towers), *(-1 if head.earlier else 0 for head in arch.extra_heads)]
         branches = [
-            Branch(spec, earlier_width if place == -1 else arch.stages[-1].channels)
+            Branch(spec, {cut: earlier if place == -1 else last for cut, (last, earlier) in widths.items()})
             for spec, place in zip(arch.heads, self._reads, strict=True)
         ]
         self.branches = nn.ModuleList(branches)
@@ -67,9 +75,9 @@ class Head(nn.Module):
         self.dim = sum(self.widths)
         """The length of the embedding."""
 
-    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+    def forward(self, maps: Sequence[Tensor], cut: int) -> tuple[Tensor, Sequence[Tensor]]:
         """The embedding, and each branch's part of it before the neck."""
-        outputs = (branch(maps[place]) for branch, place in zip(self.branches, self._reads, strict=True))
+        outputs = (branch(maps[place], cut) for branch, place in zip(self.branches, self._reads, strict=True))
         each, raw = zip(*outputs, strict=True)
         return torch.cat(each, dim=1) if len(each) > 1 else each[0], raw
 
@@ -90,7 +98,7 @@ class Classifier(nn.Linear):
         """Point the first rows at their classes' mean features (Qi et al., 2018), as if trained."""
         for rows, own in zip(self.weight.split(self._groups, 1), centres.split(self._groups, 1), strict=True):
             # Behind the BNNeck, features are as long as the root of their count.
-            length = rows[: len(own)].norm(dim=1).mean().clamp_min(_IMPRINTED_SHARPNESS / own.shape[1] ** 0.5)
+            length = rows[: len(own)].norm(dim=1).mean().clamp_min(_IMPRINTED_SCALE / own.shape[1] ** 0.5)
             rows[: len(own)] = length * F.normalize(own.to(rows), dim=1)
 
     def forward(self, input: Tensor) -> Tensor:

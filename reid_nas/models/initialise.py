@@ -10,14 +10,13 @@ from reid_nas.arch import MAX_CHANNELS, Architecture
 from reid_nas.config import InitConfig
 from reid_nas.layers import SwitchGate, get_init
 from reid_nas.models.network import Network
-from reid_nas.models.stored_names import in_stored_order
 
 _FIXED_DEVIATION = ("normal", "scaled_normal", "single_residual_scaled_normal")
 _READOUT_DEVIATION = 0.01
 
 
 @dataclass(frozen=True)
-class Scaling:
+class MupScaling:
     """How µP treats one weight, at `ratio` times the base width."""
 
     role: Literal["vector", "hidden", "readout"] = "vector"
@@ -29,7 +28,7 @@ class Scaling:
         return 1.0 if self.role == "vector" else 1 / self.ratio
 
 
-def mup_scalings(network: Network, config: InitConfig) -> dict[str, Scaling]:
+def mup_scalings(network: Network, config: InitConfig) -> dict[str, MupScaling]:
     """By parameter name. A weight's role follows from which of its sides grow when the network is widened."""
     if not config.mup:
         return {}
@@ -50,7 +49,7 @@ def mup_scalings(network: Network, config: InitConfig) -> dict[str, Scaling]:
         if weight.ndim > 1 and name in wider:
             outputs_grow, inputs_grow = (weight.shape[side] != wider[name].shape[side] for side in (0, 1))
             # The stem and depthwise kernels have a fixed fan-in, and so count as vectors.
-            scalings[name] = Scaling(
+            scalings[name] = MupScaling(
                 ("hidden" if outputs_grow else "readout") if inputs_grow else "vector", ratio
             )
     return scalings
@@ -64,21 +63,17 @@ def readouts(network: Network) -> set[nn.Module]:
 
 
 def pretrained_modules(network: Network) -> set[nn.Module]:
-    if not network.arch.stem.backbone:
-        return set()
-    pieces = [network.trunk.stem, *(stage.get_submodule("entry") for stage in network.trunk.stages)]
-    pieces = pieces[:1] if network.arch.stem.is_whole_model else pieces
-    return {module for piece in pieces for module in piece.modules()}
+    return {module for part in network.trunk.pretrained_parts() for module in part.modules()}
 
 
 @torch.no_grad()
 def initialise(network: Network, config: InitConfig) -> None:
     scalings, heads, kept = mup_scalings(network, config), readouts(network), pretrained_modules(network)
-    depth = len(list(network.arch.cells()))  # of one path, whatever stands beside it
-    for name, module in in_stored_order(network.named_modules()):
+    depth = max(1, len(list(network.arch.cells())))  # of one path, whatever stands beside it
+    for name, module in network.named_modules():
         if not isinstance(module, nn.Conv2d | nn.Linear) or module in kept:
             continue
-        weight, scaling = module.weight, scalings.get(f"{name}.weight", Scaling())
+        weight, scaling = module.weight, scalings.get(f"{name}.weight", MupScaling())
         if module.bias is not None:
             module.bias.zero_()
         if module in heads:
@@ -95,7 +90,7 @@ def initialise(network: Network, config: InitConfig) -> None:
             norm.get_parameter("weight").fill_(0 if cell.adapter else config.branch_scale)
 
 
-def _width_exponent(method: str, scaling: Scaling) -> float:
+def _width_exponent(method: str, scaling: MupScaling) -> float:
     """µP wants deviations of 1/sqrt(width) for hidden weights and constant ones for vectors."""
     if scaling.role == "vector":
         return 0.5 if method.startswith("xavier") else 0.0  # Xavier shrinks with the fan-out

@@ -6,12 +6,12 @@ from typing import Literal
 
 from pydantic import Field
 
+from reid_nas import migrate
 from reid_nas.arch import MAX_SIDE, Architecture
+from reid_nas.migrate import MODEL_VERSION
 from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INPUTS, InputKind, Size
 from reid_nas.system.errors import InputError
 from reid_nas.system.parsing import MAX_DOCUMENT_BYTES, Frozen, parse_json, require_version, validate
-
-MODEL_VERSION = 2
 
 
 class Preprocessing(Frozen):
@@ -69,12 +69,10 @@ def parse_preprocessing(metadata: Mapping[str, str], source: object) -> Preproce
 
 def parse_metadata(metadata: Mapping[str, str], source: Path) -> tuple[Architecture, Size]:
     size = parse_preprocessing(metadata, source).size
-    arch = validate(Architecture, _entry(metadata, "architecture", source), str(source))
-    if metadata["reid_nas_version"] == "1" and arch.stem.backbone:
-        # Version 1 ignored the stride of a backbone's stage, and its weights were trained so.
-        stages = tuple(stage.model_copy(update={"stride": 2}) for stage in arch.stages)
-        arch = arch.model_copy(update={"stages": stages})
-    return arch.at_size(size), size
+    content = migrate.model_architecture(
+        _entry(metadata, "architecture", source), metadata["reid_nas_version"]
+    )
+    return validate(Architecture, content, str(source)).model_copy(update={"input": size}), size
 
 
 def parse_calibration(metadata: Mapping[str, str], source: object) -> Calibration:

@@ -1,25 +1,23 @@
 """A trunk and a head. One class builds both a supernet and the network derived from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from reid_nas.arch import (
-    Architecture,
-)
-from reid_nas.models.cell import Gate
+from reid_nas.arch import CUT, Architecture, Picks
 from reid_nas.models.choices import Choices, gumbel_noise
 from reid_nas.models.head import Classifier, Head
+from reid_nas.models.parts import batch_norms
 from reid_nas.models.site import Site
-from reid_nas.models.stored_names import rename_version_1_keys
-from reid_nas.models.trunk import Routes, Trunk
+from reid_nas.models.trunk import Gates, Routes, Trunk
+from reid_nas.models.weights_io import load_exactly
 
 
 @dataclass
 class Output:
-    """What a network returns in training. In evaluation it returns the features alone."""
+    """A network returns this in training. In evaluation it returns the features alone."""
 
     logits: Tensor
     """[groups of features, images, identities]"""
@@ -38,22 +36,62 @@ class Network(nn.Module):
         super().__init__()
         self.arch, self.num_classes = arch, num_classes
         self.trunk = Trunk(arch, weights)
-        self.head = Head(arch, self.trunk.earlier_width)
+        self.head = Head(arch, self.trunk.widths)
         self.classifier = Classifier(arch, self.head.widths, num_classes) if num_classes else None
-        self.choices = Choices(arch.choices(), sampled) if arch.choices() else None
+        self.choices = Choices(arch, sampled or not can_be_mixed(arch)) if arch.choices() else None
         self.site = Site()
-        self.register_load_state_dict_pre_hook(rename_version_1_keys)
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, images: Tensor, lmda: float = 1.0, noise: Tensor | None = None) -> Output | Tensor:
-        """In training, the Gumbel noise is drawn here unless it is given. Evaluation has none."""
-        gates: Mapping[str, Gate] = {}
-        if self.choices is not None:
+    def forward(
+        self, images: Tensor, lmda: float = 1.0, noise: Tensor | None = None, path: Picks | None = None
+    ) -> Output | Tensor:
+        """Without a `path`, a supernet draws one by Gumbel `noise`. Evaluation has no noise."""
+        gates: Gates = path or {}
+        if self.choices is not None and path is None:
             if noise is None and self.training:
                 noise = gumbel_noise(len(self.choices.logits))
             gates = self.choices.gates(lmda, noise)
         maps, routes = self.trunk(images, gates)
-        features, raw = self.head(maps)
+        features, raw = self.head(maps, self.trunk.cut(gates))
         if not self.training or self.classifier is None:
             return features
         return Output(self.classifier(features), features, routes, raw)
+
+
+def can_be_mixed(space: Architecture) -> bool:
+    """A dense search adds up its candidates' outputs, so they must all have one shape."""
+    return not any(choice in ("input", CUT) or choice.endswith(".block") for choice in space.choices())
+
+
+def inherit(network: Network, source: Network, name: object) -> None:
+    """Fills all of `network` but its classifier from `source`, which may be a supernet that holds it."""
+    cut = network.arch.stem.cut or len(source.arch.stages) - len(network.arch.stages)
+    state = {key.replace(f".mix.cut{cut}.", ".mix."): value for key, value in source.state_dict().items()}
+    state |= source.state_dict()
+    own = network.state_dict()
+    state |= {key: value for key, value in own.items() if key.startswith("classifier.")}
+    load_exactly(network, {key: value for key, value in state.items() if key in own}, name)
+
+
+def derive(supernet: Network, picks: Mapping[str, str]) -> Network:
+    """Returns the network that computes this path of the supernet, with its weights."""
+    with torch.random.fork_rng(devices=[]):
+        network = Network(supernet.arch.derive(picks))
+    inherit(network, supernet, "the supernet")
+    return network.to(next(supernet.parameters()).device)
+
+
+@torch.no_grad()
+def reestimate_batch_norm(network: Network, batches: Iterable[Tensor]) -> None:
+    """The supernet's statistics are those of a mix of paths, and fit none of them."""
+    norms = {norm: norm.momentum for norm in batch_norms(network)}
+    network.eval()  # so that routers add no noise and drop nothing
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.momentum = None
+        norm.train()
+    for images in batches:
+        network(images)
+    for norm, momentum in norms.items():
+        norm.momentum = momentum
+    network.eval()

@@ -1,6 +1,7 @@
 """Batch and instance normalisation, and a weighted mix of them at the price of one."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -29,7 +30,10 @@ class InstanceNorm(nn.Module):
             return by_moments(
                 x, lambda mean, variance: affine_of(self, mean, variance, x.shape[2] * x.shape[3])
             )
-        return torch.group_norm(x, len(self.weight), self.weight, self.bias, EPS)
+        # CUDA's autocast would convert the maps to fp32 first. The kernel sums in fp32 anyway.
+        with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+            weight, bias = (one.to(x.dtype) if x.is_cuda else one for one in (self.weight, self.bias))
+            return torch.group_norm(x, len(weight), weight, bias, EPS)
 
 
 def affine_of(norm: nn.Module, mean: Tensor, variance: Tensor, positions: int) -> Affine:

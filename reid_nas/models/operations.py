@@ -107,8 +107,15 @@ OPERATIONS: dict[str, Operation] = {
 }
 
 
+_OURS = frozenset(OPERATIONS)
+
+
+def users_operations() -> list[str]:
+    return [name for name in OPERATIONS if name not in _OURS]
+
+
 def register_operation(name: str, operation: Operation) -> None:
-    """Make `name` usable as a candidate and as an expert.
+    """Make `name` usable as a candidate and as an expert. A space that does not mention it gains it.
 
     Args:
         name: Lower-case letters, digits and underscores.

@@ -1,49 +1,18 @@
 """A network's shapes, found on the meta device before anything is allocated."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from reid_nas.arch import SKIP, Architecture, CellSpec
+from reid_nas.arch import CUT, INPUT, Architecture, Picks, size_name
 from reid_nas.models.attention import MAX_TOKENS
-from reid_nas.models.cell import Cell
 from reid_nas.models.network import Network
 from reid_nas.models.switch import Switch
 from reid_nas.preprocessing import Size
-from reid_nas.system.errors import InputError
+from reid_nas.system.errors import InputError, first_line
 
 MAX_PARAMETERS = 500_000_000
-
-
-class _LoneCell(nn.Module):
-    def __init__(self, cell: Cell):
-        super().__init__()
-        self.cell = cell
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.cell(images, {})[0]
-
-
-@dataclass(frozen=True)
-class CostTarget:
-    """A whole network or one cell, with the shape of its input: a thing that has a cost."""
-
-    spec: Architecture | CellSpec
-    size: Size
-    inputs: int = 3
-    outputs: int = 0
-    adapter: bool = False
-
-    def build(self) -> nn.Module:
-        with torch.random.fork_rng(devices=[]):  # measuring must not move the run's random stream
-            if isinstance(self.spec, Architecture):
-                return with_fixed_shapes(Network(self.spec))
-            return with_fixed_shapes(_LoneCell(Cell(self.spec, self.inputs, self.outputs, self.adapter)))
-
-    def example(self) -> Tensor:
-        return torch.zeros(1, self.inputs, *self.size)
 
 
 def with_fixed_shapes(module: nn.Module) -> nn.Module:
@@ -53,15 +22,10 @@ def with_fixed_shapes(module: nn.Module) -> nn.Module:
     return module.eval()
 
 
-def reference_path(space: Architecture) -> dict[str, str]:
-    """The first candidate of each choice that is not a skip."""
-    return {choice: next(name for name in names if name != SKIP) for choice, names in space.choices().items()}
-
-
-def skeleton(arch: Architecture, num_classes: int = 0) -> Network:
-    """The network without storage. Refuses one that is too large to build."""
+def skeleton(arch: Architecture) -> Network:
+    """Returns the network without storage. It refuses one that is too large to build."""
     with torch.device("meta"):
-        network = Network(arch, num_classes)
+        network = Network(arch)
     if (count := sum(parameter.numel() for parameter in network.parameters())) > MAX_PARAMETERS:
         raise InputError(
             f"The architecture has {count:,} parameters; the limit is {MAX_PARAMETERS:,}. Make it narrower."
@@ -69,45 +33,53 @@ def skeleton(arch: Architecture, num_classes: int = 0) -> Network:
     return network
 
 
-@lru_cache(maxsize=32)
-def cell_targets(space: Architecture, size: Size) -> dict[str, CostTarget]:
-    """Each cell of one tower, as it is on the reference path. Refuses an input that is too small."""
-    skeleton(space)
-    network = skeleton(space.derive(reference_path(space)).model_copy(update={"towers": 1}))
-    targets: list[CostTarget] = []
-
-    def record(cell: Cell, arguments: tuple[Tensor, ...]) -> None:
-        height, width = arguments[0].shape[2:]
-        targets.append(CostTarget(cell.spec, (height, width), cell.inputs, cell.outputs, cell.adapter))
-
-    for cell in network.trunk.cells().values():
-        cell.register_forward_pre_hook(record)
-    try:
-        with_fixed_shapes(network)(torch.zeros(1, 3, *size, device="meta"))
-        height, width = targets[-1].size
-    except RuntimeError:
-        if len(targets) == len(network.trunk.cells()) and min(targets[-1].size) > 1:
-            raise  # the size is not at fault
-        height = width = 0
-    if height * width < (1 if space.stem.kind == "torchreid" else 2):
-        raise InputError(
-            f"An input of {size[0]}x{size[1]} is too small for this network: too little is left of it by "
-            "the last stage. Raise data.height and data.width."
+def _map_sizes(network: Network, size: Size, picks: Picks) -> dict[str, int]:
+    """Gives the positions in each cell's output. It refuses an input that is too small."""
+    positions, fault = dict[str, int](), ""
+    hooks = [
+        cell.register_forward_hook(
+            lambda _, __, out, name=name: positions.update({name: out[0][0, 0].numel()})
         )
-    return dict(zip(network.trunk.cells(), targets, strict=True))
+        for name, cell in network.trunk.cells().items()
+    ]
+    try:
+        maps = network.trunk(torch.zeros(1, 3, *size, device="meta"), picks)[0]
+        if maps[0][0, 0].numel() < (1 if network.arch.stem.kind == "torchreid" else 2):
+            fault = "too little is left of it by the last stage"
+    except RuntimeError as error:
+        fault = first_line(error)
+    for hook in hooks:
+        hook.remove()
+    if fault:
+        raise InputError(
+            f"An input of {size_name(size)} is too small for this network, or its channels do not fit: "
+            f"{fault}. Raise data.height and data.width."
+        )
+    return positions
 
 
-def prune_attention(space: Architecture, size: Size) -> Architecture:
-    """`space` without self-attention where there are too many positions for it."""
-    targets = cell_targets(space, size)
-    content = space.model_dump()
-    cells = [cell for stage in content["stages"] for cell in stage["cells"]]
-    for (name, target), cell in zip(targets.items(), cells, strict=True):
-        if (tokens := target.size[0] * target.size[1]) > MAX_TOKENS:
+@lru_cache(maxsize=32)
+def checked(space: Architecture) -> Architecture:
+    """Refuses a space that cannot run, and drops self-attention where there are too many positions for it."""
+    network, choices = skeleton(space), space.choices()
+    with_fixed_shapes(network)
+    deepest = {k: v for k, v in space.first_path().items() if k != INPUT} | {CUT: str(min(space.cuts or [0]))}
+    deepest = deepest if space.cuts else {k: v for k, v in deepest.items() if k != CUT}
+    _map_sizes(network, min(space.inputs or [space.size], key=lambda size: size[0] * size[1]), deepest)
+    if not any("self_attention" in cell.attention for _, cell in space.cells()):
+        return space
+    unstrided = {
+        choice: form for form in ("stride_1x2", "stride_1") for choice in choices if form in choices[choice]
+    }
+    positions, content = _map_sizes(network, space.size, deepest | unstrided), space.model_dump()
+    for (name, _), cell in zip(
+        space.cells(), (c for s in content["stages"] for c in s["cells"]), strict=True
+    ):
+        if positions[name] > MAX_TOKENS:
             cell["attention"] = [kind for kind in cell["attention"] if kind != "self_attention"]
             if not cell["attention"]:
                 raise InputError(
-                    f"{name} has self-attention over {tokens} positions; the limit is {MAX_TOKENS}. "
+                    f"{name} has self-attention over {positions[name]} positions; the limit is {MAX_TOKENS}. "
                     "Lower data.height and data.width, or move it to a later stage."
                 )
     return Architecture.model_validate(content)

@@ -1,169 +1,134 @@
-"""Costs over a whole space: their expectation, and the most probable path within limits."""
+"""Paths within limits: the most probable, the hand-cut one, and random ones."""
 
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
-from scipy.optimize import Bounds, LinearConstraint, milp
-from torch import Tensor
 
-from reid_nas.arch import (
-    SKIP,
-    STEM_CHOICE,
-    Architecture,
-    CellSpec,
-    Picks,
-    is_moot,
-    operation_behind,
-)
-from reid_nas.models.shapes import CostTarget, cell_targets, reference_path
-from reid_nas.preprocessing import Size
+from reid_nas.arch import INPUT, Architecture, Picks
+from reid_nas.config import Config
+from reid_nas.export.graphs import timing_graph
+from reid_nas.export.latency import latencies_ms
+from reid_nas.models.cost import PathCosts
+from reid_nas.models.network import derive
+from reid_nas.results import Identities, Plan
+from reid_nas.retrieval.loader import open_model
 from reid_nas.system.errors import InputError
+from reid_nas.training.architect import Scores, favourite
 
-Scores = Mapping[str, Mapping[str, float]]
-"""A log-probability, up to a constant for each choice, by choice and candidate."""
-_MAX_TIGHTENINGS = 12
-
-
-class CostTable:
-    """The cost of the reference path, and what each candidate adds to it.
-
-    With `charge_skips`, a skip is entered at the cost of its cell's cheapest operation.
-    """
-
-    def __init__(
-        self,
-        space: Architecture,
-        size: Size,
-        measure: Callable[[CostTarget], float],
-        charge_skips: bool = False,
-    ):
-        self.space, self._size, self._measure = space, size, measure
-        reference, targets = reference_path(space), cell_targets(space, size)
-        self.base = self.measured(reference)
-        self.extra: dict[tuple[str, str], float] = {}
-        for choice, names in space.choices().items():
-            cell, _, part = choice.rpartition(".")
-            for name in names:
-                if choice == STEM_CHOICE:
-                    self.extra[choice, name] = self.measured(reference | {choice: name}) - self.base
-                else:
-                    spec = targets[cell].spec
-                    assert isinstance(spec, CellSpec)
-                    variant = replace(targets[cell], spec=spec.narrowed(**{part: name}))
-                    added = measure(variant) - measure(targets[cell])
-                    self.extra[choice, name] = space.copies_of(cell) * added
-            if charge_skips and SKIP in names:
-                self.extra[choice, SKIP] = min(self.extra[choice, name] for name in names if name != SKIP)
-        position = {key: number for number, key in enumerate(self.extra)}
-        skips = [position.get((operation_behind(choice), SKIP), -1) for choice, _ in self.extra]
-        self._skips, self._extras = torch.tensor(skips), torch.tensor([float(v) for v in self.extra.values()])
-
-    def measured(self, picks: Picks) -> float:
-        return self._measure(CostTarget(self.space.derive(picks), self._size))
-
-    def added_by(self, picks: Picks) -> float:
-        live = (key for key in picks.items() if not is_moot(key[0], picks))
-        return sum(self.extra[key] for key in live)
-
-    def predicted(self, picks: Picks) -> float:
-        return self.base + self.added_by(picks)
-
-    def expected(self, probabilities: Tensor) -> Tensor:
-        self._skips = self._skips.to(probabilities.device)
-        self._extras = self._extras.to(probabilities.device)
-        skipped = torch.where(self._skips >= 0, probabilities[self._skips], 0)
-        return self.base + (probabilities * (1 - skipped) * self._extras).sum()
+Limits = Mapping[str, float]
+"""They are named after the cost: `params`, `macs` or `latency_ms`."""
+_USUAL_MINUTES, _ALLOWANCE = 8.0, 1.1
 
 
-@dataclass(frozen=True)
-class Limit:
-    key: str
-    value: float
-    table: CostTable
+class PathFinder:
+    """It goes by estimated latencies, which are quick to get. `timed` gives true ones for a few paths."""
+
+    def __init__(self, space: Architecture, limits: Limits | None = None, latency_scale: float = 1.0):
+        self.space, self.limits, self.latency_scale = space, limits or {}, latency_scale
+        self._costs, self._choices = PathCosts(space), space.choices()
+        self._known: dict[tuple[str, ...], dict[str, float]] = {}
+
+    def costs(self, picks: Picks) -> dict[str, float]:
+        if (key := tuple(picks[choice] for choice in self._choices)) not in self._known:
+            self._known[key] = self._costs(picks)
+        return self._known[key] | {"latency_ms": self._known[key]["latency_ms"] * self.latency_scale}
+
+    def graph(self, picks: Picks) -> bytes:
+        network = derive(self._costs.network, picks)
+        return timing_graph(network, network.arch.size)
+
+    def timed(self, paths: Sequence[Picks]) -> list[float]:
+        return latencies_ms([self.graph(picks) for picks in paths])
+
+    def excess(self, picks: Picks, limits: Limits) -> float:
+        """It is at most 1 for a path within all the limits."""
+        costs = self.costs(picks) if limits else {}
+        return max((costs[key] / limit for key, limit in limits.items()), default=0.0)
+
+    def best_within(self, scores: Scores, limits: Limits | None = None) -> dict[str, str]:
+        """Starts from the favourite path, and makes the changes that lose least for what they save.
+
+        Where no path is within the limits, it ends at the cheapest.
+        """
+        picks, limits = favourite(scores), limits or self.limits
+        while (excess := self.excess(picks, limits)) > 1:
+            changes = [
+                ((of[picks[choice]] - of[name]) / math.log(excess / max(lower, 1)), lower, choice, name)
+                for choice, of in scores.items()
+                for name in of
+                if (lower := self.excess(picks | {choice: name}, limits)) < excess
+            ]
+            if not changes:
+                break
+            *_, choice, name = min(changes)
+            picks[choice] = name
+        return picks
+
+    def cheapest(self, key: str) -> dict[str, str]:
+        return self.best_within(
+            {c: dict.fromkeys(names, 0.0) for c, names in self._choices.items()}, {key: 1e-9}
+        )
+
+    def at_sizes(self, picks: Picks, limits: Limits) -> list[dict[str, str]]:
+        """Gives this path at each input size that is within the limits, the dearest first."""
+        paths = [{**picks, INPUT: size} for size in self._choices.get(INPUT, ())] or [dict(picks)]
+        within = [path for path in paths if self.excess(path, limits) <= 1]
+        return sorted(within, key=lambda path: -self.costs(path)["latency_ms"])
+
+    def drawn(self, scores: Scores | None, rng: np.random.Generator, limits: Limits) -> dict[str, str]:
+        """Makes a Gumbel draw that uses what the limits allow. Without `scores`, all candidates are alike."""
+        perturbed = {
+            choice: {name: (scores[choice][name] if scores else 0) + rng.gumbel() for name in names}
+            for choice, names in self._choices.items()
+        }
+        picks = self.best_within(perturbed, limits)
+        return next(iter(self.at_sizes(picks, limits)), picks) if limits else picks
 
 
-def _options(space: Architecture) -> list[list[dict[str, str]]]:
-    """For the stem and for each cell, every joint setting of its choices."""
-    groups: dict[str, list[list[tuple[str, str]]]] = {}
-    for choice, names in space.choices().items():
-        groups.setdefault(choice.rpartition(".")[0], []).append([(choice, name) for name in names])
-    return [[dict(setting) for setting in itertools.product(*group)] for group in groups.values()]
+def finder_of(config: Config, plan: Plan | None) -> PathFinder:
+    """The limits hold for the network that is trained, which may be wider than the supernet."""
+    space = config.model.space
+    assert isinstance(space, Architecture)
+    limits = config.search.limits if plan is None or plan.limits is None else plan.limits
+    return PathFinder(space.widened(config.train.widen), limits, plan.latency_scale if plan else 1.0)
 
 
-def _knapsack(space: Architecture, scores: Scores, limits: Sequence[Limit]) -> dict[str, str] | None:
-    """The exact best path whose predicted costs are within the limits, as an integer program."""
-    groups = _options(space)
-    options = [option for group in groups for option in group]
-    if not options:
-        return {} if all(limit.table.base <= limit.value for limit in limits) else None
-    owner = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
-    constraints = [LinearConstraint(owner == np.arange(len(groups))[:, None], 1, 1)]
-    for limit in limits:
-        added = [[limit.table.added_by(option) for option in options]]
-        constraints.append(LinearConstraint(added, ub=limit.value - limit.table.base))
-    losses = [-sum(scores[choice][name] for choice, name in option.items()) for option in options]
-    solution = milp(
-        losses, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options={"mip_rel_gap": 0}
-    )
-    if solution.x is None:
-        return None
-    return {choice: name for i in np.flatnonzero(solution.x > 0.5) for choice, name in options[i].items()}
-
-
-def _cheapest(table: CostTable) -> dict[str, str]:
-    return dict(item for group in _options(table.space) for item in min(group, key=table.added_by).items())
-
-
-def meets(picks: Picks, limits: Sequence[Limit]) -> bool:
-    return all(limit.table.measured(picks) <= limit.value for limit in limits)
-
-
-def best_within(scores: Scores, limits: Sequence[Limit]) -> dict[str, str]:
-    """The most probable path that meets every limit when it is measured whole."""
-    favourite = {choice: max(of, key=of.__getitem__) for choice, of in scores.items()}
-    if meets(favourite, limits):
-        return favourite
-    bounds = list(limits)
-    for _ in range(_MAX_TIGHTENINGS):
-        picks = _knapsack(limits[0].table.space, scores, bounds)
-        if picks is None:
-            break
-        if meets(picks, limits):
-            return picks
-        # Latency only roughly adds up. Ask for as much less as the prediction fell short.
-        for number, limit in enumerate(limits):
-            if (measured := limit.table.measured(picks)) > limit.value:
-                bounds[number] = replace(limit, value=limit.table.predicted(picks) * limit.value / measured)
-    for limit in limits:
-        if meets(cheapest := _cheapest(limit.table), limits):
-            return cheapest
-    keys = " and ".join(limit.key for limit in limits)
-    raise InputError(f"No network in the space meets {keys} together. Raise one of them.")
-
-
-def require_attainable(limits: Sequence[Limit]) -> None:
-    for limit in limits:
-        if (least := limit.table.measured(_cheapest(limit.table))) > limit.value:
-            shown = least if isinstance(least, int) else math.ceil(least * 1000) / 1000
+def plan_limits(config: Config) -> Plan:
+    """Settles a search's limits on this machine, and refuses those that no network meets."""
+    finder, search = finder_of(config, None), config.search
+    limits, first = search.limits, finder.space.first_path()
+    # A larger network always scores more after equal steps, but a budget of minutes buys it fewer.
+    minutes = config.train.minutes if (finder.space.inputs or finder.space.cuts) and not limits else None
+    cheapest = {key: finder.cheapest(key) for key in ("latency_ms", *limits)}
+    least = {key: finder.costs(picks)[key] for key, picks in cheapest.items()}
+    if "latency_ms" in limits or search.speedup or minutes:
+        graphs = [finder.graph(first), finder.graph(cheapest["latency_ms"])]
+        first_ms, least["latency_ms"], *teacher_ms = latencies_ms(graphs + _teachers_graph(config))
+        finder.latency_scale = first_ms / finder.costs(first)["latency_ms"]
+        if search.speedup:
+            limits["latency_ms"] = min(limits.get("latency_ms", math.inf), teacher_ms[0] / search.speedup)
+        elif minutes:
+            limits["latency_ms"] = first_ms * _ALLOWANCE * math.sqrt(max(1, minutes / _USUAL_MINUTES))
+    for key, limit in limits.items():
+        if least[key] > limit:
+            shown = math.ceil(least[key] * 1000) / 1000 if key == "latency_ms" else least[key]
+            asked = f"search.max_{key}={limit}"
+            if key == "latency_ms" and search.speedup:
+                asked = f"a speed-up of {search.speedup:g}, which is {limit:.3f} ms"
             raise InputError(
-                f"No network in the space meets {limit.key}={limit.value}: the smallest possible value is "
-                f"{shown}. Raise the limit, lower model.width, or set search.strategy=trials."
+                f"No network in the space meets {asked}: the smallest possible value is {shown}. "
+                "Raise the limit, or search a space with smaller networks."
             )
-    if len(limits) > 1:
-        space = limits[0].table.space
-        best_within({choice: dict.fromkeys(names, 0.0) for choice, names in space.choices().items()}, limits)
+    if all(finder.excess(picks, limits) > 1 for picks in cheapest.values()) and len(limits) > 1:
+        raise InputError(f"No network in the space meets the limits on {' and '.join(limits)} together.")
+    return Plan(identities=Identities(), limits=limits, latency_scale=finder.latency_scale)
 
 
-def random_path(space: Architecture, limits: Sequence[Limit], rng: np.random.Generator) -> dict[str, str]:
-    """Uniform over the paths within the limits; where those are too rare to hit, the nearest to a draw."""
-    for _ in range(10_000):
-        picks = {choice: names[rng.integers(len(names))] for choice, names in space.choices().items()}
-        if all(limit.table.predicted(picks) <= limit.value for limit in limits) and meets(picks, limits):
-            return picks
-    return best_within(
-        {c: {name: rng.gumbel() for name in names} for c, names in space.choices().items()}, limits
-    )
+def _teachers_graph(config: Config) -> list[bytes]:
+    if not config.search.speedup:
+        return []
+    if not config.loss.teacher:
+        raise InputError("search.speedup needs a model to be quicker than. Use `reid-nas compress`.")
+    teacher = open_model(config.loss.teacher)
+    return [teacher.graph if teacher.module is None else timing_graph(teacher.module, teacher.size)]

@@ -8,18 +8,15 @@ from typing import Any
 
 import jinja2
 
-from reid_nas.arch import is_moot
+from reid_nas.arch import Architecture
 from reid_nas.config import Config
-from reid_nas.config_files import load_config, save_config
+from reid_nas.config_files import read_stored_config, save_config
 from reid_nas.models.file import load_model
 from reid_nas.report import charts
 from reid_nas.report.pictures import Pictures
 from reid_nas.report.published import published_scores
-from reid_nas.results import Result
-from reid_nas.run_folder import RunFolder
-from reid_nas.runs.metrics_log import Curves
-from reid_nas.runs.rounds import Entry, front_of, scored
-from reid_nas.runs.summary import front_table
+from reid_nas.results import Result, ScoredPath, front_of
+from reid_nas.run_folder import Curves, RunFolder
 from reid_nas.system.files import read_text, write_text
 
 _GROUPS = {
@@ -42,7 +39,7 @@ def refresh_page(run: RunFolder) -> None:
 def write_page(run: RunFolder, images: bool | None = None, embed_images: bool = False) -> Path:
     """A choice of `images` is kept in the run's config, so that no later rewrite undoes it."""
     run.read_record()
-    config = load_config(run.config_file)
+    config = read_stored_config(run.config_file)
     if images not in (None, config.report.images):
         config = config.changed(report={"images": images})
         save_config(config, run.config_file)
@@ -59,8 +56,7 @@ def _page(run: RunFolder, config: Config, pictures: Pictures | None) -> str:
     comparison: Result = dict(run.comparison.read() or {})
     curves = {stage: run.curves(stage).read() for stage in ("search", "train")}
     arch = run.read_arch() if run.arch_file.exists() else None
-    rounds = run.rounds.read()
-    trials = scored(rounds) if rounds else []
+    trials = [path for path in search["paths"] if path["val_mAP"] is not None] if search else []
     return template("page.html").render(
         name=run.path.resolve().name,
         record=record,
@@ -69,11 +65,13 @@ def _page(run: RunFolder, config: Config, pictures: Pictures | None) -> str:
         search=search,
         metrics=metrics,
         arch=arch,
-        front=trials and front_table(run),
-        front_chart=rounds
-        and trials
-        and charts.front(*(list(map(_point, of)) for of in (trials, front_of(rounds)))),
-        choices=_choices(curves["search"], dict(search or {})),
+        front=trials
+        and {
+            "front": front_of(trials),
+            "trial_steps": dict(search or {}).get("trial_steps", search and search["steps"]),
+        },
+        front_chart=trials and charts.front(*(list(map(_point, of)) for of in (trials, front_of(trials)))),
+        choices=_choices(curves["search"], dict(search or {}), config.model.space),
         training=_training(curves),
         experts=_experts(curves["train"], "train") if arch else _experts(curves["search"], "search"),
         queries=queries,
@@ -111,8 +109,8 @@ def template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def _point(trial: Entry) -> tuple[float, float]:
-    return trial["costs"]["latency_ms"], 100 * trial["val_mAP"]
+def _point(trial: ScoredPath) -> tuple[float, float]:
+    return trial["latency_ms"], 100 * (trial["val_mAP"] or 0)
 
 
 def _below(curves: Curves, prefix: str) -> dict[str, Curves]:
@@ -131,7 +129,7 @@ def _late(curve: charts.Curve) -> float:
     return mean(values[-max(1, len(values) // 5) :])
 
 
-def _choices(curves: Curves, search: Result) -> list[dict[str, Any]]:
+def _choices(curves: Curves, search: Result, space: Architecture | str) -> list[dict[str, Any]]:
     return [
         {
             "name": choice,
@@ -139,7 +137,7 @@ def _choices(curves: Curves, search: Result) -> list[dict[str, Any]]:
             "chart": charts.probabilities(list(candidates.values()), curves["search/lmda"]),
             "pick": search.get("picks", {}).get(choice),
             "near_tie": choice in search.get("near_ties", ()),
-            "moot": is_moot(choice, search.get("picks", {})),
+            "moot": isinstance(space, Architecture) and space.is_moot(choice, search.get("picks", {})),
         }
         for choice, candidates in _below(curves, "choice/").items()
     ]

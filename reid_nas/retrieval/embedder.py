@@ -18,7 +18,7 @@ from reid_nas.models.network import Network
 from reid_nas.models.site import for_camera
 from reid_nas.preprocessing import InputKind, Size
 from reid_nas.retrieval.gallery import probe_image
-from reid_nas.retrieval.loader import Model, given_sides, open_model
+from reid_nas.retrieval.loader import Model, open_model
 from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.retrieval.pixels import Image, as_rgb, list_images
 from reid_nas.system.errors import InputError, RunError
@@ -146,7 +146,7 @@ def open_embedder(
     input: InputKind | None = None,
 ) -> Embedder:
     """Open a command's MODEL, on the device and at the size that its settings ask for."""
-    opened = open_model(model, torchreid, given_sides(settings, overrides), input)
+    opened = open_model(model, torchreid, (settings.data.height, settings.data.width), input)
     return embedder_for(opened, choose_device(settings.device), camera)
 
 

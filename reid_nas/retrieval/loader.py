@@ -10,8 +10,6 @@ import torch
 from torch import nn
 
 from reid_nas.arch import Architecture
-from reid_nas.config import Config
-from reid_nas.config_files import Overrides
 from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.metadata import input_metadata, metadata_of, parse_metadata, parse_preprocessing
 from reid_nas.models.network import Network
@@ -72,14 +70,6 @@ class Model:
                 f"--camera needs an adapted run or its .safetensors; {self.path} has one set of statistics."
             )
         return own_model(self.path, for_camera(self.module, camera, self.path), self.size)
-
-
-def given_sides(settings: Config, overrides: Overrides) -> Sides:
-    """Return the size that the user asked for, since the config's default is not a checkpoint's."""
-    return (
-        settings.data.height if "data.height" in overrides else None,
-        settings.data.width if "data.width" in overrides else None,
-    )
 
 
 def open_model(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reid_nas.system.errors import first_line
 from reid_nas.system.progress import log
@@ -12,8 +12,10 @@ from reid_nas.training.optimisers import Optimisers
 
 Tensors = dict[str, Tensor]
 Step = Callable[[Tensors], Tensors]
-PLAIN_STEPS = 3
-"""Before a recording, so that optimiser states and cuDNN's plans exist."""
+WARM_UP_STEPS = 3
+"""They come before a recording, so that optimiser states and cuDNN's plans exist."""
+_LOSS_TOLERANCE, _UPDATE_TOLERANCE = 0.02, 0.3
+"""Two ordinary steps differ too, since a GPU adds in no fixed order."""
 
 
 class _Recording(NamedTuple):
@@ -21,36 +23,37 @@ class _Recording(NamedTuple):
     inputs: Tensors
     summary: Tensors
 
+    def replay(self, inputs: Tensors) -> Tensors:
+        for key, tensor in self.inputs.items():
+            tensor.copy_(inputs[key])
+        self.graph.replay()
+        return {key: tensor.clone() for key, tensor in self.summary.items()}
+
 
 class CudaGraphStep:
-    def __init__(self, optimisers: Optimisers, of_logits: torch.optim.Optimizer | None, device: torch.device):
-        self._optimisers, self._of_logits, self._device = optimisers, of_logits, device
+    def __init__(self, network: nn.Module, optimisers: Optimisers, device: torch.device):
+        self._network, self._optimisers, self._device = network, optimisers, device
         self._stream = torch.cuda.Stream(device)
         self._lr_factor = torch.zeros((), device=device)
         self._variant: Hashable = None
-        self._rehearsals, self._has_failed = 0, False
+        self._warm_ups, self._has_failed = 0, False
         self._recording: _Recording | None = None
 
-    def __call__(
-        self, step: Step, inputs: Tensors, constants: Hashable, lr_factor: float, frozen: bool
-    ) -> Tensors:
+    def __call__(self, step: Step, inputs: Tensors, constants: Hashable, lr_factor: float) -> Tensors:
         """`step` must not read the device. It is recorded anew when the `constants` that it reads change."""
-        variant = constants, frozen, tuple((key, tensor.shape) for key, tensor in inputs.items())
+        variant = constants, tuple((key, tensor.shape) for key, tensor in inputs.items())
         if variant != self._variant:
-            self._variant, self._rehearsals, self._recording = variant, 0, None
+            self._variant, self._warm_ups, self._recording = variant, 0, None
         self._lr_factor.fill_(lr_factor)
-        if self._rehearsals >= PLAIN_STEPS and self._recording is None and not self._has_failed:
-            self._recording = self._record(step, inputs, frozen)
-        if self._recording is None:
-            self._rehearsals += 1
-            return self._rehearse(step, inputs)
-        for key, tensor in self._recording.inputs.items():
-            tensor.copy_(inputs[key])
-        self._recording.graph.replay()
-        return {key: tensor.clone() for key, tensor in self._recording.summary.items()}
+        if self._recording:
+            return self._recording.replay(inputs)
+        self._warm_ups += 1
+        if self._warm_ups <= WARM_UP_STEPS or self._has_failed:
+            return self._ordinary(step, inputs)
+        return self._record_and_check(step, inputs)
 
-    def _rehearse(self, step: Step, inputs: Tensors) -> Tensors:
-        """On the stream that will record, since libraries keep a workspace for each stream."""
+    def _ordinary(self, step: Step, inputs: Tensors) -> Tensors:
+        """It runs on the stream that will record, since libraries keep a workspace for each stream."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
@@ -58,28 +61,43 @@ class CudaGraphStep:
         current.wait_stream(self._stream)
         return summary
 
-    def _record(self, step: Step, inputs: Tensors, frozen: bool) -> _Recording | None:
-        graph, own = torch.cuda.CUDAGraph(), {key: tensor.clone() for key, tensor in inputs.items()}
-        groups = self._of_logits.param_groups if self._of_logits else []
-        for group in groups:
-            group["capturable"] = True
+    def _record_and_check(self, step: Step, inputs: Tensors) -> Tensors:
+        """Takes the step in the ordinary way and again by its recording, which is kept only if they agree."""
+        weights = [weight.detach() for weight in self._network.parameters()]
+        moments = [
+            one for of in self._optimisers.state_dict().values() for one in of.values() if one is not None
+        ]
+        state = [*weights, *self._network.buffers(), *moments]
+        before = [tensor.clone() for tensor in state]
+        with torch.random.fork_rng(devices=[self._device] if self._device.type == "cuda" else []):
+            summary = self._ordinary(step, inputs)
+        after = [tensor.clone() for tensor in state]
+        torch._foreach_copy_(state, before)
         try:
-            with (
-                torch.cuda.stream(self._stream),  # a capture that fails does not restore the stream
-                torch.cuda.graph(graph, stream=self._stream),
-                self._optimisers.following(self._lr_factor, frozen),
-            ):
-                return _Recording(graph, own, step(own))
+            recording = self._record(step, inputs)
+            loss = recording.replay(inputs)["loss"]
+            moved, error = (
+                nn.utils.get_total_norm(torch._foreach_sub(after[: len(weights)], other[: len(weights)]))
+                for other in (before, state)
+            )
+            agrees = torch.isclose(loss, summary["loss"], _LOSS_TOLERANCE, equal_nan=True)
+            if not (agrees and error <= _UPDATE_TOLERANCE * moved):
+                raise RuntimeError("its replay differs from an ordinary step")
+            self._recording = recording
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:  # a backbone or a user's operation may read the device
-            cause = first_line(error.__context__ or error)
-            log.warning(
-                f"The step cannot be recorded as a CUDA graph ({cause}), and so is slower. "
-                "If the run now fails, set cuda_graph=false."
-            )
+        except RuntimeError as fault:  # a backbone or a user's operation may read the device
+            cause = first_line(fault.__context__ or fault)
+            log.warning(f"The step cannot be recorded as a CUDA graph ({cause}), and so is slower.")
             self._has_failed = True
-            return None
-        finally:
-            for group in groups:
-                group["capturable"] = False
+        torch._foreach_copy_(state, after)
+        return summary
+
+    def _record(self, step: Step, inputs: Tensors) -> _Recording:
+        graph, own = torch.cuda.CUDAGraph(), {key: tensor.clone() for key, tensor in inputs.items()}
+        with (
+            torch.cuda.stream(self._stream),  # a capture that fails does not restore the stream
+            torch.cuda.graph(graph, stream=self._stream),
+            self._optimisers.following(self._lr_factor),
+        ):
+            return _Recording(graph, own, step(own))

@@ -1,23 +1,73 @@
 """A trainer run to its end: the length, curves, validation, checkpoints and signals."""
 
+import io
 import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from reid_nas import migrate
+from reid_nas.models.weights_io import read_torch_file
 from reid_nas.results import Length, Validation
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError, RunError, first_line
+from reid_nas.system.files import replacing
 from reid_nas.system.process import deferring_signals
 from reid_nas.system.progress import Progress, log
-from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.trainer import Trainer
 
 _RECORDS = 100
+_KEYS = {"version", "step", "seconds", "finished", "engine"}
 _OUT_OF_MEMORY = ("allocate memory", "could not create a primitive")  # the second is oneDNN's
+
+
+class Checkpoints:
+    """A stage keeps its newest checkpoint and the one before it."""
+
+    def __init__(self, folder: RunFolder, stage: str):
+        self.newest, self._previous = folder.checkpoint_files(stage)
+
+    def exist(self) -> bool:
+        return self.newest.exists() or self._previous.exists()
+
+    def save(self, content: dict[str, Any]) -> None:
+        buffer = io.BytesIO()  # torch's own file writer would hide a full disk behind an obscure error
+        torch.save({"version": migrate.CHECKPOINT_VERSION, **content}, buffer)
+        self.newest.parent.mkdir(exist_ok=True)
+        with replacing(self.newest, keep_old_as=self._previous) as partial:
+            partial.write_bytes(buffer.getbuffer())
+
+    def load(self) -> dict[str, Any] | None:
+        """The newest that is whole, or None if the stage has not begun."""
+        faults = []
+        for path in filter(Path.exists, (self.newest, self._previous)):
+            try:
+                content = read_torch_file(path)
+            except InputError as error:
+                faults.append(str(error))
+                continue
+            if isinstance(content, dict) and "version" in content:
+                migrate.version_of(content, migrate.CHECKPOINT_VERSION, path)
+            if not isinstance(content, dict) or not content.keys() >= _KEYS:
+                faults.append(f"{path} is not a reid-nas checkpoint.")
+                continue
+            if faults:
+                log.warning(
+                    f"{self.newest} is damaged. Falling back to the previous checkpoint, {path.name}."
+                )
+                # Moved aside, or the next save would keep it in place of the good one.
+                self.newest.replace(self.newest.with_suffix(".damaged"))
+            return content
+        if faults:
+            raise InputError(
+                f"No checkpoint can be read. {' '.join(faults)} Or delete it to redo that stage."
+            )
+        return None
 
 
 @dataclass
@@ -31,7 +81,7 @@ class TrainingLoop:
     def __init__(self, trainer: Trainer, folder: RunFolder, validate: Callable[[], Validation] | None = None):
         self._trainer, self._engine, self._validate = trainer, trainer.engine, validate
         self._recipe = trainer.recipe
-        self._name = trainer.recipe.stage
+        self._name = trainer.stage
         self._dist_env = trainer.runtime.dist_env
         self._checkpoints, self._log = Checkpoints(folder, self._name), folder.curves(self._name)
         self._steps = self._recipe.steps or (self._recipe.epochs or 0) * trainer.steps_per_epoch
@@ -56,7 +106,7 @@ class TrainingLoop:
                 ):
                     raise
                 raise RunError(
-                    f"Out of memory. Set {name}.recompute=true or raise {name}.accumulate, "
+                    f"Out of memory. Raise {name}.accumulate or set {name}.recompute=true, "
                     f"or lower {name}.batch_size with a new --out."
                 ) from None
         self._dist_env.broadcast_buffers(trainer.network)
@@ -69,9 +119,9 @@ class TrainingLoop:
         if saved is None:
             return
         try:
-            self._trainer.load_state_dict(saved["engine"])
+            self._trainer.load_state_dict(saved["engine"], saved["version"])
             self._at = Position(int(saved["step"]), float(saved["seconds"]), bool(saved["finished"]))
-        except (RuntimeError, KeyError, ValueError, TypeError) as error:
+        except (RuntimeError, KeyError, ValueError, TypeError, IndexError) as error:
             raise InputError(
                 f"{self._checkpoints.newest} is not from this run ({first_line(error)}). "
                 "Delete it to redo that stage."
@@ -95,7 +145,7 @@ class TrainingLoop:
                 else:
                     is_last = at.seconds * (1 + 1 / max(at.step, 1)) >= self._budget
                 summary = trainer.take_step(at.step, progress, annealed=1.0 if is_last else progress)
-                if recipe.compile and (scale := trainer.scale_at(progress)) not in compiled:
+                if trainer.compiles and (scale := trainer.scale_at(progress)) not in compiled:
                     compiled.add(scale)
                     origin = time.monotonic() - at.seconds  # compiling is not training time
                 self._unrecorded.append(torch.stack([summary["loss"], summary["acc"]]))
@@ -109,10 +159,15 @@ class TrainingLoop:
                     detail = self._record()
                 elif trainer.runtime.device.type == "cpu":  # where asking costs nothing
                     self._require_healthy()
-                if recipe.validate_every and (is_last or self._passed(recipe.validate_every, progress)):
+                if (
+                    self._validate
+                    and recipe.validate_every != "auto"
+                    and recipe.validate_every
+                    and (is_last or self._passed(recipe.validate_every, progress))
+                ):
                     self._dist_env.on_rank0(self._record_validation)
                     origin = time.monotonic() - at.seconds  # nor is validating
-                if signal or is_last or at.seconds - saved_at >= recipe.checkpoint_seconds:
+                if signal or is_last or at.seconds - saved_at >= trainer.config.checkpoint.seconds:
                     self._save()
                     saved_at = at.seconds
                 bar.update(self._progress(), detail)
@@ -131,12 +186,15 @@ class TrainingLoop:
         self._unrecorded.clear()
         scalars = {"loss": loss, "acc": accuracy, "lr": trainer.lr} | trainer.routes.take()
         values = {f"{name}/{tag}": value for tag, value in scalars.items()}
+        detail = f"epoch {self._engine.epoch + 1}  loss {loss:.2f}  acc {accuracy:.0f}%"
         if (choices := trainer.network.choices) is not None:
+            probabilities = choices.by_name(choices.probabilities(lmda).tolist())
             values[f"{name}/lmda"] = lmda
-            for choice, of in choices.by_name(choices.probabilities(lmda).tolist()).items():
-                values |= {f"choice/{choice}/{candidate}": value for candidate, value in of.items()}
+            values |= {f"choice/{c}/{one}": p for c, of in probabilities.items() for one, p in of.items()}
+            settled = sum(max(of.values()) for of in probabilities.values()) / len(probabilities)
+            detail += f"  lmda {lmda:.2g}  settled {settled:.0%}"
         self._dist_env.on_rank0(lambda: self._log.write(self._at.step, values))
-        return f"epoch {self._engine.epoch + 1}  loss {loss:.2f}  acc {accuracy:.0f}%"
+        return detail
 
     def _record_validation(self) -> None:
         if self._validate is not None:
@@ -167,7 +225,7 @@ class TrainingLoop:
 
     def _divergence(self) -> RunError:
         name, path = self._name, self._checkpoints.newest
-        precision = ", or set precision=fp32" if self._recipe.precision == "fp16" else ""
+        precision = ", or set precision=fp32" if self._trainer.config.precision == "fp16" else ""
         return RunError(
             f"The {name} stage diverged at step {self._at.step}: the loss or gradients stay non-finite. "
             f"Lower {name}.lr (now {self._recipe.lr:g}){precision}, with a new --out."

@@ -1,14 +1,23 @@
-"""Losses. Those on features compare cosines, as retrieval does.
+"""What the weights learn from. The losses on features compare cosines, as retrieval does.
 
-`rivals` is [images, classes]: the classes that count for each image, its own among them. By default all do.
+`class_mask` is [images, classes]: those that count for each image, its own among them. By default all do.
 """
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reid_nas.config import LossConfig
+from reid_nas.models.network import Output
+from reid_nas.models.trunk import Routes
+from reid_nas.system.errors import InputError
+
 _MARGIN = 0.3
-_SHARPNESS = 10.0
+_SCALE = 10.0
 _EXCLUDED = -1e4  # finite, so that a row with nothing left gives no NaN
 
 
@@ -21,53 +30,143 @@ def _diagonal(like: Tensor) -> Tensor:
     return torch.eye(len(like), dtype=torch.bool, device=like.device)
 
 
-def _strangers(pids: Tensor, rivals: Tensor | None) -> Tensor:
+def _negatives(pids: Tensor, class_mask: Tensor | None) -> Tensor:
     others = pids[:, None] != pids
-    return others if rivals is None else others & rivals[:, pids]
+    return others if class_mask is None else others & class_mask[:, pids]
 
 
-def cross_entropy(logits: Tensor, pids: Tensor, smoothing: float, rivals: Tensor | None = None) -> Tensor:
-    if rivals is None:
+def cross_entropy(logits: Tensor, pids: Tensor, smoothing: float, class_mask: Tensor | None = None) -> Tensor:
+    if class_mask is None:
         return F.cross_entropy(logits.float(), pids, label_smoothing=smoothing)
-    even = rivals / rivals.sum(1, keepdim=True)
+    even = class_mask / class_mask.sum(1, keepdim=True)
     target = smoothing * even + (1 - smoothing) * F.one_hot(pids, logits.shape[1])
-    return F.cross_entropy(logits.float().masked_fill(~rivals, _EXCLUDED), target)
+    return F.cross_entropy(logits.float().masked_fill(~class_mask, _EXCLUDED), target)
 
 
-def triplet_loss(features: Tensor, pids: Tensor, rivals: Tensor | None = None) -> Tensor:
-    """Each image against its farthest match and nearest stranger (Hermans et al., 2017)."""
+def triplet_loss(features: Tensor, pids: Tensor, class_mask: Tensor | None = None) -> Tensor:
+    """Each image against its farthest match and nearest negative (Hermans et al., 2017)."""
     cosines, same = _cosines(features), pids[:, None] == pids
     farthest_match = cosines.masked_fill(~same, 1).amin(1)
-    nearest_stranger = cosines.masked_fill(~_strangers(pids, rivals), -1).amax(1)
-    return (nearest_stranger - farthest_match + _MARGIN).relu().mean()
+    nearest_negative = cosines.masked_fill(~_negatives(pids, class_mask), -1).amax(1)
+    return (nearest_negative - farthest_match + _MARGIN).relu().mean()
 
 
-def euclidean_triplet_loss(features: Tensor, pids: Tensor, rivals: Tensor | None = None) -> Tensor:
+def euclidean_triplet_loss(features: Tensor, pids: Tensor, class_mask: Tensor | None = None) -> Tensor:
     """The same with distances between features of any length, as in Luo et al. (2019)."""
     points = features.float()
     squares = points.square().sum(1)
     distances = (squares[:, None] + squares - 2 * points @ points.T).clamp_min(1e-12).sqrt()
     farthest_match = distances.masked_fill(pids[:, None] != pids, 0).amax(1)
-    nearest_stranger = distances.masked_fill(~_strangers(pids, rivals), -_EXCLUDED).amin(1)
-    return (farthest_match - nearest_stranger + _MARGIN).relu().mean()
+    nearest_negative = distances.masked_fill(~_negatives(pids, class_mask), -_EXCLUDED).amin(1)
+    return (farthest_match - nearest_negative + _MARGIN).relu().mean()
 
 
-def retrieval_loss(features: Tensor, pids: Tensor, camids: Tensor, rivals: Tensor | None = None) -> Tensor:
-    """How badly each match stands out from the strangers. It needs no classifier, so it suits unseen people.
+def contrastive_loss(
+    features: Tensor, pids: Tensor, camids: Tensor, class_mask: Tensor | None = None
+) -> Tensor:
+    """This supervised contrastive loss needs no classifier, so it suits unseen people.
 
     As in scoring, only matches from other cameras count, for an image that has any in the batch.
     """
-    logits, same = _SHARPNESS * _cosines(features), pids[:, None] == pids
+    logits, same = _SCALE * _cosines(features), pids[:, None] == pids
     across = same & (camids[:, None] != camids)
     matches = torch.where(across.any(1, keepdim=True), across, same & ~_diagonal(same))
-    strangers = logits.masked_fill(~_strangers(pids, rivals), _EXCLUDED).logsumexp(1, keepdim=True)
-    return (F.softplus(strangers - logits) * matches).sum() / matches.sum().clamp_min(1)
+    negatives = logits.masked_fill(~_negatives(pids, class_mask), _EXCLUDED).logsumexp(1, keepdim=True)
+    return (F.softplus(negatives - logits) * matches).sum() / matches.sum().clamp_min(1)
 
 
 def distillation_loss(features: Tensor, teachers: Tensor) -> Tensor:
     """The student ranks the batch as the teacher does, whatever the two's dimensions and identities."""
     student, teacher = (
-        (_SHARPNESS * _cosines(of)).masked_fill(_diagonal(of), _EXCLUDED).log_softmax(1)
+        (_SCALE * _cosines(of)).masked_fill(_diagonal(of), _EXCLUDED).log_softmax(1)
         for of in (features, teachers)
     )
     return F.kl_div(student, teacher, log_target=True, reduction="batchmean")
+
+
+Batch = dict[str, Tensor]
+"""`img` and `pid`, and in a run, `camid`, a `teacher`'s features and the `class_mask` of tracks."""
+WholeBatch = Callable[[Tensor], tuple[Tensor, Batch]]
+"""From the features of one piece of a batch, to the features and labels of all pieces on all ranks."""
+
+
+class Objective(Protocol):
+    @property
+    def compares_images(self) -> bool:
+        """Whether it has a loss on features, which needs the whole batch."""
+
+    def compared(self, output: Any) -> Tensor:
+        """What that loss reads of an output: a row for each image."""
+
+    def __call__(self, output: Any, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
+        """The loss, and the accuracy in percent."""
+
+
+def _identity_loss(heads: Sequence[Tensor], piece: Batch, label_smooth: bool) -> tuple[Tensor, Tensor]:
+    pids, class_mask = piece["pid"], piece.get("class_mask")
+    terms = [cross_entropy(logits, pids, 0.1 if label_smooth else 0.0, class_mask) for logits in heads]
+    first = heads[0] if class_mask is None else heads[0].masked_fill(~class_mask, -torch.inf)
+    return torch.stack(terms).mean(), 100 * (first.argmax(1) == pids).float().mean()
+
+
+@dataclass(frozen=True)
+class SoftmaxObjective:
+    """For torchreid's models: logits, several heads' logits, or with `triplet`, logits and features."""
+
+    label_smooth: bool
+    triplet: float
+    compares_images = False
+
+    def compared(self, output: Any) -> Tensor:
+        return cast(Tensor, output[1])
+
+    def __call__(self, output: Any, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
+        if isinstance(output, Output):
+            heads, features = list(output.logits), [output.features]
+        else:
+            parts = list(output) if isinstance(output, tuple | list) else [output]
+            heads, features = (parts[:1], parts[1:]) if self.triplet else (parts, [])
+        loss, accuracy = _identity_loss(heads, piece, self.label_smooth)
+        if not self.triplet:
+            return loss, accuracy
+        if len(features) != 1:
+            raise InputError("With a triplet weight, the model must return (logits, features) in training.")
+        return loss + self.triplet * triplet_loss(features[0], piece["pid"]), accuracy
+
+
+@dataclass(frozen=True)
+class ReidObjective:
+    """For our networks. Each branch has its own losses: branches that learnt together would err alike."""
+
+    weights: LossConfig
+    count_routes: Callable[[Routes, Tensor], None]
+
+    @property
+    def compares_images(self) -> bool:
+        return bool(self.weights.triplet or self.weights.retrieval or self.weights.teacher)
+
+    def compared(self, output: Output) -> Tensor:
+        reads_raw = self.weights.triplet and self.weights.triplet_metric == "euclidean"
+        return torch.cat([output.features, *output.raw], dim=1) if reads_raw else output.features
+
+    def __call__(self, output: Output, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
+        weights, widths = self.weights, [raw.shape[1] for raw in output.raw]
+        self.count_routes(output.routes, piece["camid"])
+        compared, batch = whole(self.compared(output)) if self.compares_images else (output.features, piece)
+        features, raw = compared[:, : sum(widths)], compared[:, sum(widths) :]
+        pids, class_mask = batch["pid"], batch.get("class_mask")
+        loss, accuracy = _identity_loss(list(output.logits), piece, weights.label_smooth)
+        if weights.triplet:
+            term, of = (euclidean_triplet_loss, raw) if raw.numel() else (triplet_loss, features)
+            terms = torch.stack([term(own, pids, class_mask) for own in of.split(widths, 1)])
+            loss = loss + weights.triplet * terms.mean()
+        summed = weights.balance * sum(routing.balance_loss for routing in output.routes.values())
+        if weights.retrieval:
+            each = (
+                contrastive_loss(own, pids, batch["camid"], class_mask) for own in features.split(widths, 1)
+            )
+            summed = summed + weights.retrieval * sum(each)
+        loss = loss + summed / len(widths)
+        if weights.teacher:
+            loss = loss + weights.distill * distillation_loss(features, batch["teacher"])
+        return loss, accuracy

@@ -1,7 +1,8 @@
 """Which optimiser each weight gets, and how its learning rate moves."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,25 +10,28 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from reid_nas.config import StageConfig
+from reid_nas.config import Config, Recipe
 from reid_nas.models.backbone import TimmBackbone
-from reid_nas.models.initialise import Scaling, mup_scalings, pretrained_modules, readouts
-from reid_nas.models.muon import Muon, is_matrix
+from reid_nas.models.initialise import MupScaling, mup_scalings, pretrained_modules, readouts
 from reid_nas.models.network import Network
-from reid_nas.models.stored_names import in_stored_order
-from reid_nas.spec.plan import Recipe
-
-_Groups = dict[tuple[float, float, bool], list[nn.Parameter]]
-"""By learning rate, weight decay, and whether they are a backbone's."""
+from reid_nas.training.muon import Muon, is_matrix
 
 
 class Optimisers:
-    """Several optimisers that act as one."""
+    """These act as one: Muon for the matrices, a standard one for the rest, and Adam for the logits."""
 
-    def __init__(self, members: Sequence[Optimizer]):
-        self.members = members
-        for group in self.param_groups:
+    def __init__(self, network: Network, recipe: Recipe, config: Config):
+        self._names = {weight: name for name, weight in network.named_parameters()}
+        matrices, others = _groups(network, recipe, config)
+        self.members: list[Optimizer] = [_standard(others, recipe)]
+        if matrices:
+            self.members.insert(0, Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay))
+        self._scheduled = self.param_groups
+        for group in self._scheduled:
             group["peak_lr"] = group["lr"]
+        if network.choices is not None:
+            logits = [network.choices.logits]
+            self.members.append(torch.optim.Adam(logits, config.search.logits_lr, (0.9, 0.99), fused=True))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -37,17 +41,17 @@ class Optimisers:
         for member in self.members:
             member.zero_grad()
 
-    def scale_lr(self, factor: float, frozen: bool = False) -> None:
-        for group in self.param_groups:
-            group["lr"] = 0.0 if frozen and group.get("backbone") else factor * group["peak_lr"]
+    def scale_lr(self, factor: float | Tensor) -> None:
+        for group in self._scheduled:
+            group["lr"] = factor * group["peak_lr"]
 
     @contextmanager
-    def following(self, factor: Tensor, frozen: bool = False) -> Iterator[None]:
-        """For a recorded step, whose rates must be read from the device. Checkpoints keep plain numbers."""
+    def following(self, factor: Tensor) -> Iterator[None]:
+        """A recorded step must read its rates from the device."""
         before = [dict(group) for group in self.param_groups]
+        self.scale_lr(factor)
         for group in self.param_groups:
-            is_frozen = frozen and group.get("backbone")
-            group.update(lr=factor * (0.0 if is_frozen else group["peak_lr"]), capturable=True)
+            group["capturable"] = True
         try:
             yield
         finally:
@@ -55,60 +59,56 @@ class Optimisers:
                 group.clear()
                 group.update(settings)
 
-    def state_dict(self) -> list[dict[str, Any]]:
-        return [member.state_dict() for member in self.members]
+    def layout(self) -> list[tuple[str, int, float, float]]:
+        """Gives each scheduled weight's name, the number of its optimiser, its peak rate and its decay."""
+        return [
+            (self._names[weight], number, group["peak_lr"], group["weight_decay"])
+            for number, member in enumerate(self.members)
+            for group in member.param_groups
+            for weight in group["params"]
+            if "peak_lr" in group
+        ]
 
-    def load_state_dict(self, states: Sequence[dict[str, Any]]) -> None:
-        for member, state in zip(self.members, states, strict=True):
-            fused = member.defaults.get("fused")
-            member.load_state_dict(state)
-            if isinstance(member, torch.optim.SGD):  # a run may go on on another kind of device
-                for group in member.param_groups:
-                    group["fused"] = fused
-                _begin_momentum(member)
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """The state goes by the weights' names. The rates are left out, since the config gives them."""
+        return {
+            self._names[weight]: state for member in self.members for weight, state in member.state.items()
+        }
+
+    def load_state_dict(self, states: Mapping[str, dict[str, Tensor]]) -> None:
+        for member in self.members:
+            for weight in (weight for group in member.param_groups for weight in group["params"]):
+                stored = states.get(self._names[weight], {}).items()
+                member.state[weight] |= {key: one.to(weight.device) for key, one in stored if one is not None}
 
 
-def _backbone_rates(network: Network, stage: Recipe) -> dict[nn.Parameter, float]:
-    """As shares of the head's. Empty where the backbone learns like the rest."""
-    stem = network.trunk.stem
-    depths = stem.depths() if isinstance(stem, TimmBackbone) and stage.layer_decay != 1 else {}
-    weights = [
-        weight for module in pretrained_modules(network) for weight in module.parameters(recurse=False)
-    ]
-    if not weights or (stage.backbone_lr_ratio, stage.frozen, depths) == (1, 0, {}):
-        return {}
-    return {
-        weight: stage.backbone_lr_ratio * stage.layer_decay ** depths.get(weight, 0) for weight in weights
+def _groups(network: Network, recipe: Recipe, config: Config) -> list[list[dict[str, Any]]]:
+    """Returns the groups of Muon's matrices, and those of the other weights."""
+    scalings, stem = mup_scalings(network, config.init), network.trunk.stem
+    ratio, decay = (1.0 if one == "auto" else one for one in (recipe.backbone_lr_ratio, recipe.layer_decay))
+    depths = stem.depths() if isinstance(stem, TimmBackbone) and decay != 1 else {}
+    rates = {
+        weight: ratio * decay ** depths.get(weight, 0)
+        for module in pretrained_modules(network)
+        for weight in module.parameters(recurse=False)
     }
-
-
-def build_optimisers(network: Network, stage: Recipe) -> Optimisers:
-    """For every parameter but the architecture's logits."""
-    scalings, rates = mup_scalings(network, stage.init), _backbone_rates(network, stage)
-    heads = {id(weight) for module in readouts(network) for weight in module.parameters()}
-    decoupled = stage.optimizer in ("muon", "adamw")
-    lr = stage.lr * (stage.adamw_lr_ratio if stage.optimizer == "muon" else 1)
-    matrices: _Groups = {}
-    others: _Groups = {}
-    for name, weight in in_stored_order(network.named_parameters()):
+    heads = {weight for module in readouts(network) for weight in module.parameters()}
+    decoupled = recipe.optimizer in ("muon", "adamw")
+    lr = recipe.lr * (recipe.adamw_lr_ratio if recipe.optimizer == "muon" else 1)
+    matrices, others = (defaultdict[tuple[float, float], list[nn.Parameter]](list) for _ in range(2))
+    for name, weight in network.named_parameters():
         if name == "choices.logits":
             continue
-        rate, of_backbone = rates.get(weight, 1), weight in rates
-        if stage.optimizer == "muon" and is_matrix(weight.shape) and id(weight) not in heads:
+        if recipe.optimizer == "muon" and is_matrix(weight.shape) and weight not in heads:
             # Its updates have the spectral size that µP asks for, at any width.
-            matrices.setdefault((stage.lr * rate, stage.weight_decay, of_backbone), []).append(weight)
+            matrices[recipe.lr * rates.get(weight, 1), recipe.weight_decay].append(weight)
         else:
-            factor = scalings.get(name, Scaling()).adam_lr
-            decay = 0.0 if decoupled and weight.ndim < 2 else stage.weight_decay / factor
-            others.setdefault((lr * factor * rate, decay, of_backbone), []).append(weight)
-    muon = [Muon(_listed(matrices), stage.lr, stage.momentum, stage.weight_decay)] if matrices else []
-    return Optimisers([*muon, _standard(_listed(others), stage)])
-
-
-def _listed(groups: _Groups) -> list[dict[str, Any]]:
+            factor = scalings.get(name, MupScaling()).adam_lr
+            decay = 0.0 if decoupled and weight.ndim < 2 else recipe.weight_decay / factor
+            others[lr * factor * rates.get(weight, 1), decay].append(weight)
     return [
-        {"params": weights, "lr": lr, "weight_decay": decay, "backbone": of_backbone}
-        for (lr, decay, of_backbone), weights in groups.items()
+        [{"params": weights, "lr": rate, "weight_decay": decay} for (rate, decay), weights in of.items()]
+        for of in (matrices, others)
     ]
 
 
@@ -126,27 +126,27 @@ def _begin_momentum(sgd: torch.optim.SGD) -> torch.optim.SGD:
     return sgd
 
 
-def _standard(groups: list[dict[str, Any]], stage: StageConfig) -> Optimizer:
-    betas = (stage.momentum, stage.beta2)
-    match stage.optimizer:
+def _standard(groups: list[dict[str, Any]], recipe: Recipe) -> Optimizer:
+    betas = (recipe.momentum, recipe.beta2)
+    match recipe.optimizer:
         case "sgd":
-            nesterov = stage.nesterov and stage.momentum > 0
+            nesterov = recipe.nesterov and recipe.momentum > 0
             fused = _fuses_sgd(groups[0]["params"][0].device) or None
             return _begin_momentum(
-                torch.optim.SGD(groups, momentum=stage.momentum, nesterov=nesterov, fused=fused)
+                torch.optim.SGD(groups, momentum=recipe.momentum, nesterov=nesterov, fused=fused)
             )
         case "rmsprop":
-            return torch.optim.RMSprop(groups, momentum=stage.momentum, alpha=stage.beta2)
+            return torch.optim.RMSprop(groups, momentum=recipe.momentum, alpha=recipe.beta2)
         case "adam" | "amsgrad":
-            return torch.optim.Adam(groups, betas=betas, amsgrad=stage.optimizer == "amsgrad", fused=True)
+            return torch.optim.Adam(groups, betas=betas, amsgrad=recipe.optimizer == "amsgrad", fused=True)
     return torch.optim.AdamW(groups, betas=betas, fused=True)
 
 
-def lr_factor(stage: StageConfig, progress: float, step: int, epoch: int) -> float:
+def lr_factor(recipe: Recipe, progress: float, step: int, epoch: int) -> float:
     """The share of the peak rate, for a step that begins at `progress` in [0, 1)."""
-    one_step = progress / step if step else stage.warmup / 100
-    rising = min(1.0, (progress + one_step) / stage.warmup) if stage.warmup else 1.0
-    falling = min(1.0, max(0.0, progress - stage.warmup) / (1 - stage.warmup))
-    if stage.schedule == "step":
-        return rising * stage.gamma ** sum(epoch >= milestone for milestone in stage.milestones)
-    return rising * (1 - falling if stage.schedule == "linear" else (1 + math.cos(math.pi * falling)) / 2)
+    one_step = progress / step if step else recipe.warmup / 100
+    rising = min(1.0, (progress + one_step) / recipe.warmup) if recipe.warmup else 1.0
+    falling = min(1.0, max(0.0, progress - recipe.warmup) / (1 - recipe.warmup))
+    if recipe.schedule == "step":
+        return rising * recipe.gamma ** sum(epoch >= milestone for milestone in recipe.milestones)
+    return rising * (1 - falling if recipe.schedule == "linear" else (1 + math.cos(math.pi * falling)) / 2)

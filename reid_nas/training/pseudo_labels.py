@@ -38,7 +38,7 @@ class PseudoLabels:
         cameras[people[np.isnan(tracks.spans[:, 0])]] = 1  # a labelled person differs from everyone
         self._cameras = torch.from_numpy(cameras).to(self._device)
 
-    def rivals(self, pids: Tensor) -> Tensor:
+    def class_mask(self, pids: Tensor) -> Tensor:
         """[images, classes]: each image's own class, and those that it is to be told from."""
         return self._cameras[pids] @ self._cameras.T > 0
 

@@ -1,25 +1,34 @@
-"""Scores among training identities that a network has not learnt from."""
+"""Scores among training identities that a network has not learnt from, and statistics that suit it."""
+
+import copy
+from itertools import islice
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from reid_nas.arch import Picks
 from reid_nas.config import AugmentConfig
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.models.derive import derive, reestimate_batch_norm
-from reid_nas.models.network import Network
+from reid_nas.models.network import Network, derive, reestimate_batch_norm
 from reid_nas.results import Validation
+from reid_nas.retrieval.centres import evenly_chosen, mean_features
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.features import Features
 
-_MOST_IMAGES = 3000
-_STATISTICS_BATCH, _STATISTICS_STEPS = 32, 16
+_STATISTICS_BATCH, _STATISTICS_STEPS = 32, 8
+_IMAGES_PER_PERSON = 4
 
 
-def validation_scores(network: Network, people: TrainingSet) -> Validation:
-    people = people.first_people(_MOST_IMAGES)
-    embedder = embedder_of(network, people.size, next(network.parameters()).device)
-    features = embedder(people.images[people.rows])
+def _features(network: Network, data: TrainingSet, chosen: np.ndarray) -> np.ndarray:
+    embedder = embedder_of(network, network.arch.size, next(network.parameters()).device)
+    return embedder([data.images[row] for row in data.rows[chosen]])
+
+
+def validation_scores(network: Network, people: TrainingSet, most_images: int = 3000) -> Validation:
+    people = people.first_people(most_images)
+    features = _features(network, people, np.arange(len(people.rows)))
     if not np.isfinite(features).all():  # training reports that, with its remedy
         return {"mAP": 0.0, "rank1": 0.0}
     scores = Features(features, features, people.labels_against_itself()).ranking().scores()
@@ -29,12 +38,22 @@ def validation_scores(network: Network, people: TrainingSet) -> Validation:
 def refresh_statistics(network: Network, data: TrainingSet, seed: int) -> None:
     device, plain = next(network.parameters()).device, AugmentConfig(shift=0, erase=0)
     batches = Batches(data, plain, batch_size=_STATISTICS_BATCH, instances=1, seed=(seed, 3), device=device)
-    steps = range(min(len(batches), _STATISTICS_STEPS))
-    reestimate_batch_norm(network, (batches.at(step)["img"] for step in steps))
+    images = (batches.at(step)["img"] for step in islice(range(len(batches)), _STATISTICS_STEPS))
+    reestimate_batch_norm(network, (F.interpolate(one, network.arch.size, mode="bilinear") for one in images))
 
 
 def path_of(supernet: Network, picks: Picks, data: TrainingSet, seed: int) -> Network:
-    """One path with the supernet's weights, and BatchNorm statistics of its own from `data`."""
-    network = derive(supernet, supernet.arch.derive(picks))
+    """Returns one path with the supernet's weights, and BatchNorm statistics of its own from `data`."""
+    network = derive(supernet, picks)
     refresh_statistics(network, data, seed)
     return network
+
+
+def imprint_classifier(network: Network, data: TrainingSet) -> None:
+    """Starts a new classifier at each person's mean features. A random one would undo what was learnt."""
+    assert network.classifier is not None
+    as_in_training = copy.deepcopy(network)  # where BatchNorm follows the new data
+    refresh_statistics(as_in_training, data, 0)
+    chosen = evenly_chosen(data.pids, _IMAGES_PER_PERSON)
+    centres = mean_features(_features(as_in_training, data, chosen), data.pids[chosen])
+    network.classifier.imprint(torch.from_numpy(centres))

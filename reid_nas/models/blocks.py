@@ -1,0 +1,122 @@
+"""A pretrained model as a stem and a row of blocks, and the cheaper forms of a block."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reid_nas.arch import KEEP, SKIP, in_eights
+from reid_nas.models.backbone import Renormalise, set_stride, strided_layers
+from reid_nas.models.depthwise import WideDepthwise
+from reid_nas.models.winograd import Conv3x3
+from reid_nas.system.errors import InputError
+
+_FAMILIES = {
+    "MobileNetV3": (["conv_stem", "bn1"], ["blocks"]),
+    "EfficientNet": (["conv_stem", "bn1"], ["blocks"]),
+    "ResNet": (["conv1", "bn1", "act1", "maxpool"], ["layer1", "layer2", "layer3", "layer4"]),
+    "OSNet": (["conv1", "maxpool"], ["conv2", "pool2", "conv3", "pool3", "conv4", "conv5"]),
+}
+"""By class: the layers of the stem, and those that hold the blocks."""
+_HIDDEN_LAYERS = {
+    "InvertedResidual": ("conv_pw", "conv_pwl"),
+    "EdgeResidual": ("conv_exp", "conv_pwl"),
+    "UniversalInvertedResidual": ("pw_exp.conv", "pw_proj.conv"),
+    "BasicBlock": ("conv1", "conv2"),
+    "Bottleneck": ("conv1", "conv3"),
+    "OSBlock": ("conv1.conv", "conv3.conv"),
+}
+"""By class: the convolutions into and out of a block's hidden channels."""
+_STRIDES = {KEEP: (2, 2), "stride_1": (1, 1), "stride_1x2": (1, 2)}
+
+
+def has_blocks(model: nn.Module) -> bool:
+    return type(model).__name__ in _FAMILIES
+
+
+def split_into_blocks(model: Any) -> tuple[nn.Sequential, list[nn.Module]]:
+    def blocks_in(part: nn.Module) -> list[nn.Module]:
+        is_row = type(part) is nn.Sequential and not isinstance(part[-1], nn.AvgPool2d)  # OSNet's transition
+        return [block for child in part.children() for block in blocks_in(child)] if is_row else [part]
+
+    if not has_blocks(model):
+        raise InputError(
+            f"The blocks of a {type(model).__name__} cannot be reached. Use stem.kind: template."
+        )
+    _use_fast_convolutions(model)
+    stem, rows = (
+        [getattr(model, n) for n in names if hasattr(model, n)] for names in _FAMILIES[type(model).__name__]
+    )
+    return nn.Sequential(Renormalise(model), *stem), [block for row in rows for block in blocks_in(row)]
+
+
+def _use_fast_convolutions(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d and layer.bias is None and layer.dilation == (1, 1):
+            side = layer.kernel_size[0]
+            if layer.kernel_size != (side, side) or layer.padding != (side // 2, side // 2):
+                continue
+            if side > 3 and side % 2 and layer.groups == layer.in_channels == layer.out_channels:
+                layer.__class__ = WideDepthwise
+            elif side == 3 and layer.groups == 1 and layer.stride == (1, 1):
+                layer.__class__ = Conv3x3
+
+
+def _hidden_layers(block: nn.Module) -> list[Any]:
+    """Empty if the block cannot be narrowed."""
+    layers = dict(block.named_modules())
+    if (ends := _HIDDEN_LAYERS.get(type(block).__name__)) is None:
+        return []
+    first, last = map(list(layers).index, ends)
+    hidden: list[Any] = [
+        layer for layer in list(layers.values())[first : last + 1] if not any(layer.children())
+    ]
+    is_grouped = any(getattr(layer, "groups", 1) not in (1, hidden[0].out_channels) for layer in hidden)
+    return [] if is_grouped or hidden[0].out_channels != hidden[-1].in_channels else hidden
+
+
+@torch.no_grad()
+def _narrowed(block: nn.Module, share: float) -> nn.Module:
+    """Returns a copy with the hidden channels that add most to the output."""
+    layers = _hidden_layers(block := copy.deepcopy(block))
+    width, norm = layers[0].out_channels, [one for one in layers if isinstance(one, nn.BatchNorm2d)][-1]
+    count = min(width, in_eights(share * width))
+    kept = (layers[-1].weight.transpose(0, 1).flatten(1).norm(dim=1) * norm.weight.abs()).topk(count).indices
+    for layer in layers:
+        sides = [0] * (layer is not layers[-1]) + [1] * (layer is not layers[0])
+        for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
+            for side in (side for side in sides if tensor.ndim > side and tensor.shape[side] == width):
+                getattr(layer, name).data = getattr(layer, name).data.index_select(side, kept)
+        if isinstance(layer, nn.Conv2d):
+            layer.groups = min(layer.groups, count)
+            layer.out_channels, layer.in_channels = len(layer.weight), layer.weight.shape[1] * layer.groups
+        elif isinstance(layer, nn.BatchNorm2d):
+            layer.num_features = len(layer.weight)
+    return block
+
+
+def possible_forms(block: nn.Module, keeps_shape: bool) -> set[str]:
+    forms = {KEEP, *[SKIP] * keeps_shape, *(_STRIDES if strided_layers(block) else ())}
+    return forms | ({"width_75", "width_50", "width_25"} if _hidden_layers(block) else set())
+
+
+class BlockChoice(nn.ModuleDict):
+    """The forms that differ only in their stride share the weights in `full`."""
+
+    def __init__(self, block: nn.Module, forms: Sequence[str]):
+        if impossible := set(forms) - possible_forms(block, keeps_shape=True):
+            raise InputError(f"This {type(block).__name__} has no form '{min(impossible)}'. Remove it.")
+        narrow = {form: _narrowed(block, int(form[-2:]) / 100) for form in forms if form.startswith("width")}
+        super().__init__(({"full": block} if set(forms) & _STRIDES.keys() else {}) | narrow)
+        self.is_strided = bool(strided_layers(block))
+        self._strided = strided_layers(block) if "full" in self else []
+        self._use_stride(forms[0])
+
+    def _use_stride(self, form: str) -> None:
+        set_stride(self._strided, _STRIDES.get(form, (2, 2)))
+
+    def forward(self, x: Tensor, form: str) -> Tensor:
+        self._use_stride(form)
+        return x if form == SKIP else self["full" if form in _STRIDES else form](x)
