@@ -17,7 +17,7 @@ from reid_nas.config import Config
 from reid_nas.config_files import flattened, load_config, parse_overrides, save_config
 from reid_nas.data.folders import parse_name
 from reid_nas.data.manifest import COLUMNS, read_manifest
-from reid_nas.models.shapes import prune_attention
+from reid_nas.models.shapes import checked
 
 many = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))
 values = st.recursive(
@@ -130,7 +130,7 @@ def test_architectures(tmp_path, data, value):
     node[key] = value
     (tmp_path / "arch.json").write_text(json.dumps(content))
     try:
-        arch = prune_attention(load_architecture(str(tmp_path), "architectures"), SIZE)
+        arch = checked(load_architecture(str(tmp_path), "architectures").at_size(SIZE))
     except InputError:
         return
     arch.save(tmp_path / "arch.json")

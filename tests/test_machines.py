@@ -9,10 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import TINY, cli
+from support import TINY, cli, read_json
 
 from reid_nas import InputError, RunError
-from reid_nas.runs import claim
 from reid_nas.system import hardware, process
 
 
@@ -87,10 +86,11 @@ def test_windows_is_not_asked_for_what_it_lacks(monkeypatch):
     assert process.peak_memory_bytes() is None
 
 
-def test_onnx_runtime_may_be_installed_under_another_name(monkeypatch):
+def test_onnx_runtime_may_be_installed_under_another_name(people, tmp_path, monkeypatch):
     wanted = metadata.version("onnxruntime")
     monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: ())
-    assert claim.versions()["onnxruntime"] == wanted
+    assert cli("search", "--data", people, "--out", tmp_path, *TINY, "search.steps=1").status == 0
+    assert read_json(tmp_path / "run.json")["versions"]["onnxruntime"] == wanted
 
 
 def test_a_run_outlives_its_reader_and_leaves_no_telemetry(people, tmp_path):

@@ -14,7 +14,7 @@ from filelock import FileLock
 from support import TINY, cli, read_json
 
 from reid_nas.run_folder import RunFolder
-from reid_nas.training.checkpoints import Checkpoints
+from reid_nas.training.loop import Checkpoints
 from reid_nas.training.trainer import Trainer
 
 
@@ -30,7 +30,7 @@ def at_step(monkeypatch, stage, number, action):
     take_step = Trainer.take_step
 
     def watched(engine, step, *arguments, **options):
-        if (engine.recipe.stage, step) == (stage, number):
+        if (engine.stage, step) == (stage, number):
             action(engine)
         return take_step(engine, step, *arguments, **options)
 
