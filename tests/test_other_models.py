@@ -194,7 +194,13 @@ def test_a_graph_that_does_not_embed_crops_is_refused(tmp_path):
         ("one feature for each", [1, 3, 8, 8], {"pool": "Relu"}),
         ("--input rgb255", [1, 3, 8, 8], {"kind": TensorProto.UINT8}),
         ("[batch, 3, height, width]", [1, 3, 8, 8], {"kind": TensorProto.INT64}),
+        ("not finite", [1, 3, 1, 1], {"pool": "Acos"}),
         ("limits", [10**6, 3, 8, 8], {}),
     ):
         path = mean_colours(tmp_path / "m.onnx", shape, **options)
         assert cli("evaluate", path, "--data", PEOPLE).refused(path, words)
+
+
+def test_a_variance_norm_of_equal_values_gives_the_standards_zero(tmp_path):
+    path = mean_colours(tmp_path / "m.onnx", [1, 3, 1, 1], pool="MeanVarianceNormalization")
+    assert not Embedder.load(path)(PATHS).any()

@@ -58,8 +58,10 @@ def _with_short_names(model: onnx.ModelProto) -> bytes:
 def quantised(model: bytes, kind: InputKind, images: Tensor) -> bytes:
     """Quantise the convolutions, what joins them, and the large linear layers, for normalised `images`."""
     from onnxruntime import quantization
+    from onnxscript.optimizer import remove_unused_nodes
 
     content = onnx.load_from_string(model)
+    remove_unused_nodes(content)  # the quantiser would warn of each unused weight
     if any(not one.domain and one.version < _LEAST_OPSET for one in content.opset_import):
         content = onnx.version_converter.convert_version(content, _LEAST_OPSET)
     with tempfile.TemporaryDirectory() as folder, quietly():

@@ -57,8 +57,10 @@ class Model:
         """The count of weights that embedding uses, so without a classifier."""
         if self.module is None:
             graph = onnx.load_from_string(self.graph).graph
-            constants = (attribute.t for node in graph.node for attribute in node.attribute)
-            return sum(math.prod(tensor.dims) for tensor in (*graph.initializer, *constants) if tensor.dims)
+            used = {name for node in graph.node for name in node.input}
+            weights = [tensor for tensor in graph.initializer if tensor.name in used]
+            weights += [attribute.t for node in graph.node for attribute in node.attribute]
+            return sum(math.prod(tensor.dims) for tensor in weights if tensor.dims)
         return sum(w.numel() for key, w in self.module.named_parameters() if not key.startswith("classifier"))
 
     def for_camera(self, camera: str | None) -> "Model":
@@ -132,7 +134,8 @@ def _open_onnx(path: Path, sides: Sides, input: InputKind | None) -> Model:
     runner = OnnxModel(graph, kind, path)
     if runner.takes_bytes and not kind.endswith("255"):
         raise InputError(f"{path} takes bytes. Give their order with --input rgb255 or --input bgr255.")
-    runner(torch.zeros(1, 3, *runner.size))  # so that a model of another kind is refused before the work
+    # A model of another kind is refused before the work begins.
+    runner(torch.rand(1, 3, *runner.size, generator=torch.Generator()))
     if is_silent:
         (height, width), output = runner.size, content.graph.output[0].name
         metadata = input_metadata(runner.size, kind)

@@ -35,7 +35,26 @@ def read_onnx(path: Path, size: Size) -> tuple[onnx.ModelProto, bool]:
     unknown = [(side, value) for side, value in zip(sides, size, strict=False) if side.dim_value < 1]
     for side, value in unknown:
         side.dim_value = value
+    _mend_variance_norms(model.graph)
     return model, bool(unknown)
+
+
+def _mend_variance_norms(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime leaves out this operator's epsilon, and gives NaN for equal values where 0 is right."""
+    for place, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "MeanVarianceNormalization":
+            result, name = node.output[0], f"mended_{len(graph.node)}"
+            node.output[0] = name
+            for suffix, value in (("_zero", 0), ("_huge", 1e6)):
+                graph.initializer.append(
+                    onnx.numpy_helper.from_array(np.array(value, np.float32), name + suffix)
+                )
+            for step in (
+                ("Where", [f"{name}_finite", name, f"{name}_zero"], [result]),
+                ("Less", [f"{name}_size", f"{name}_huge"], [f"{name}_finite"]),
+                ("Abs", [name], [f"{name}_size"]),
+            ):
+                graph.node.insert(place + 1, onnx.helper.make_node(*step))
 
 
 def convert_input(images: Tensor, kind: InputKind) -> Tensor:
@@ -92,5 +111,9 @@ class OnnxModel:
             raise InputError(
                 f"{self._name} gives {list(found.shape)} for {count} images, and not one feature for each. "
                 "Give a re-identification model, exported in evaluation mode."
+            )
+        if not np.isfinite(found).all():
+            raise InputError(
+                f"{self._name} gives features that are not finite. Check --input, or use another model."
             )
         return torch.from_numpy(found.reshape(count, -1)[: len(images)])
