@@ -13,4 +13,4 @@ search:
   min_lmda: 1
   logits_lr: 0.003
   logits_warmup: 0
-train: {epochs: 100, batch_size: 32, lr: 0.01}
+train: {epochs: 100, batch_size: 32, lr: 0.01, adamw_lr_ratio: 0.15}

@@ -132,7 +132,7 @@ class Recipe(Length):
         "muon", "`muon` leaves vectors and read-outs to AdamW."
     )
     lr: Positive = _key(0.04, "Peak learning rate.")
-    adamw_lr_ratio: Positive = _key(0.15, "With `muon`, AdamW's learning rate as a share of `lr`.")
+    adamw_lr_ratio: Positive = _key(0.25, "With `muon`, AdamW's learning rate as a share of `lr`.")
     backbone_lr_ratio: Positive | Auto = _key(
         "auto",
         "A backbone's learning rate as a share of `lr`; `auto` is 0.5, or 0.1 for a transformer or ConvNeXt.",

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from reid_nas import __version__
+from reid_nas.arch import load_architecture
 from reid_nas.config import Config, TrainConfig
 from reid_nas.config_files import Request, flattened, override, save_config
 from reid_nas.data.checks import describe
@@ -72,7 +73,10 @@ def default_preset(config: Config, device: torch.device) -> str:
         return "backbone"
     if not config.data.sources:
         return "demo"
-    return "gpu" if device.type == "cuda" else "cpu"
+    arch = config.train.arch or config.model.space
+    if isinstance(arch, str):
+        arch = load_architecture(arch, "architectures" if config.train.arch else "spaces")
+    return "gpu" if device.type == "cuda" else "cpu" if arch.stem.backbone else "scratch"
 
 
 def open_run(

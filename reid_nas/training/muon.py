@@ -12,6 +12,7 @@ from torch import Tensor
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_KAIMING_ROW_NORM, _LEAST_RELATIVE_SIZE = 2**0.5, 0.01
 _FEWEST_ROWS_FOR_ONEDNN = 192
 
 
@@ -76,12 +77,19 @@ def _in_tf32() -> Iterator[None]:
 
 
 class Muon(torch.optim.Optimizer):
+    """In a group that is `relative`, each update is in proportion to its weight's size.
+
+    Pretrained layers differ tenfold in size, so one plain rate would hardly move some and wreck others.
+    """
+
     _step_supports_amp_scaling = True
     found_inf: Tensor | None = None
     """As in torch's fused optimisers: where this is 1, the step changes nothing."""
 
     def __init__(self, params: Iterable[Any], lr: float, momentum: float, weight_decay: float):
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        super().__init__(
+            params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "relative": False}
+        )
 
     @torch.no_grad()
     @_in_tf32()
@@ -106,6 +114,9 @@ class Muon(torch.optim.Optimizer):
         rows, columns = gradients.flatten(2).shape[1:]
         rate = taken * group["lr"]
         updates = orthogonalised(gradients.flatten(2)).mul_(rate * max(1, rows / columns) ** 0.5)
+        if group["relative"]:
+            norms = torch.stack(torch._foreach_norm(weights)).view(-1, 1, 1)
+            updates.mul_((norms / (rows**0.5 * _KAIMING_ROW_NORM)).clamp_min(_LEAST_RELATIVE_SIZE))
         kept = 1 - rate * group["weight_decay"]
         for weight, update in zip(weights, updates.reshape(gradients.shape), strict=True):
             _in_memory_order(weight).mul_(kept).sub_(update)

@@ -85,29 +85,35 @@ class Optimisers:
 def _groups(network: Network, recipe: Recipe, config: Config) -> list[list[dict[str, Any]]]:
     """Returns the groups of Muon's matrices, and those of the other weights."""
     scalings, stem = mup_scalings(network, config.init), network.trunk.stem
-    ratio, decay = (1.0 if one == "auto" else one for one in (recipe.backbone_lr_ratio, recipe.layer_decay))
-    depths = stem.depths() if isinstance(stem, TimmBackbone) and decay != 1 else {}
+    ratio, layer_decay = (
+        1.0 if one == "auto" else one for one in (recipe.backbone_lr_ratio, recipe.layer_decay)
+    )
+    depths = stem.depths() if isinstance(stem, TimmBackbone) and layer_decay != 1 else {}
     rates = {
-        weight: ratio * decay ** depths.get(weight, 0)
+        weight: ratio * layer_decay ** depths.get(weight, 0)
         for module in pretrained_modules(network)
         for weight in module.parameters(recurse=False)
     }
     heads = {weight for module in readouts(network) for weight in module.parameters()}
     decoupled = recipe.optimizer in ("muon", "adamw")
     lr = recipe.lr * (recipe.adamw_lr_ratio if recipe.optimizer == "muon" else 1)
-    matrices, others = (defaultdict[tuple[float, float], list[nn.Parameter]](list) for _ in range(2))
+    matrices, others = (defaultdict[tuple[float, float, bool], list[nn.Parameter]](list) for _ in range(2))
     for name, weight in network.named_parameters():
         if name == "choices.logits":
             continue
         if recipe.optimizer == "muon" and is_matrix(weight.shape) and weight not in heads:
             # Its updates have the spectral size that µP asks for, at any width.
-            matrices[recipe.lr * rates.get(weight, 1), recipe.weight_decay].append(weight)
+            relative = weight in rates and network.arch.stem.kind == "blocks"
+            matrices[recipe.lr * rates.get(weight, 1), recipe.weight_decay, relative].append(weight)
         else:
             factor = scalings.get(name, MupScaling()).adam_lr
             decay = 0.0 if decoupled and weight.ndim < 2 else recipe.weight_decay / factor
-            others[lr * factor * rates.get(weight, 1), decay].append(weight)
+            others[lr * factor * rates.get(weight, 1), decay, False].append(weight)
     return [
-        [{"params": weights, "lr": rate, "weight_decay": decay} for (rate, decay), weights in of.items()]
+        [
+            dict(zip(("lr", "weight_decay", "relative"), key, strict=True), params=own)
+            for key, own in of.items()
+        ]
         for of in (matrices, others)
     ]
 
