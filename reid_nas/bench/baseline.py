@@ -1,21 +1,23 @@
-"""torchreid as it comes, and OSNet-AIN's supernet assembled from its blocks. It has none of our tuning."""
+"""The rivals, with none of our tuning: torchreid as it comes, and plain timm and PyTorch."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from reid_nas.config import Config, StageConfig
+from reid_nas.arch import Architecture
 from reid_nas.data.dataset import Crop, encode
 from reid_nas.preprocessing import Size
-from reid_nas.system.torchreid_parts import data, losses, metrics, models, optim, utils
+from reid_nas.system.torchreid_parts import data, metrics, models, utils
 
 _ain = models.osnet_ain
-_TEST_BATCH = 100
+_TEST_BATCH, _GPU_WORKERS = 100, 4  # torchreid's defaults
 
 
 def _block(inputs: int, outputs: int, inner: bool, outer: bool) -> nn.Module:
@@ -38,6 +40,7 @@ class _FourBlocks(nn.ModuleList):
 
 
 def supernet(classes: int) -> nn.Module:
+    """Assembles OSNet-AIN's supernet from torchreid's own blocks."""
     model = _ain.OSNet(classes, [[_FourBlocks] * 2] * 3, [2, 2, 2], [64, 256, 384, 512], conv1_IN=True)
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d | nn.InstanceNorm2d):
@@ -45,59 +48,78 @@ def supernet(classes: int) -> nn.Module:
     return model
 
 
-def build(name: str, classes: int) -> nn.Module:
+def torchreid_model(name: str, classes: int) -> nn.Module:
     return models.build_model(name, classes, pretrained=False, use_gpu=False)
 
 
-def _loader(crops: Sequence[Crop], transform: Any, **options: Any) -> DataLoader[Any]:
-    class Images(torch.utils.data.Dataset[Any]):
-        def __len__(self) -> int:
-            return len(crops)
+def timm_model(arch: Architecture, classes: int) -> nn.Sequential:
+    """Builds the blocks and the head of `hand_cut`."""
+    model, head = timm.create_model(str(arch.stem.backbone)), arch.head
+    blocks = [block for stage in model.blocks for block in stage][: len(list(arch.cells()))]
+    assert head.channels and head.features
+    return nn.Sequential(
+        *(model.conv_stem, model.bn1, *blocks),
+        nn.Conv2d(arch.stages[-1].channels, head.channels, 1, bias=False),
+        *(nn.BatchNorm2d(head.channels), nn.ReLU(inplace=True)),
+        *(nn.AdaptiveMaxPool2d((None, 1)), nn.AdaptiveAvgPool2d((head.stripes, 1)), nn.Flatten()),
+        nn.Linear(head.channels * head.stripes, head.features, bias=False),
+        nn.BatchNorm1d(head.features, affine=False),
+        nn.Linear(head.features, classes, bias=False),
+    )
 
-        def __getitem__(self, row: int) -> Any:
-            return transform(utils.read_image(crops[row].path)), pids[row]
 
-    pids = encode(crop.pid for crop in crops)
-    return DataLoader(Images(), **options)
+class _Images(Dataset[Any]):
+    def __init__(self, crops: Sequence[Crop], transform: Any):
+        self._crops, self._transform, self._pids = crops, transform, encode(crop.pid for crop in crops)
+
+    def __len__(self) -> int:
+        return len(self._crops)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._transform(utils.read_image(self._crops[index].path)), self._pids[index]
+
+
+def _loader(images: _Images, device: torch.device, **options: Any) -> DataLoader[Any]:
+    """On a CPU there are no workers, since they would read ahead during the other contenders' turns."""
+    workers = 0 if device.type == "cpu" else _GPU_WORKERS
+    return DataLoader(images, num_workers=workers, persistent_workers=workers > 0, **options)
+
+
+def batches(
+    crops: Sequence[Crop], size: Size, batch_size: int, augment: list[str], device: torch.device
+) -> Iterator[list[Tensor]]:
+    images = _Images(crops, data.transforms.build_transforms(*size, augment)[0])
+    loader = _loader(images, device, batch_size=min(batch_size, len(crops)), shuffle=True, drop_last=True)
+    return ([part.to(device) for part in batch] for _ in itertools.count() for batch in loader)
 
 
 def training_step(
-    model: nn.Module, crops: Sequence[Crop], config: Config, stage: StageConfig, device: torch.device
-) -> Callable[[], None]:
-    transform, _ = data.transforms.build_transforms(*config.data.size, ["random_flip", "color_jitter"])
-    loader = _loader(
-        crops, transform, batch_size=min(stage.batch_size, len(crops)), shuffle=True, drop_last=True
-    )
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    optimiser = optim.build_optimizer(model.to(device), "sgd", lr=stage.lr)
-    criterion = losses.CrossEntropyLoss(
-        model.get_parameter("classifier.bias").numel(), use_gpu=device.type == "cuda"
-    )
-
-    def step() -> None:
-        images, pids = (part.to(device) for part in next(batches))
+    model: nn.Module,
+    optimiser: torch.optim.Optimizer,
+    criterion: nn.Module,
+    batch: Sequence[Tensor],
+    autocast: AbstractContextManager[Any],
+) -> None:
+    """It is the step of torchreid's `ImageSoftmaxEngine`, which reads the loss and the accuracy."""
+    images, pids = batch
+    with autocast:
         logits = model(images)
         loss = criterion(logits, pids)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        loss.item(), metrics.accuracy(logits, pids)[0].item()
-
-    return step
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+    loss.item(), metrics.accuracy(logits, pids)[0].item()
 
 
-def embedding(
-    model: nn.Module, crops: Sequence[Crop], size: Size, device: torch.device
-) -> Callable[[], object]:
-    loader = _loader(crops, data.transforms.build_transforms(*size, [])[1], batch_size=_TEST_BATCH)
+def embedding(model: nn.Module, crops: Sequence[Crop], size: Size, device: torch.device) -> Callable[[], Any]:
+    transform = data.transforms.build_transforms(*size, [])[1]
+    loader = _loader(_Images(crops, transform), device, batch_size=_TEST_BATCH)
     model.to(device).eval()
     return torch.no_grad()(lambda: torch.cat([model(images.to(device)).cpu() for images, _ in loader]))
 
 
 def distances(rows: Any, columns: Any) -> Any:
-    return metrics.compute_distance_matrix(
-        torch.from_numpy(rows), torch.from_numpy(columns), "cosine"
-    ).numpy()
+    return metrics.compute_distance_matrix(*map(torch.from_numpy, (rows, columns)), "cosine").numpy()
 
 
 def reranked(query: Any, gallery: Any) -> Any:

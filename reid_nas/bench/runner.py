@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from reid_nas.bench.cases import BASELINE, CASES, OURS, Arena
+from reid_nas.bench.cases import CASES, HAND_CUT, OURS, TIMM, TORCHREID, UNFROZEN, Arena
 from reid_nas.config_files import Overrides, load_config
 from reid_nas.data.checks import require_scorable, without_unreadable
 from reid_nas.data.files import split_box
@@ -23,16 +23,17 @@ from reid_nas.system.process import keep_freed_memory, peak_memory_bytes
 from reid_nas.system.progress import log
 
 _DESCRIPTIONS = {
-    "search": "a dense step of the osnet_ain preset, and a sampled draw of the cpu preset; data included",
-    "train": "a training step of OSNet-AIN, and of the cpu preset's plain path; data included",
+    "search": "a dense step of the osnet_ain preset; data included",
+    "train": "a training step of OSNet-AIN, and of hand_cut by the default recipe; data included",
     "embed": "files to features with osnet_x0_25",
     "evaluate": "a distance matrix to CMC and mAP",
     "rerank": "features to re-ranked scores",
 }
+_RIVALS = {OURS: TORCHREID, HAND_CUT: TIMM, UNFROZEN: TIMM}
 
 
 def _contend(work: str, name: str, arena: Arena, threads: int, pipe: Connection) -> None:
-    if name != BASELINE:
+    if name.startswith(OURS):
         keep_freed_memory()
     torch.set_num_threads(threads)
     on_gpu = arena.device.type == "cuda"
@@ -45,7 +46,7 @@ def _contend(work: str, name: str, arena: Arena, threads: int, pipe: Connection)
                 outcome = turn.work()
             if on_gpu:
                 torch.cuda.synchronize()
-            seconds = (time.perf_counter() - start) / (turn.repeats * turn.units)
+            seconds = (time.perf_counter() - start) / turn.repeats
             peak = torch.cuda.max_memory_allocated() if on_gpu else peak_memory_bytes()
             score = {"mAP": outcome} if isinstance(outcome, float) else {}
             pipe.send((seconds, turn.facts | score | {"peak_bytes": peak}))
@@ -65,11 +66,11 @@ def _answer(name: str, pipe: Any) -> Any:
 def bench(work: str, data: Path | None, features: Path | None, rounds: int, overrides: Overrides) -> Result:
     if features and work not in ("evaluate", "rerank"):
         raise InputError("--features is for `bench evaluate` and `bench rerank`.")
-    arena = Arena(str(data or demo_dataset()), str(features) if features else None, overrides)
+    arena = Arena(str(data or demo_dataset()), features, overrides)
     if any(split_box(crop.path)[1] for crops in arena.dataset.splits().values() for crop in crops):
         raise InputError(f"{data} lists boxes, which torchreid cannot read. Give a dataset of crops.")
     require_scorable(without_unreadable(arena.dataset, skip=False))
-    arena.features if features else arena.config("osnet_ain")  # any fault in them is reported from here
+    arena.features if features else arena.osnet_ain()  # any fault in them is reported from here
     threads = choose_threads(load_config("cpu", overrides).threads)
     context = multiprocessing.get_context("spawn")
     pipes, turns = {}, {name: list[Any]() for name in CASES[work]}
@@ -92,9 +93,8 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
     contenders = {}
     for name, answers in turns.items():
         times = [seconds for seconds, _ in answers]
-        contenders[name] = {"median": median(times), "fastest": min(times), "slowest": max(times)} | answers[
-            -1
-        ][1]
+        spread = {"median": median(times), "fastest": min(times), "slowest": max(times)}
+        contenders[name] = spread | answers[-1][1]
     return {
         "work": work,
         "description": f"{_DESCRIPTIONS[work]}; on {features.name if features else arena.dataset.name}",
@@ -102,30 +102,20 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
         "threads": threads,
         "rounds": rounds,
         "contenders": contenders,
-        "figures": figures_of(work, contenders),
+        "figures": figures_of(contenders),
     }
 
 
-def figures_of(work: str, of: Result) -> dict[str, float]:
-    def ratio(first: str, second: str, key: str = "median") -> float:
-        return of[first][key] / of[second][key]
-
-    def rate(name: str, key: str) -> float:
-        return of[name]["operations"] / of[name][key]
-
-    figures = {"speed-up": ratio(BASELINE, OURS)}
-    if of[OURS]["peak_bytes"]:
-        figures["share of the memory"] = ratio(OURS, BASELINE, "peak_bytes")
-    if work == "search":
-        figures["sampled draw against its path's step"] = ratio("sampled draw", "its path's step")
-    if work == "train":
-        best = max(rate(name, "fastest") for name in ("convolution", "matrix product"))
-        figures |= {
-            "cpu preset: share of the best rate": rate("cpu preset", "median") / best,
-            "cpu preset: share of a step spent on data": ratio("cpu preset, data alone", "cpu preset"),
-            "cpu preset: all threads against one": ratio("cpu preset, one thread", "cpu preset"),
-        }
-    figures |= {f"{name}: mAP": one["mAP"] for name, one in of.items() if "mAP" in one}
-    return figures | {
-        f"{name}: images a second": o["images"] / o["median"] for name, o in of.items() if "images" in o
-    }
+def figures_of(contenders: Result) -> dict[str, float]:
+    figures = {}
+    for name, own in contenders.items():
+        if name in _RIVALS:
+            rival, prefix = contenders[_RIVALS[name]], "" if name == OURS else f"{name}: "
+            figures[f"{prefix}speed-up"] = rival["median"] / own["median"]
+            if own["peak_bytes"]:
+                figures[f"{prefix}share of the memory"] = own["peak_bytes"] / rival["peak_bytes"]
+        if "mAP" in own:
+            figures[f"{name}: mAP"] = own["mAP"]
+        if "images" in own:
+            figures[f"{name}: images a second"] = own["images"] / own["median"]
+    return figures

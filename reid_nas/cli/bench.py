@@ -1,15 +1,11 @@
-"""The command that times reid-nas against torchreid."""
+"""The command that times reid-nas against torchreid and timm."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from reid_nas.cli.options import (
-    Json,
-    Words,
-    overrides_of,
-)
+from reid_nas.cli.options import Json, Words, overrides_of
 from reid_nas.cli.printing import Result, say, show, table
 
 
@@ -25,7 +21,7 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="Timed turns of each contender.")] = 3,
     as_json: Json = False,
 ) -> None:
-    """Time reid-nas and torchreid side by side."""
+    """Time reid-nas beside torchreid and plain timm."""
     overrides = overrides_of(words)
     from reid_nas.bench.runner import bench
 
@@ -37,12 +33,7 @@ def print_benchmark(result: Result) -> None:
     say(f"{result['hardware']}; {result['threads']} threads; {result['rounds']} interleaved rounds")
     rows = [["", "median s", "fastest s", "slowest s", "peak MB"]]
     for name, of in result["contenders"].items():
-        rows.append(
-            [
-                name,
-                *(f"{of[key]:#.3g}" for key in ("median", "fastest", "slowest")),
-                f"{of['peak_bytes'] / 1e6:.0f}" if of["peak_bytes"] else "-",
-            ]
-        )
+        times = [f"{of[key]:#.3g}" for key in ("median", "fastest", "slowest")]
+        rows.append([name, *times, f"{of['peak_bytes'] / 1e6:.0f}" if of["peak_bytes"] else "-"])
     table(rows)
     table([[name, f"{value:.3f}"] for name, value in result["figures"].items()])
