@@ -73,6 +73,9 @@ FAULTS = {
     "--stride 3 --first-frame 3": changed(lambda f, *rest: (f / 3, *rest), lambda f: f % 3 == 0),
     "--first-frame 38": changed(lambda f, *rest: (f - 37, *rest), lambda f: f > 37),
     "--first-frame -3": changed(lambda f, *rest: (f + 4, *rest)),
+    "--boxes corners --scale 2": changed(
+        lambda f, t, x, y, w, h: (f, t, x / 2, y / 2, x / 2 + 10, y / 2 + 27)
+    ),
     "--boxes centres --first-frame -3": changed(lambda f, t, x, y, w, h: (f + 4, t, x + 10, y + 27, w, h)),
 }
 

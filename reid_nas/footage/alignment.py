@@ -189,8 +189,8 @@ def find_reading(tracks: Tracks, frames: Frames, given: Reading) -> tuple[Readin
     if given == Reading():
         # Where the boxes follow people already, a distant reading could only have found somebody else.
         reach = round(frames.fps) if written.following >= _FITS else _MAX_OFFSET
-        offsets = [{"first_frame": 1 + n} for n in range(-reach, reach + 1) if abs(n) < 5 or n % 5 == 0]
-        best = _best_reading(evidence, [*_geometries(*frames.size), *strides, *offsets])
+        offsets = [{"first_frame": 1 + n} for n in range(-reach, reach + 1) if n % 5 == 0]
+        best = _best_reading(evidence, [*_near_changes(*frames.size), *strides, *offsets])
         if best != given and (found := evidence.verdict(best)).following >= _FITS:
             # Among so many first frames, a track or two may meet another passer-by by chance.
             is_near = abs(best.first_frame - 1) <= frames.fps and evidence.score(best) > 3 * evidence.score(
@@ -216,13 +216,16 @@ def _strides(count: int, last: int) -> list[dict[str, Any]]:
     return [{"stride": n, "first_frame": first} for n in possible for first in (1, n)]
 
 
-def _geometries(width: int, height: int) -> list[dict[str, Any]]:
+def _near_changes(width: int, height: int) -> list[dict[str, Any]]:
     scales = [
         *((n, n) for n in _RATIOS),
         *((width / across, height / down) for across, down in _TRACKED_SIZES),
     ]
-    options: dict[str, Sequence[Any]] = {"boxes": BOX_FORMS, "scale": scales, "rotate": (90, 180, 270)}
-    return [{name: value} for name, values in options.items() for value in values]
+    options: dict[str, Sequence[Any]] = {"scale": scales, "first_frame": range(-3, 6)}
+    # A wrong form of box may hide these faults, so each is tried with each form.
+    changes = [{name: value} for name, values in options.items() for value in values]
+    turns = [{"rotate": degrees} for degrees in (90, 180, 270)]
+    return [change | {"boxes": form} for form in BOX_FORMS for change in changes] + turns
 
 
 def _best_reading(evidence: Evidence, changes: Sequence[dict[str, Any]]) -> Reading:
