@@ -41,6 +41,8 @@ class Record(TypedDict):
     fingerprints: dict[str, str]
     base: NotRequired[str]
     """The preset that the config built on."""
+    plugins: NotRequired[list[str]]
+    """They go into the commands that the report suggests. Nothing imports them from here."""
     models: NotRequired[dict[str, str]]
     """A checksum of each model that the run starts or learns from, by its key."""
     warnings: NotRequired[list[str]]

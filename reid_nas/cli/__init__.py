@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reid_nas.system.errors import RELAYED, InputError, RunError
+from reid_nas.system.plugins import import_plugins
 from reid_nas.system.process import raising_on_signals
 
 
@@ -49,7 +50,6 @@ def _stop(status: int, message: str, told_by_rank0: bool = False) -> NoReturn:
 
 def _dispatch(words: list[str]) -> None:
     from reid_nas.cli import torchreid_style
-    from reid_nas.cli.plugins import import_plugins
 
     words = import_plugins(words)
     if torchreid_style.is_meant(words):

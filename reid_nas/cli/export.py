@@ -21,7 +21,7 @@ _ANY_RGB = "RGB that is normalised (boxmot), in [0, 1] (Ultralytics) or in [0, 2
 
 def export(
     model: Model,
-    out: Annotated[Path, Option(help="A name ending in .onnx, .pt2, .py or .json.")],
+    out: Annotated[Path, Option(help="A name ending in .onnx, .pt2, .py, .json or .svg.")],
     words: Words = None,
     input: Annotated[
         InputKind | None,

@@ -14,6 +14,7 @@ from reid_nas.data.inputs import open_dataset
 from reid_nas.export.writer import export_code, export_onnx, export_pt2
 from reid_nas.jobs.settings import model_settings
 from reid_nas.preprocessing import InputKind, Size
+from reid_nas.report.figure import draw, draw_architecture
 from reid_nas.results import Result
 from reid_nas.retrieval.loader import Model, open_models, require_input_used
 from reid_nas.run_folder import RunFolder
@@ -21,7 +22,7 @@ from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 from reid_nas.system.outputs import require_replaceable, write_output
 
-_SUFFIXES = (".onnx", ".pt2", ".py", ".json")
+_SUFFIXES = (".onnx", ".pt2", ".py", ".json", ".svg")
 _CALIBRATION_IMAGES = 296
 
 
@@ -41,8 +42,9 @@ def export_model(
 
     Args:
         model: A run folder, a .safetensors, a torchreid checkpoint or an .onnx.
-        out: The file to write: an .onnx, a .pt2 (torch.export), a .json of the architecture alone, or a
-            .py of code that needs only torch, with its `weights` in a .safetensors of the same name.
+        out: The file to write: an .onnx, a .pt2 (torch.export), a .json of the architecture alone, an
+            .svg that draws it, or a .py of code that needs only torch, with its `weights` in a
+            .safetensors of the same name.
         input: What the .onnx takes: `rgb01`, `rgb255` or `bgr255`; or by default `normalised`, which
             also recognises the first two. An .onnx of ours keeps its input unless this is given. For
             another program's, this says what it takes already.
@@ -61,6 +63,11 @@ def export_model(
     if int8 != (data is not None):
         raise InputError("--int8 and --data go together: the crops calibrate the 8-bit ranges.")
     is_converted = int8 or input not in (None, "normalised")
+    run = RunFolder(Path(model))
+    if suffix == ".svg" and run.search.read() and not (is_converted or camera or torchreid or overrides):
+        require_replaceable(path, "export", overwrite)  # a search's result is drawn before it is trained, too
+        write_output(path, draw_architecture(run.read_arch()), "export")
+        return {"path": str(path)}
     with model_settings("export --int8" if int8 else "export", overrides) as settings:
         (source,) = open_models([model], torchreid, (settings.data.height, settings.data.width), input)
         source = source.for_camera(camera)
@@ -89,6 +96,9 @@ def _export(source: Model, out: Path, kind: InputKind, crops: Tensor | None) -> 
             raise InputError(f"{source.path} is another program's, and has no arch.json. Export an .onnx.")
         write_output(out, f"{arch.model_dump_json(indent=1)}\n".encode(), "export")
         return result
+    if suffix == ".svg":
+        write_output(out, _figure(source), "export")
+        return result
     result |= {"input": kind, "size": list(source.size), "recognises_input": False}
     if suffix == ".onnx":
         result["recognises_input"] = kind == "normalised" and not source.is_foreign
@@ -100,6 +110,16 @@ def _export(source: Model, out: Path, kind: InputKind, crops: Tensor | None) -> 
     if suffix == ".py":
         return result | export_code(source, out, _weights_beside(out))
     return result | export_pt2(source, out)
+
+
+def _figure(source: Model) -> bytes:
+    if source.arch:
+        return draw_architecture(source.arch.at_size(source.size))
+    if source.module is None:
+        raise InputError(
+            f"{source.path} has no blocks to draw. Give the run or checkpoint that it came from."
+        )
+    return draw(source.module, source.size, source.torchreid or "")
 
 
 def _weights_beside(code: Path) -> Path:

@@ -32,6 +32,7 @@ from reid_nas.results import Identities, Plan
 from reid_nas.retrieval.loader import open_model
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.run_folder import RunFolder
+from reid_nas.system import plugins
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_json
@@ -211,6 +212,7 @@ def _begin(run: Run, base: str, device: torch.device) -> None:
             "versions": {"reid-nas": __version__, "python": platform.python_version()} | libraries,
             "hardware": describe_hardware(device),
             "base": base,
+            "plugins": plugins.imported,
             "datasets": [describe(dataset) for dataset in inputs.all],
             "fingerprints": fingerprints(inputs),
             "models": _checksums(run.config),

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import mean
 from typing import Any
 
@@ -26,12 +26,15 @@ _STYLE: Any = {
     "axes.grid": True,
     "grid.color": "#e8ebef",
     "axes.axisbelow": True,
-    "legend.frameon": False,
 }
 
 
 def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
+
+
+def svg_url(svg: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
 
 def _chart(
@@ -45,7 +48,7 @@ def _chart(
         draw(axes)
         buffer = io.BytesIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return svg_url(buffer.getvalue())
 
 
 def _plot(axes: Axes, curves: Sequence[Curve]) -> None:
@@ -57,6 +60,10 @@ def _plot(axes: Axes, curves: Sequence[Curve]) -> None:
 
 def lines(curves: Sequence[Curve], up: str, across: str = "step") -> str:
     return _chart(lambda axes: _plot(axes, curves), across, up)
+
+
+def cmc(shares: Sequence[float]) -> str:
+    return lines([{rank: 100 * share for rank, share in enumerate(shares, 1)}], "matched (%)", "rank")
 
 
 def probabilities(curves: Sequence[Curve], temperature: Curve) -> str:
@@ -87,10 +94,10 @@ def cosines(shares: Distributions, thresholds: Sequence[float]) -> str:
     return _chart(draw, "cosine", "share of pairs (%)")
 
 
-def cost_against_accuracy(groups: Sequence[Sequence[Result]]) -> str:
+def cost_against_accuracy(comparison: Result, groups: Iterable[str]) -> str:
     def draw(axes: Axes) -> None:
-        for number, entries in enumerate(groups):
-            for entry in entries:
+        for number, group in enumerate(groups):
+            for entry in comparison[group]:
                 cost, scores = entry["macs"] / 1e6, [100 * score for score in entry["mAP"]]
                 axes.plot([cost, cost], [min(scores), max(scores)], color=colour(number))
                 axes.plot(cost, mean(scores), "o", color=colour(number))
@@ -98,10 +105,13 @@ def cost_against_accuracy(groups: Sequence[Sequence[Result]]) -> str:
     return _chart(draw, "million multiply-adds", "mAP", height=2.8)
 
 
-def front(trials: Sequence[tuple[float, float]], best: Sequence[tuple[float, float]]) -> str:
+def front(finalists: Sequence[Result], best: Sequence[Result]) -> str:
+    def points(paths: Sequence[Result]) -> tuple[list[float], list[float]]:
+        return [path["latency_ms"] for path in paths], [100 * path["val_mAP"] for path in paths]
+
     def draw(axes: Axes) -> None:
-        axes.plot(*zip(*trials, strict=True), "o", color=colour(6), alpha=0.5, markersize=4)
-        axes.plot(*zip(*best, strict=True), "o-", color=colour(0), drawstyle="steps-post")
+        axes.plot(*points(finalists), "o", color=colour(6), alpha=0.5, markersize=4)
+        axes.plot(*points(best), "o-", color=colour(0), drawstyle="steps-post")
         axes.xaxis.set_major_locator(MaxNLocator(5))
 
     return _chart(draw, "latency (ms)", "validation mAP", height=2.8)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from reid_nas.data.dataset import Crop
 from reid_nas.data.tracks import track_of
-from reid_nas.report.page import template
+from reid_nas.report import template
 from reid_nas.report.pictures import Pictures
 
 _MOST_PEOPLE = 5000

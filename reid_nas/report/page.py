@@ -1,30 +1,26 @@
 """report.html, from whatever a run folder holds so far."""
 
 import os
-import shlex
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from typing import Any
-
-import jinja2
 
 from reid_nas.arch import Architecture
 from reid_nas.config import Config
 from reid_nas.config_files import read_stored_config, save_config
 from reid_nas.models.file import load_model
-from reid_nas.report import charts
+from reid_nas.models.operations import users_operations
+from reid_nas.report import charts, template
+from reid_nas.report.figure import draw_architecture
 from reid_nas.report.pictures import Pictures
 from reid_nas.report.published import published_scores
-from reid_nas.results import Result, ScoredPath, front_of
+from reid_nas.results import Result, front_of
 from reid_nas.run_folder import Curves, RunFolder
+from reid_nas.system import plugins
+from reid_nas.system.errors import InputError
 from reid_nas.system.files import read_text, write_text
 
-_GROUPS = {
-    "searched": "searched",
-    "random": "random",
-    "plain": "first candidates",
-    "baselines": "hand-designed",
-}
+_GROUPS = {"searched": "searched", "random": "random", "plain": "hand-cut", "baselines": "hand-designed"}
 
 
 def refresh_page(run: RunFolder) -> None:
@@ -52,65 +48,45 @@ def write_page(run: RunFolder, images: bool | None = None, embed_images: bool = 
 
 def _page(run: RunFolder, config: Config, pictures: Pictures | None) -> str:
     record = run.read_record()
-    search, metrics, queries = run.search.read(), run.metrics.read(), run.queries.read()
-    comparison: Result = dict(run.comparison.read() or {})
+    search, metrics, queries, comparison = (
+        Result(file.read() or {}) for file in (run.search, run.metrics, run.queries, run.comparison)
+    )
     curves = {stage: run.curves(stage).read() for stage in ("search", "train")}
-    arch = run.read_arch() if run.arch_file.exists() else None
-    trials = [path for path in search["paths"] if path["val_mAP"] is not None] if search else []
+    arch = run.read_arch() if run.arch_file.exists() or search else None
+    finalists = [path for path in search.get("paths", ()) if path["val_mAP"] is not None]
+    folder = RunFolder(run.path.resolve())
     return template("page.html").render(
-        name=run.path.resolve().name,
+        name=folder.path.name,
+        folder=folder,
+        plugins=record.get("plugins") or plugins.imported,
+        has_own_operations=bool(record.get("plugins") or users_operations()),
         record=record,
         config=config,
         config_text=read_text(run.config_file, 10_000_000),
         search=search,
         metrics=metrics,
-        arch=arch,
-        front=trials
-        and {
-            "front": front_of(trials),
-            "trial_steps": dict(search or {}).get("trial_steps", search and search["steps"]),
-        },
-        front_chart=trials and charts.front(*(list(map(_point, of)) for of in (trials, front_of(trials)))),
-        choices=_choices(curves["search"], dict(search or {}), config.model.space),
-        training=_training(curves),
-        experts=_experts(curves["train"], "train") if arch else _experts(curves["search"], "search"),
         queries=queries,
-        cmc=queries
-        and charts.lines([{n: 100 * v for n, v in enumerate(queries["cmc"], 1)}], "matched (%)", "rank"),
-        cosines=_cosines(dict(queries or {}), dict(metrics or {})),
-        published={dataset["name"]: published_scores(dataset) for dataset in record["datasets"]},
-        folder=run.path.resolve().as_posix(),
-        examples=_examples(run, dict(queries), pictures)
-        if pictures and queries and run.model_file.exists()
-        else None,
         comparison=comparison,
         groups=_GROUPS,
-        scatter=comparison and charts.cost_against_accuracy([comparison[group] for group in _GROUPS]),
+        arch=arch,
+        figure=arch and _figure(arch),
+        finalists=finalists,
+        front=front_of(finalists),
+        charts=charts,
+        pictures=pictures,
+        choices=_choices(curves["search"], search, config.model.space),
+        training=_training(curves),
+        experts=_experts(curves["train"], "train") or _experts(curves["search"], "search"),
+        published={dataset["name"]: published_scores(dataset) for dataset in record["datasets"]},
+        examples=pictures and queries and run.model_file.exists() and _examples(run, queries, pictures),
     )
 
 
-def template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("reid_nas.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "points": lambda score: f"{100 * score:.1f}",
-        "words": lambda name: name.replace("_", " "),
-        "count": lambda number: f"{number:,}",
-        "colour": charts.colour,
-        "python": repr,
-        "shell": shlex.quote,
-        "mean": mean,
-        "stdev": stdev,
-    }
-    return environment.get_template(name)
-
-
-def _point(trial: ScoredPath) -> tuple[float, float]:
-    return trial["latency_ms"], 100 * (trial["val_mAP"] or 0)
+def _figure(arch: Architecture) -> dict[str, str]:
+    try:
+        return {"url": charts.svg_url(draw_architecture(arch))}
+    except InputError as error:  # without its plugin, pictures of people must still be removable
+        return {"fault": str(error)}
 
 
 def _below(curves: Curves, prefix: str) -> dict[str, Curves]:
@@ -178,13 +154,6 @@ def _experts(curves: Curves, stage: str) -> list[dict[str, Any]]:
             }
         )
     return cells
-
-
-def _cosines(queries: Result, metrics: Result) -> str | None:
-    if "cosines" not in queries:
-        return None
-    thresholds = metrics.get("thresholds", {}).values()
-    return charts.cosines(queries["cosines"], [at["cosine"] for at in thresholds if at])
 
 
 def _examples(run: RunFolder, queries: Result, pictures: Pictures) -> dict[str, list[Result]]:

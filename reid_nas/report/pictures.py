@@ -30,7 +30,7 @@ class Pictures:
     def __init__(self, page: Path, embed: bool = False):
         # Windows would copy a folder named `_files` along with its page.
         self.folder = page.with_name(f"{page.stem}_pictures")
-        self._embed = embed
+        self.embed = embed
         self._shown: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -58,7 +58,7 @@ class Pictures:
     def _url(self, image: np.ndarray) -> str:
         bgr = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
         jpeg = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
-        if self._embed:
+        if self.embed:
             return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
         name = _name(jpeg)
         self.folder.mkdir(parents=True, exist_ok=True)
