@@ -5,13 +5,15 @@ torch's own takes no convolution kernels, and works in bf16, which most processo
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
+ROUNDS, TF32_ROUNDS = (5,), (2, 3)
+"""Iterations on each Gram matrix. TF32 rounds small eigenvalues below 0, and five would blow those up."""
 _KAIMING_ROW_NORM, _LEAST_RELATIVE_SIZE = 2**0.5, 0.01
 _FEWEST_ROWS_FOR_ONEDNN = 192
 
@@ -38,19 +40,23 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack(products) if len(products) > 1 else products[0][None]  # which spares a copy
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
+def orthogonalised(matrices: Tensor, rounds: tuple[int, ...] = ROUNDS) -> Tensor:
     """Newton-Schulz on a stack [N, rows, columns]: every singular value is moved to about 1.
 
     A kernel is many times as wide as it is tall, so the iteration runs on its small Gram matrix.
     """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
-    a, b, c = _QUINTIC
+        return orthogonalised(matrices.mT, rounds).mT
     matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
+    return reduce(_iterated, rounds, matrices)
+
+
+def _iterated(matrices: Tensor, iterations: int) -> Tensor:
+    a, b, c = _QUINTIC
     large = _uses_onednn(matrices)
     times = _onednn_product if large else torch.bmm
     gram, product = times(matrices, matrices.mT), None
-    for remaining in reversed(range(_ITERATIONS)):
+    for remaining in reversed(range(iterations)):
         factor = c * times(gram, gram) + b * gram if large else gram.baddbmm(gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
         product = factor if product is None else times(factor, product)
@@ -112,8 +118,8 @@ class Muon(torch.optim.Optimizer):
             momentum = self.state[weight]["momentum"].lerp_(gradient, taken * (1 - group["momentum"]))
             gradient.lerp_(momentum, group["momentum"])  # Nesterov
         rows, columns = gradients.flatten(2).shape[1:]
-        rate = taken * group["lr"]
-        updates = orthogonalised(gradients.flatten(2)).mul_(rate * max(1, rows / columns) ** 0.5)
+        rate, rounds = taken * group["lr"], TF32_ROUNDS if gradients.is_cuda else ROUNDS
+        updates = orthogonalised(gradients.flatten(2), rounds).mul_(rate * max(1, rows / columns) ** 0.5)
         if group["relative"]:
             norms = torch.stack(torch._foreach_norm(weights)).view(-1, 1, 1)
             updates.mul_((norms / (rows**0.5 * _KAIMING_ROW_NORM)).clamp_min(_LEAST_RELATIVE_SIZE))
