@@ -36,7 +36,13 @@ from reid_nas.system import plugins
 from reid_nas.system.distributed import joined_processes
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_json
-from reid_nas.system.hardware import choose_device, describe_hardware, require_trainable, using_threads
+from reid_nas.system.hardware import (
+    choose_device,
+    describe_hardware,
+    on_out_of_memory,
+    require_trainable,
+    using_threads,
+)
 from reid_nas.training.trainer import Runtime
 
 NO_EFFECT_ON_WEIGHTS = (
@@ -60,9 +66,8 @@ def working_in(folder: RunFolder, config: Config) -> Iterator[Runtime]:
     device = choose_device(config.device)
     require_trainable(device)
     with using_threads(config.threads), joined_processes(device) as dist_env, ExitStack() as stack:
-        if device.type == "cuda":  # a stage has few shapes, so it pays to time cuDNN's kernels for each
-            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = True
+        elsewhere = "" if device.type == "cpu" else ", or use device=cpu"
+        stack.enter_context(on_out_of_memory(f"Free some{elsewhere}. The run continues where it stopped."))
         dist_env.on_rank0(lambda: stack.enter_context(folder.locked()))
         yield Runtime(device, dist_env)
 

@@ -16,6 +16,7 @@ from reid_nas.system.files import warn_once
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WRONG_BUILD = ("no kernel image", "invalid device function", "unsupported toolchain")
+_OUT_OF_MEMORY = ("allocate memory", "could not create a primitive")  # the second is oneDNN's
 
 
 def _cuda_device() -> torch.device:
@@ -87,6 +88,26 @@ def using_threads(setting: int | str) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def tuning_cudnn(is_worthwhile: bool) -> Iterator[None]:
+    """cuDNN times its kernels for each new shape, which pays only where a few shapes recur."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, is_worthwhile
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+@contextmanager
+def on_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise RunError(f"Out of memory. {advice}") from None
+        raise
 
 
 def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> float:

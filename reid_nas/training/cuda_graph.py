@@ -1,6 +1,8 @@
 """A training step as one CUDA graph. Launched singly, a small network's kernels leave the GPU mostly idle."""
 
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -30,7 +32,21 @@ class _Recording(NamedTuple):
         return {key: tensor.clone() for key, tensor in self.summary.items()}
 
 
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """A wait that reached CUDA would spoil the capture, and leave PyTorch's random numbers unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 class CudaGraphStep:
+    """It takes a few ordinary steps, records one, and replays that from then on."""
+
     def __init__(self, network: nn.Module, optimisers: Optimisers, device: torch.device):
         self._network, self._optimisers, self._device = network, optimisers, device
         self._stream = torch.cuda.Stream(device)
@@ -64,24 +80,23 @@ class CudaGraphStep:
     def _record_and_check(self, step: Step, inputs: Tensors) -> Tensors:
         """Takes the step in the ordinary way and again by its recording, which is kept only if they agree."""
         weights = [weight.detach() for weight in self._network.parameters()]
-        moments = [
-            one for of in self._optimisers.state_dict().values() for one in of.values() if one is not None
-        ]
+        moments = [one for of in self._optimisers.state_dict().values() for one in of.values()]
         state = [*weights, *self._network.buffers(), *moments]
         before = [tensor.clone() for tensor in state]
+
+        def distance_from(copy: list[Tensor]) -> Tensor:
+            return nn.utils.get_total_norm(torch._foreach_sub(weights, copy[: len(weights)]))
+
         with torch.random.fork_rng(devices=[self._device] if self._device.type == "cuda" else []):
             summary = self._ordinary(step, inputs)
+        if not (moved := distance_from(before)):  # the step was skipped, so it would prove nothing
+            return summary
         after = [tensor.clone() for tensor in state]
         torch._foreach_copy_(state, before)
         try:
             recording = self._record(step, inputs)
-            loss = recording.replay(inputs)["loss"]
-            moved, error = (
-                nn.utils.get_total_norm(torch._foreach_sub(after[: len(weights)], other[: len(weights)]))
-                for other in (before, state)
-            )
-            agrees = torch.isclose(loss, summary["loss"], _LOSS_TOLERANCE, equal_nan=True)
-            if not (agrees and error <= _UPDATE_TOLERANCE * moved):
+            agrees = torch.isclose(recording.replay(inputs)["loss"], summary["loss"], _LOSS_TOLERANCE)
+            if not (agrees and distance_from(after) <= _UPDATE_TOLERANCE * moved):
                 raise RuntimeError("its replay differs from an ordinary step")
             self._recording = recording
         except torch.OutOfMemoryError:
@@ -99,5 +114,6 @@ class CudaGraphStep:
             torch.cuda.stream(self._stream),  # a capture that fails does not restore the stream
             torch.cuda.graph(graph, stream=self._stream),
             self._optimisers.following(self._lr_factor),
+            _refusing_waits(),
         ):
             return _Recording(graph, own, step(own))

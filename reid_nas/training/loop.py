@@ -17,13 +17,14 @@ from reid_nas.results import Length, Validation
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError, RunError, first_line
 from reid_nas.system.files import replacing
+from reid_nas.system.hardware import on_out_of_memory
 from reid_nas.system.process import deferring_signals
 from reid_nas.system.progress import Progress, log
 from reid_nas.training.trainer import Trainer
 
 _RECORDS = 100
 _KEYS = {"version", "step", "seconds", "finished", "engine"}
-_OUT_OF_MEMORY = ("allocate memory", "could not create a primitive")  # the second is oneDNN's
+_LESS_MEMORY = "Raise {0}.accumulate or set {0}.recompute=true, or lower {0}.batch_size with a new --out."
 
 
 class Checkpoints:
@@ -91,24 +92,14 @@ class TrainingLoop:
 
     def run(self) -> Length:
         """Go on from the last checkpoint to the end."""
-        trainer, name, device = self._trainer, self._name, self._trainer.runtime.device
+        trainer, device = self._trainer, self._trainer.runtime.device
         self._resume()
         if not self._at.finished:
             self._dist_env.on_rank0(lambda: self._log.continue_from(self._at.step))
             trainer.warn_of_thin_batches()
             self._engine.set_model_mode("train")
-            try:
-                with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-                    self._loop()
-            except RuntimeError as error:
-                if not (
-                    isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
-                ):
-                    raise
-                raise RunError(
-                    f"Out of memory. Raise {name}.accumulate or set {name}.recompute=true, "
-                    f"or lower {name}.batch_size with a new --out."
-                ) from None
+            with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+                self._loop()
         self._dist_env.broadcast_buffers(trainer.network)
         steps = self._at.step
         trainer.move_to(steps - 1, annealed=1.0)  # where a finished stage was only loaded
@@ -144,7 +135,8 @@ class TrainingLoop:
                     is_last = at.step + 1 >= self._steps
                 else:
                     is_last = at.seconds * (1 + 1 / max(at.step, 1)) >= self._budget
-                summary = trainer.take_step(at.step, progress, annealed=1.0 if is_last else progress)
+                with on_out_of_memory(_LESS_MEMORY.format(self._name)):
+                    summary = trainer.take_step(at.step, progress, annealed=1.0 if is_last else progress)
                 if trainer.compiles and (scale := trainer.scale_at(progress)) not in compiled:
                     compiled.add(scale)
                     origin = time.monotonic() - at.seconds  # compiling is not training time

@@ -23,7 +23,7 @@ from reid_nas.models.network import Network
 from reid_nas.models.parts import statistics_by_group
 from reid_nas.retrieval.embedder import Embedder
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
-from reid_nas.system.hardware import DTYPES
+from reid_nas.system.hardware import DTYPES, tuning_cudnn
 from reid_nas.system.progress import log
 from reid_nas.training.architect import Architect, Scores, favourite
 from reid_nas.training.cuda_graph import CudaGraphStep
@@ -254,10 +254,12 @@ class Trainer:
             batch["held_out"] = self._held_out.augment(held_out, scale)
         if self._labels:
             batch["class_mask"] = self._labels.class_mask(batch["pid"])
-        if not self.config.train.adapt:
-            return self.engine.forward_backward(batch)
-        batch, sizes = _by_camera(batch)
-        with statistics_by_group(self.network, sizes):
+        statistics: AbstractContextManager[None] = nullcontext()
+        if self.config.train.adapt:
+            batch, sizes = _by_camera(batch)
+            statistics = statistics_by_group(self.network, sizes)
+        # Sampled paths bring hundreds of shapes.
+        with statistics, tuning_cudnn(not (self._architect and self._architect.choices.sampled)):
             return self.engine.forward_backward(batch)
 
     def _relabel(self, progress: float, scale: float) -> None:
