@@ -299,5 +299,6 @@ def test_a_stored_runs_report_shows_the_figure_that_is_exported(name, tmp_path):
     assert cli("report", run).status == 0 and cli("export", run, "--out", out).status == 0
     assert f"data:image/svg+xml;base64,{base64.b64encode(out.read_bytes()).decode()}" in Page(run).links
     assert ("The front" in Page(run).text) == (name != "v1/finished")
+    assert ("--out tracker.onnx" in opening(run)) == (run / "model.onnx").exists()  # it is for boxmot alone
     out.write_text("edited")
     assert cli("export", run, "--out", out).refused("--overwrite") and out.read_text() == "edited"

@@ -76,6 +76,11 @@ def _rewire(graph: onnx.GraphProto, old: set[str], new: str) -> None:
         node.input[:] = [new if source in old else source for source in node.input]
 
 
+def has_input(content: bytes) -> bool:
+    """Say whether `with_input` made this graph."""
+    return any(node.name.startswith(_PREFIX) for node in onnx.load_from_string(content).graph.node)
+
+
 def without_input(content: bytes) -> bytes:
     """Undo `with_input`, so that the graph takes normalised images alone."""
     graph = (model := onnx.load_from_string(content)).graph

@@ -45,13 +45,14 @@ def latency_shares(model: nn.Module, size: Size, parts: Parts) -> list[float]:
     key = repr((model, size, parts, processor_name(), onnxruntime.__version__))
     entry = cache_folder("latency-shares") / hashlib.sha256(key.encode()).hexdigest()
     if not entry.exists():
-        times, number, is_named = [0.0] * len(parts), 0, False
+        times, number = [0.0] * len(parts), None
         for node, microseconds in _profile(timing_graph(_Labelled(model, parts), size), size).items():
-            # What lies between two parts, such as a change of layout, counts for the earlier one.
+            # A node with no label, such as a change of layout, counts for the part before it.
             if label := re.search(r"figure_part_(\d+)_", node):
-                number, is_named = int(label[1]), True
-            times[number] += median(microseconds)
-        write_text(entry, json.dumps([time / sum(times) for time in times] if is_named else []))
+                number = int(label[1])
+            if number is not None:
+                times[number] += median(microseconds)
+        write_text(entry, json.dumps([time / sum(times) for time in times] if any(times) else []))
     return list(json.loads(entry.read_text()))
 
 

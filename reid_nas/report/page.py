@@ -8,6 +8,7 @@ from typing import Any
 from reid_nas.arch import Architecture
 from reid_nas.config import Config
 from reid_nas.config_files import read_stored_config, save_config
+from reid_nas.export.inputs import has_input
 from reid_nas.models.file import load_model
 from reid_nas.models.operations import users_operations
 from reid_nas.report import charts, template
@@ -60,6 +61,7 @@ def _page(run: RunFolder, config: Config, pictures: Pictures | None) -> str:
         folder=folder,
         plugins=record.get("plugins") or plugins.imported,
         has_own_operations=bool(record.get("plugins") or users_operations()),
+        suits_trackers=run.onnx_file.exists() and has_input(run.onnx_file.read_bytes()),
         record=record,
         config=config,
         config_text=read_text(run.config_file, 10_000_000),
