@@ -57,11 +57,7 @@ def read_request(source: PathLike | None, overrides: Overrides | None = None) ->
         return Request(name or None, own)
     if not os.path.exists(name):
         raise InputError(f"'{name}' is neither a config file nor a preset; {did_you_mean(name, presets())}")
-    values, lost = migrate.config(dotted(read_mapping(Path(name))), name)
-    if lost:
-        log.warning(
-            f"{name}: these settings are of an earlier release, and have no effect: {', '.join(lost)}"
-        )
+    values = _read_values(Path(name), warns=True)
     if (base := values.pop("base", None)) is not None and str(base) not in presets():
         raise InputError(f"{name}: base names no preset; {did_you_mean(str(base), presets())}")
     anchored = {key: _anchored(key, value, Path(name).parent) for key, value in values.items()}
@@ -74,9 +70,18 @@ def load_config(source: PathLike | None = None, overrides: Overrides | None = No
     return read_request(source, overrides).config()
 
 
-def read_stored_config(path: Path) -> Config:
+def read_stored_config(path: Path, warns: bool = False) -> Config:
     """A run's own config holds every key, so it owes nothing to a preset."""
-    return override(Config(), migrate.config(dotted(read_mapping(path)), path)[0], source=str(path))
+    return override(Config(), _read_values(path, warns), source=str(path))
+
+
+def _read_values(path: Path, warns: bool) -> dict[str, Any]:
+    values, lost = migrate.config(dotted(read_mapping(path)), path)
+    if lost and warns:
+        log.warning(
+            f"{path}: these settings are of an earlier release, and have no effect: {', '.join(lost)}"
+        )
+    return values
 
 
 def override(config: Config, *layers: Overrides, source: str = "Config") -> Config:

@@ -122,6 +122,12 @@ def config(values: Content, source: object) -> tuple[Content, list[str]]:
     return values, [f"{key}={value}" for key, value in removed.items() if value not in _REMOVED_KEYS[key]]
 
 
+def continuing(values: Content, record: Mapping[str, Any]) -> Content:
+    """These names stood for other networks before version 3, and a run from then keeps the one it stored."""
+    renamed = () if "base" in record else ("backbone", "backbone_plain", "pretrained")
+    return {k: v for k, v in values.items() if not (k in ("train.arch", "model.space") and v in renamed)}
+
+
 def plan(content: Content, source: object) -> Content:
     if version_of(content, PLAN_VERSION, source) == 1:  # the rest repeated the config
         return {"version": PLAN_VERSION, "identities": content.get("identities")}

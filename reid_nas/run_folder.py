@@ -135,10 +135,12 @@ class RunFolder:
             raise InputError(f"{self} is not a run folder: it has no {name}. Give the --out of a run.")
         return record
 
-    def read_config(self) -> Config | None:
+    def read_config(self, warns: bool = False) -> Config | None:
         # The record is written first, so a run that was killed between the two has no config yet.
         return (
-            read_stored_config(self.config_file) if self.has_record() and self.config_file.exists() else None
+            read_stored_config(self.config_file, warns)
+            if self.has_record() and self.config_file.exists()
+            else None
         )
 
     def read_plan(self) -> Plan | None:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import TINY, cli
+from support import TINY, cli, spare_timing
 
 from reid_nas.data.generated import generate
 
@@ -32,6 +32,11 @@ def seeded_and_tidy():
     yield
     log = logging.getLogger("reid_nas")
     log.handlers, log.propagate, log.level = [], True, logging.NOTSET
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    spare_timing(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from support import arch_of, hold_out, trainer_of, training_set
 from reid_nas.config import InitConfig
 from reid_nas.models.initialise import new_network
 from reid_nas.system.distributed import joined_processes
-from reid_nas.training.runtime import Runtime
+from reid_nas.training.trainer import Runtime
 
 CPU = torch.device("cpu")
 CASES = [("dense", "train"), ("sampled", "train"), ("dense", "heldout"), ("sampled", "heldout")]
@@ -27,7 +27,9 @@ def searcher_of(people, runtime, mode, objective, *words):
     for cell in network.trunk.cells().values():
         cell.operation["switch"].gate.switch_eps = 0  # the one noise that differs between ranks
     words = (f"search.mode={mode}", f"search.objective={objective}", "search.logits_warmup=0", *words)
-    return trainer_of(network, seen, *words, runtime=runtime, held_out=held_out)
+    return trainer_of(
+        network, seen, *words, runtime=runtime, held_out=held_out if objective == "heldout" else None
+    )
 
 
 def first_gradients(trainer):

@@ -1,13 +1,18 @@
 import contextlib
+import copy
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
+from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
 
 from reid_nas.arch import Architecture
 from reid_nas.cli import main
@@ -17,21 +22,19 @@ from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.resolve import resolve_config, with_validation
 from reid_nas.models.initialise import new_network
+from reid_nas.models.parts import batch_norms
+from reid_nas.models.shapes import with_fixed_shapes
 from reid_nas.training.trainer import Runtime, Trainer
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests" / "stored"
 SIZE = (64, 32)
 CPU = Runtime(torch.device("cpu"))
-TINY = (
-    *(
-        f"model.space={ROOT / 'tests' / 'tiny_space.yaml'}",
-        "data.height=64",
-        "data.width=32",
-    ),
-    *("search.steps=24", "train.steps=40", "train.batch_size=16"),
-    *("threads=1", "device=cpu", "precision=fp32"),
-)
+_PLAINLY = ("train.batch_size=16", "threads=1", "device=cpu", "precision=fp32")
+SMALL = ("data.height=64", "data.width=32", *_PLAINLY)
+TINY = (f"model.space={ROOT / 'tests' / 'tiny_space.yaml'}", "search.steps=24", "train.steps=40", *SMALL)
+BLOCKS = (f"model.space={ROOT / 'tests' / 'tiny_template.yaml'}", "model.weights=none", *_PLAINLY)
+"""A search over the sizes, cuts and blocks of timm's `test_efficientnet`."""
 
 
 @dataclass
@@ -57,6 +60,51 @@ def cli(*words):
         except SystemExit as ending:
             status = ending.code
     return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def at_step(monkeypatch, stage, number, action):
+    take_step = Trainer.take_step
+
+    def watched(trainer, step, *arguments, **options):
+        if (trainer.stage, step) == (stage, number):
+            action(trainer)
+        return take_step(trainer, step, *arguments, **options)
+
+    monkeypatch.setattr(Trainer, "take_step", watched)
+
+
+def interrupted(command, stage, number, kind=signal.SIGINT):
+    with pytest.MonkeyPatch.context() as patch:
+        at_step(patch, stage, number, lambda _: signal.raise_signal(kind))
+        return cli(*command)
+
+
+def macs_of(module, size):
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        with_fixed_shapes(copy.deepcopy(module))(torch.zeros(1, 3, *size))
+    return counter.get_total_flops() // 2
+
+
+def latency_by_work(module, size):
+    return 0.01 + macs_of(module, size) / 1e6
+
+
+def spare_timing(patch):
+    """Latencies then need no export, and are the same at any load. A run's ONNX file is empty."""
+
+    def unwritten(network, size, path):
+        path.touch()
+        return {"latency_ms": latency_by_work(network, size)}
+
+    for module in ("nas.limits", "jobs.compare"):
+        patch.setattr(f"reid_nas.{module}.timing_graph", latency_by_work)
+        patch.setattr(f"reid_nas.{module}.latencies_ms", list)
+    patch.setattr("reid_nas.jobs.run.write_onnx", unwritten)
+
+
+def same_weights(one, other):
+    one, other = load_file(one), load_file(other)
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
 
 
 def torchrun(*words, **options):
@@ -120,3 +168,30 @@ def images(count, size=SIZE):
 
 def read_json(path):
     return json.loads(Path(path).read_text())
+
+
+def weights_file(name, folder):
+    """Of a timm model or an OSNet, with scales and statistics as uneven as training leaves them."""
+    model = library_model(name)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_((0.2 if weight.ndim == 1 else 0.02) * torch.randn_like(weight))
+        for norm in batch_norms(model):
+            norm.momentum = None
+        model(images(4, model.pretrained_cfg["input_size"][1:] if "vit" in name else SIZE))
+    torch.save(model.state_dict(), path := folder / f"{name}.pth")
+    return path
+
+
+def library_model(name, weights=None, **options):
+    import timm
+
+    from reid_nas.system.torchreid_parts import models
+
+    if name.startswith("osnet"):
+        model = models.build_model(name, 1, pretrained=False)
+        if weights:
+            model.load_state_dict(torch.load(weights))
+        return model
+    overlay = {"file": str(weights)} if weights else None
+    return timm.create_model(name, pretrained=bool(weights), pretrained_cfg_overlay=overlay, **options)

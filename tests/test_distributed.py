@@ -6,13 +6,13 @@ import time
 import pytest
 import torch
 from distributed_worker import CASES, CPU, first_gradients, searcher_of
-from support import ROOT, TINY, cli, read_json, torchrun
+from support import BLOCKS, ROOT, TINY, cli, read_json, same_weights, torchrun, weights_file
 
 from reid_nas import InputError
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.distributed import joined_processes
-from reid_nas.training.checkpoints import Checkpoints
-from reid_nas.training.runtime import Runtime
+from reid_nas.training.loop import Checkpoints
+from reid_nas.training.trainer import Runtime
 
 
 def finish(process):
@@ -41,10 +41,11 @@ def test_gradients_match_one_process_that_accumulates_the_same_halves(ranks, peo
 
 
 def test_a_run_under_torchrun_resumes_exactly_and_scores_each_image_once(people, tmp_path):
+    words = (*BLOCKS, f"model.weights={weights_file('test_efficientnet', tmp_path)}", "checkpoint.seconds=0")
+    words += ("search.steps=16", "train.steps=8", "train.frozen_stem=0.5")
+
     def start(name):
-        return torchrun(
-            "-m", "reid_nas", "run", "--data", people, "--out", tmp_path / name, *TINY, "checkpoint.seconds=0"
-        )
+        return torchrun("-m", "reid_nas", "run", "--data", people, "--out", tmp_path / name, *words)
 
     assert finish(start("whole")).count("Rank-1 ") == 1
     process, checkpoints = start("parts"), Checkpoints(RunFolder(tmp_path / "parts"), "search")
@@ -53,9 +54,7 @@ def test_a_run_under_torchrun_resumes_exactly_and_scores_each_image_once(people,
     process.send_signal(signal.SIGTERM)
     assert "Interrupted" in process.communicate(timeout=300)[1]
     finish(start("parts"))
-    assert (tmp_path / "parts/model.safetensors").read_bytes() == (
-        tmp_path / "whole/model.safetensors"
-    ).read_bytes()
+    assert same_weights(tmp_path / "parts/model.safetensors", tmp_path / "whole/model.safetensors")
     alone = cli("evaluate", tmp_path / "whole", "--data", people, "--json").json()
     shared = read_json(tmp_path / "whole/metrics.json")
     assert (shared["queries"], shared["mAP"]) == (24, pytest.approx(alone["mAP"]))

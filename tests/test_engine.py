@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import ROOT, images
 from torch import nn
 
-from reid_nas import ImageSoftmaxNASEngine, InputError, RunError
+from reid_nas import ImageSoftmaxNASEngine, InputError, RunError, build_supernet
 from reid_nas.system import torchreid_parts as torchreid
-from reid_nas.training.losses import distillation_loss, euclidean_triplet_loss, retrieval_loss, triplet_loss
-from reid_nas.training.temperature import Temperature
+from reid_nas.training.losses import contrastive_loss, distillation_loss, euclidean_triplet_loss, triplet_loss
 
 
 class Model(nn.Module):
@@ -46,8 +46,36 @@ def test_the_temperature_follows_the_epoch(batch, options, wanted):
     assert model.temperatures == wanted
 
 
-def test_a_spread_temperature_visits_every_level():
-    assert [Temperature(10, 1, 0.5).at(n / 5 + 0.01) for n in range(5)] == [10, 5, 2.5, 1.25, 1]
+def test_a_spread_temperature_visits_every_level(batch):
+    engine = engine_of(model := Model(), init_lmda=10)
+    for engine.progress in (0.01, 0.21, 0.41, 0.61, 0.81, 1):
+        engine.forward_backward(batch)
+    assert model.temperatures == [10, 5, 2.5, 1.25, 1, 1]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(("space", "mode"), [("tiny_template", "sampled"), ("tiny_space", "dense")])
+def test_it_trains_our_supernet_under_a_falling_temperature(space, mode, wrapped):
+    overrides = {"model.space": ROOT / f"tests/{space}.yaml", "model.weights": "none", "search.mode": mode}
+    supernet, temperatures = build_supernet(4, overrides=overrides), []
+    supernet.register_forward_pre_hook(
+        lambda _, __, options: temperatures.append(options["lmda"]), with_kwargs=True
+    )
+    model, before = (
+        nn.DataParallel(supernet) if wrapped else supernet,
+        supernet.choices.logits.detach().clone(),
+    )
+    options = {"mc_iter": 2, "init_lmda": 4, "lmda_decay_step": 6}
+    engine, losses = engine_of(model, torch.optim.Adam(model.parameters(), 0.01), **options), []
+    batch = {"img": images(4).repeat(2, 1, 1, 1), "pid": torch.arange(8) % 4}
+    for engine.epoch in range(18):
+        losses.append(engine.forward_backward(batch)["loss"])
+    assert temperatures == [4] * 12 + [2] * 12 + [1] * 12 and max(losses[-3:]) < 0.9 * losses[0]
+    assert not torch.allclose(supernet.choices.logits, before, atol=0.01)
+    assert supernet.arch.derive(supernet.choices.path()).count_paths() == 1
+    if mode == "sampled":
+        with pytest.raises(InputError, match="mc_iter must be at least 2"):
+            engine_of(model)
 
 
 @pytest.mark.parametrize("smooth", [True, False])
@@ -130,6 +158,6 @@ def test_losses_on_features_match_loops():
         for j in range(8)
         if pids[i] == pids[j] and camids[i] != camids[j]
     ]
-    torch.testing.assert_close(retrieval_loss(features, pids, camids), torch.stack(terms).mean())
+    torch.testing.assert_close(contrastive_loss(features, pids, camids), torch.stack(terms).mean())
     rotated = 3 * features @ torch.linalg.qr(torch.randn(9, 5)).Q.T
     assert distillation_loss(features, rotated).abs() < 1e-5 < distillation_loss(features, torch.randn(8, 9))

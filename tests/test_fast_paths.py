@@ -10,17 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SIZE, arch_of, images, network_of
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from reid_nas.config import AugmentConfig
-from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_plan
+from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_augmentation
 from reid_nas.data.images import normalise
 from reid_nas.models.cell import NormChoice
+from reid_nas.models.depthwise import WideDepthwise
 from reid_nas.models.folding import fold_batch_norm
-from reid_nas.models.muon import Muon, orthogonalised, orthogonalising_macs
 from reid_nas.models.norm import InstanceNorm
 from reid_nas.models.switch import Switch
 from reid_nas.models.winograd import Conv3x3, winograd_conv2d
+from reid_nas.training.muon import Muon, orthogonalised
 
 
 def assert_same_function(fast, plain, inputs, **tolerances):
@@ -52,6 +52,15 @@ def test_winograd_is_taken_in_training_and_is_accurate_in_fp32():
     fast, plain = layer(x), layer.eval()(x)
     assert type(fast.grad_fn) is not type(plain.grad_fn)
     assert (fast - plain).norm() / plain.norm() < 1e-5
+
+
+@given(st.sampled_from([5, 7, 9]), *[st.integers(1, 2)] * 2, st.integers(1, 11), st.integers(4, 11))
+def test_a_wide_depthwise_kernel_is_a_convolution(side, down, across, height, width):
+    layer = WideDepthwise(3, 3, side, (down, across), side // 2, groups=3, bias=False).double()
+    x = maps(2, 3, height, width)
+    fast, plain = layer(x), F.conv2d(x, layer.weight, None, (down, across), side // 2, groups=3)
+    assert type(fast.grad_fn) is not type(plain.grad_fn)
+    assert_same_function(fast, plain, (x, layer.weight))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -152,9 +161,9 @@ def test_augmentation_is_the_same_by_opencv_and_by_torch(pad):
     rng = np.random.default_rng(0)
     store, rows = rng.integers(0, 256, (9, *SIZE, 3), np.uint8), np.array([3, 3, 8, 0, 1, 5])
     config = AugmentConfig(pad=pad, erase=0.5, brightness=0.3, contrast=0.3, saturation=0.3, tint=0.2)
-    plan = draw_plan(config, len(rows), SIZE, rng)
+    plan = draw_augmentation(config, len(rows), SIZE, rng)
     for size in (SIZE, (48, 24)):
-        on_cpu = apply_with_opencv(store, rows, plan, size)
+        on_cpu = apply_with_opencv(store[rows], plan, size)
         on_device = apply_with_torch(torch.from_numpy(store[rows]), torch.from_numpy(plan.packed()), size)
         torch.testing.assert_close(on_cpu, on_device, atol=0.04, rtol=0)
 
@@ -172,10 +181,3 @@ def test_recomputation_counts_a_batch_once_in_the_statistics():
     for network in (plain, checkpointed):
         network(x, noise=noise).logits.square().sum().backward()
     torch.testing.assert_close(checkpointed.state_dict(), plain.state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
-def test_the_cost_model_counts_muons_products(shape):
-    with FlopCounterMode(display=False) as counter:
-        orthogonalised(torch.randn(1, *shape))
-    assert counter.get_total_flops() == 2 * orthogonalising_macs(*shape)

@@ -1,52 +1,67 @@
-"""Over the whole schema and every command: a key that the user sets takes effect, or is named.
-
-The reference is which values the program reads while it works.
-"""
+"""Over the whole schema and every command: a key that the user sets changes the result, or is named."""
 
 import json
-import logging
 import re
-import sys
+from functools import cache
 
 import pytest
-from support import TINY, arch_of, cli
+import torch
+from safetensors.torch import load_file
+from support import STORED, TINY, arch_of, at_step, cli, spare_timing, weights_file
 
-import reid_nas
-from reid_nas import config as schema
-from reid_nas.config_files import flattened, keys_given, load_config, parse_overrides
-from reid_nas.models.cost import count_macs
-from reid_nas.spec.effects import KEYS_OF_COMMAND, idle_in_run, name_idle_keys
-from reid_nas.spec.plan import Plan, Recipe, SupernetRecipe
-from reid_nas.system.parsing import Frozen
+from reid_nas import describe_config
+from reid_nas.jobs.settings import KEYS_OF_COMMAND
 
-SECTIONS = {type(section): f"{name}." for name, section in schema.Config() if isinstance(section, Frozen)}
-SECTIONS |= {schema.Config: "", Plan: "", Recipe: "train.", SupernetRecipe: "search."}
-IN_A_RECIPE = {"weights": "model.weights", "checkpoint_seconds": "checkpoint.seconds"}
-IN_A_RECIPE |= {key: key for key in ("precision", "compile", "cuda_graph")}
-KNOWN = {key for keys in KEYS_OF_COMMAND.values() for key in keys} - {"data.height", "data.width"}
-ONLY_LOOKING = ("effects.py", "claim.py", "pydantic")
+KEYS = describe_config()["keys"]
+SHORT = (*TINY, "data.height=32", "data.width=16", "train.batch_size=32", "search.steps=6", "train.steps=6")
+STARTS = {
+    "train": "train --arch {0}/arch.json",
+    "search": "search",
+    "blocks": "train --arch hand_cut model.backbone=test_efficientnet model.weights={0}/test_efficientnet.pth",
+    "whole": "train --backbone test_convnext model.weights=none --config cpu data.width=32 data.height=64",
+    "from": f"train --from {STORED}/v2/resumed.safetensors",
+}
+ANYWHERE = {
+    "train": """seed=1 precision=bf16 data.height=48 data.width=32 data.combine_all=true data.same_camera=true
+        data.targets={0}/other data.sources={0}/other model.width=2 init.method=orthogonal init.output_method=small_init
+        init.branch_scale=1 init.mup=true augment.flip=0 augment.shift=0.2 augment.erase=1 augment.erase_area=0.1 augment.pad=4
+        augment.brightness=0.3 augment.contrast=0.3 augment.saturation=0.3 augment.tint=0.3 loss.label_smooth=false
+        loss.retrieval=0 loss.triplet=1 loss.balance=1 train.epochs=1 train.steps=5 train.minutes=1e-6
+        train.batch_size=16 train.instances=2 train.optimizer=sgd train.lr=0.01 train.adamw_lr_ratio=1
+        train.weight_decay=0 train.momentum=0.5 train.beta2=0.5 train.schedule=cosine train.warmup=0.5
+        train.validate_every=0.5 train.accumulate=2 train.widen=2 train.arch=scratch_tiny
+        evaluation.metric=euclidean evaluation.rerank=graph""",
+    "search": """search.epochs=1 search.steps=5 search.minutes=1e-6 search.mode=dense search.mc_iter=3
+        search.init_lmda=0.6 search.min_lmda=2 search.lmda_decay_step=-1 search.lmda_decay_rate=0.9 search.objective=heldout
+        search.logits_lr=1 search.logits_warmup=0 search.max_params=1600 search.max_macs=50000 search.max_latency_ms=0.06
+        search.lr=0.01 train.lr=0.01 data.validation=0.3 data.split_seed=1 model.space={0}/space.json""",
+    "blocks": "train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 model.weights=none",
+    "whole": "train.layer_decay=0.5 train.low_resolution=1 model.backbone=test_resnet",
+    "from": "train.keep_start=0.5",
+}
+"""By the start of a command, the keys that take effect there."""
+ONLY_WITH = {
+    "init.std=0.1": "init.method=normal",
+    "init.mup_scale=2": "init.mup=true",
+    "init.mup_base_width=4": "init.mup=true",
+    "loss.triplet_metric=euclidean": "loss.triplet=1",
+    "loss.distill=5": f"loss.teacher={STORED}/v2/resumed.safetensors",
+    "train.nesterov=true": "train.optimizer=sgd",
+    "train.milestones=[1]": "train.schedule=step",
+    "train.gamma=0.5": "train.schedule=step train.milestones=[1]",
+    "data.validation=0.3": "train.validate_every=0.5",
+    "data.holdout=0.3": "search.objective=heldout",
+}
+IDLE = """train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 train.layer_decay=0.5 train.keep_start=0.5
+    train.from_torchreid=osnet_x0_25 cuda_graph=false data.test_share=0.5 data.distractors=true
+    evaluation.min_gap_seconds=9 search.steps=3"""
+"""These do nothing for a network from scratch on a CPU, and images in Market-1501's layout."""
+TESTED_APART = """version threads device compile checkpoint.seconds report.images train.recompute data.labels
+    data.skip_unreadable loss.teacher search.speedup train.inherit train.start_from train.adapt"""
 
 
-@pytest.fixture
-def read(monkeypatch):
-    keys = set()
-
-    def watched(model, name):
-        caller = sys._getframe(1).f_code.co_filename
-        if name in type(model).__pydantic_fields__ and not any(part in caller for part in ONLY_LOOKING):
-            section = SECTIONS.get(type(model), "other.")
-            keys.add(IN_A_RECIPE.get(name, section + name) if isinstance(model, Recipe) else section + name)
-        return object.__getattribute__(model, name)
-
-    monkeypatch.setattr(Frozen, "__getattribute__", watched, raising=False)
-    return keys
-
-
-def every_key(*words):
-    """Each key at the value that it has anyway, except for the lengths that are not in use."""
-    values = flattened(load_config("cpu", parse_overrides([*TINY, *words])))
-    lengths = [f"{stage}.{key}" for stage in ("search", "train") for key in schema.LENGTH_KEYS]
-    return {key: value for key, value in values.items() if key != "version" and (key not in lengths or value)}
+def key_of(word):
+    return word.partition("=")[0]
 
 
 def named(text):
@@ -54,66 +69,138 @@ def named(text):
     return set(re.findall(r"[\w.]+", " ".join(lines)))
 
 
-@pytest.mark.parametrize("command", ["run", "search", "train", "compare"])
-def test_commands_that_train(command, people, own_run, tmp_path, caplog, read, monkeypatch):
-    monkeypatch.setattr(
-        "reid_nas.jobs.compare.latency_ms", count_macs
-    )  # which spares an export for each rival
-    arch_of({}).save(tmp_path / "arch.json")
-    logging.getLogger("reid_nas").propagate = True  # the command line, which made the run, turned it off
-    given = every_key("search.steps=2", "train.steps=1", f"data.sources={people}")
-    if command == "compare":
-        fixed = r"(model|search)\..*|train\.(arch|widen|towers|inherit|.*from(_torchreid)?|backbone|adapt)"
-        for key in [key for key in given if re.fullmatch(fixed, key)]:
-            with pytest.raises(reid_nas.InputError, match=key):
-                reid_nas.compare_run(own_run, overrides={key: given.pop(key)})
-        reid_nas.compare_run(own_run, random=1, seeds=1, overrides=given)
-    else:
-        given |= {"train.arch": str(tmp_path / "arch.json")} if command == "train" else {}
-        getattr(reid_nas, command)(out=tmp_path / "new", overrides=given)
-    silent = {key for key, value in given.items() if value is not None} - read - named(caplog.text)
-    assert not silent
+@pytest.fixture(scope="module")
+def outcome(people, tmp_path_factory):
+    """Runs a command, and gives its weights and results with the keys that it named."""
+    inputs = tmp_path_factory.mktemp("inputs")
+    arch_of({"operation": "switch"}, {}).save(inputs / "arch.json")
+    arch_of({"operation": ["pointwise", "skip"]}).save(inputs / "space.json")
+    weights_file("test_efficientnet", inputs)
+    (inputs / "other").symlink_to(STORED / "v1/people")
+
+    @cache
+    def run(start, words):
+        out = tmp_path_factory.mktemp("run")
+        command, *own = (word.format(inputs) for word in f"{STARTS[start]} {words}".split())
+        with pytest.MonkeyPatch.context() as patch:
+            spare_timing(patch)
+            patch.setattr("reid_nas.jobs.run.refresh_page", lambda _: None)
+            done = cli(command, "--data", people, "--out", out, "--json", *SHORT, *own)
+        weights = (
+            load_file(out / ("supernet.safetensors" if start == "search" else "model.safetensors"))
+            if done.status == 0
+            else {}
+        )
+        result = [
+            done.json().get("datasets"),
+            {key: value.numpy().tobytes() for key, value in weights.items()},
+        ]
+        return result, named(done.err)
+
+    return run
 
 
-def commands_without_training(run, people, out):
-    image, other = sorted(people.glob("query/*"))[:2]
-    (out / "site.csv").write_text(f"path,camid,track,frame\n{image},1,1,1\n{other},1,2,1\n")
-    return {
-        "link": ("link", run, "--data", out / "site.csv", "--out", out / "people.csv"),
-        "evaluate": ("evaluate", run, "--data", people),
-        "embed": ("embed", run, image, "--out", out / "g.npz"),
-        "query": ("query", run, image, "--gallery", image.parent),
-        "export": ("export", run, "--out", out / "a.json"),
-        "data": ("data", people),
-    }
+def test_every_key_is_tried():
+    tried = " ".join([*ANYWHERE.values(), *ONLY_WITH, IDLE, TESTED_APART])
+    assert KEYS.keys() <= set(map(key_of, tried.split()))
 
 
-@pytest.mark.parametrize("command", ["evaluate", "embed", "query", "export", "data", "link"])
-def test_commands_that_do_not(command, finished, people, tmp_path, read):
-    words, accepted = commands_without_training(finished, people, tmp_path)[command], {}
-    for key, value in every_key().items():
-        word = f"{key}={json.dumps(value)}"
-        if key in KNOWN or not cli(*words, word).refused(key):
-            accepted[key] = word
-    read.clear()
-    outcome = cli(*words, *accepted.values())
-    silent = accepted.keys() - read - named(outcome.err)
-    assert outcome.status == 0 and not silent
+@pytest.mark.parametrize("start", STARTS)
+def test_the_same_command_gives_the_same_result(outcome, start):
+    assert outcome(start, "")[0] == outcome(start, "seed=0")[0]
 
 
+@pytest.mark.parametrize(
+    ("start", "word"), [(start, word) for start, words in ANYWHERE.items() for word in words.split()]
+)
+def test_a_key_changes_the_result(outcome, start, word):
+    result, idle = outcome(start, word)
+    assert result != outcome(start, "")[0] and key_of(word) not in idle
+
+
+@pytest.mark.parametrize(("word", "other"), ONLY_WITH.items(), ids=ONLY_WITH)
+def test_a_key_changes_the_result_beside_the_one_that_it_needs(outcome, word, other):
+    start = "search" if other.startswith("search.") else "train"
+    result, idle = outcome(start, f"{other} {word}")
+    assert result != outcome(start, other)[0] and key_of(word) not in idle
+
+
+def test_keys_that_change_nothing_are_named(outcome):
+    words = [*ONLY_WITH, *IDLE.split()]
+    result, idle = outcome("train", " ".join(words))
+    assert result == outcome("train", "")[0] and idle >= set(map(key_of, words))
+
+
+def test_threads_and_recompute_change_only_how_it_is_computed(outcome, monkeypatch):
+    seen = []
+
+    def watch(trainer):
+        cell = trainer.network.trunk.cells()["stage2.cell1"]
+        cell.register_forward_pre_hook(lambda *_: seen.append(torch.get_num_threads()))
+
+    at_step(monkeypatch, "train", 5, watch)
+    counts = []
+    for word in ("threads=2", "train.recompute=true"):
+        result = outcome("train", word)[0]
+        counts.append(seen[:])
+        seen.clear()
+    assert (counts[0][0], counts[1][0], len(counts[1])) == (2, 1, len(counts[0]) + 1)
+    assert result == outcome("train", "")[0]
+
+
+@pytest.mark.usefixtures("untimed")
 @pytest.mark.parametrize(
     ("words", "idle"),
     [
         (["train.gamma=0.5", "loss.distill=2", "train.lr=0.1"], {"train.gamma", "loss.distill"}),
-        (["train.gamma=0.5", "train.schedule=step", "train.milestones=[2]"], set()),
         (["train={nesterov: true, beta2: 0.9}"], {"train.nesterov"}),
     ],
 )
-def test_a_key_is_named_whether_it_is_typed_or_in_a_file(tmp_path, caplog, words, idle):
-    overrides = parse_overrides(words)
-    (tmp_path / "mine.yaml").write_text(json.dumps(overrides))
-    for source, typed in ((None, overrides), (tmp_path / "mine.yaml", {})):
-        caplog.clear()
-        config = load_config(source or "cpu", typed)
-        name_idle_keys(keys_given(source, typed, "cpu"), idle_in_run(config, arch_of({}), "cpu", trains=True))
-        assert {key for key in named(caplog.text) if key in flattened(config)} == idle
+def test_a_key_is_named_whether_it_is_typed_or_in_a_file(tmp_path, words, idle):
+    (tmp_path / "mine.yaml").write_text("\n".join(word.replace("=", ": ") for word in words))
+    for given in (words, ["--config", tmp_path / "mine.yaml"]):
+        refused = cli("run", "--data", tmp_path / "absent", "--out", tmp_path / "run", *TINY, *given)
+        assert named(refused.err) & KEYS.keys() == idle
+
+
+def test_compare_refuses_what_the_search_settled(finished):
+    for key in [
+        key
+        for key in KEYS
+        if re.fullmatch(r"(model|search)\..*|train\.(arch|widen|inherit|start_from|adapt)", key)
+    ]:
+        assert cli("compare", finished, f"{key}={json.dumps(KEYS[key]['value'])}").refused(key)
+
+
+@pytest.mark.parametrize("command", ["evaluate", "embed", "query", "export", "data", "link"])
+def test_commands_that_train_nothing_refuse_or_name_what_they_do_not_read(
+    command, finished, people, tmp_path
+):
+    image, other = sorted(people.glob("query/*"))[:2]
+    (tmp_path / "site.csv").write_text(f"path,camid,track,frame\n{image},1,1,1\n{other},1,2,1\n")
+    words = {
+        "link": (finished, "--data", tmp_path / "site.csv", "--out", tmp_path / "people.csv"),
+        "evaluate": (finished, "--data", people),
+        "embed": (finished, image, "--out", tmp_path / "g.npz"),
+        "query": (finished, image, "--gallery", image.parent),
+        "export": (finished, "--out", tmp_path / "a.json"),
+        "data": (people,),
+    }[command]
+    known = {key for keys in KEYS_OF_COMMAND.values() for key in keys}
+    given = {key: f"{key}={json.dumps(about['value'])}" for key, about in KEYS.items()}
+    assert cli(command, *words, *(given[key] for key in KEYS.keys() - known)).refused(*KEYS.keys() - known)
+    done = cli(command, *words, *(given[key] for key in known))
+    assert done.status == 0 and named(done.err) >= known - {*KEYS_OF_COMMAND[command]}
+
+
+@pytest.mark.parametrize("word", ["data.height=48", "data.width=48", "evaluation.metric=euclidean"])
+def test_the_keys_that_they_read_change_their_result(finished, people, tmp_path, word):
+    image = min(people.glob("query/*"))
+    for command in (
+        ("evaluate", finished / "model.safetensors", "--data", people),
+        ("query", finished, image, "--gallery", image.parent),
+    ):
+        plain, changed = (cli(*command, "--json", *more).json() for more in ((), (word,)))
+        assert [plain.get(key) for key in ("mAP", "matches")] != [
+            changed.get(key) for key in ("mAP", "matches")
+        ]

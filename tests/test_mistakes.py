@@ -10,6 +10,7 @@ from reid_nas.config_files import load_config, parse_overrides
 from reid_nas.system.errors import InputError
 from reid_nas.training.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("untimed")
 QUICK = (*TINY, "search.steps=1", "train.steps=1")
 
 
@@ -102,8 +103,8 @@ def test_fine_tuning_keeps_the_size_and_outlives_its_source(finished, people, tm
     words = ("train", "--from", source, "--config", "cpu", "--data", people, "--out", tmp_path / "run")
     words += ("train.steps=1", "threads=1", "search.max_params=10")
     assert cli(*words, "model.width=2").refused("model.width")
-    assert "search.max_params=10 binds only a search" in cli(*words).err
-    assert load_config(tmp_path / "run/config.yaml").data.size == (64, 32)
+    assert "search.max_params has no effect" in cli(*words).err
+    assert read_json(tmp_path / "run/arch.json")["input"] == [64, 32]
     source.unlink()
     assert "already finished" in cli(*words).err
     (tmp_path / "run/metrics.json").unlink()

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from support import SIZE, arch_of, images, network_of
+from support import SIZE, arch_of, images, macs_of, network_of, resolved
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,12 +13,11 @@ from reid_nas.config_files import load_config
 from reid_nas.export.graphs import to_onnx
 from reid_nas.models import operations
 from reid_nas.models.choices import gumbel_noise
-from reid_nas.models.cost import count_macs, count_params
-from reid_nas.models.derive import derive, inherit, reestimate_batch_norm
+from reid_nas.models.cost import PathCosts, cost_of
 from reid_nas.models.head import Branch
 from reid_nas.models.initialise import new_network
-from reid_nas.models.network import Network
-from reid_nas.models.shapes import CostTarget, prune_attention
+from reid_nas.models.network import Network, derive, inherit, reestimate_batch_norm
+from reid_nas.models.shapes import checked
 from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.system import torchreid_parts as torchreid
 
@@ -38,8 +37,10 @@ def test_the_derived_network_is_the_supernets_most_likely_path(operation, sample
     supernet, x = network_of(arch_of(EVERYTHING, EVERYTHING), sampled=sampled), images(4)
     path = supernet.choices.path(noise=10 * gumbel_noise(len(supernet.choices.logits)))
     path["stage2.cell1.operation"] = operation
-    supernet.choices.logits.data = supernet.choices.indicator(path)
-    derived = derive(supernet, supernet.arch.derive(supernet.choices.path())).eval()
+    supernet.choices.logits.data = torch.tensor(
+        [float(path[choice] == name) for choice, names in supernet.arch.choices().items() for name in names]
+    )
+    derived = derive(supernet, supernet.choices.path()).eval()
     assert derived.choices is None
     torch.testing.assert_close(derived(x), supernet(x, lmda=0.01), atol=1e-4, rtol=1e-4)
 
@@ -103,7 +104,7 @@ def test_towers_are_networks_that_share_their_first_stages(stages):
     network, x = network_of(one.model_copy(update={"towers": 3})), images(4)
     alone = [Network(one).eval() for _ in range(3)]
     for tower in alone:
-        inherit(tower, network.state_dict(), "the towers")
+        inherit(tower, network, "the towers")
     for side, tower in enumerate(alone[1:]):
         tower.trunk.stages[-1].load_state_dict(network.trunk.side_stages[side].state_dict())
         tower.head.branches[0].load_state_dict(network.head.branches[side + 1].state_dict())
@@ -136,31 +137,28 @@ def test_the_baselines_cost_what_torchreids_models_do(ours, theirs):
     model = torchreid.models.build_model(theirs, 1, pretrained=False).eval()
     with FlopCounterMode(display=False) as counter:
         model(images(1))
-    target = CostTarget(load_architecture(ours, "architectures"), SIZE)
-    assert count_macs(target) == counter.get_total_flops() // 2
+    cost = cost_of(load_architecture(ours).at_size(SIZE))
+    assert cost["macs"] == counter.get_total_flops() // 2
     # Theirs also has a classifier, and a bias that the next norm cancels.
-    assert count_params(target) == sum(weight.numel() for weight in model.parameters()) - 513 - 512
+    assert cost["params"] == sum(weight.numel() for weight in model.parameters()) - 513 - 512
 
 
 def test_a_switch_counts_every_experts_weights_and_the_dearest_ones_work():
-    both = CostTarget(arch_of({"operation": "switch", "experts": ["pointwise", "residual"]}), SIZE)
-    assert count_macs(both) == count_macs(CostTarget(arch_of({"operation": "residual"}), SIZE)) + 8 * 2
-    assert count_params(both) == sum(weight.numel() for weight in Network(both.spec).parameters())
+    both = arch_of({"operation": "switch", "experts": ["pointwise", "residual"]})
+    assert cost_of(both)["macs"] == macs_of(Network(arch_of({"operation": "residual"})), SIZE) + 8 * 2
+    assert PathCosts(both)({})["params"] == sum(weight.numel() for weight in Network(both).parameters())
 
 
-def test_the_presets_spaces():
-    assert load_architecture("osnet_ain", "spaces").size() == 4096
-    for preset in ("demo", "cpu", "gpu", "cross_domain", "pretrained"):
-        config = load_config(preset)
-        space = prune_attention(
-            load_architecture(config.model.space.replace("auto", "cpu"), "spaces"), config.data.size
-        )
+def test_the_shipped_spaces():
+    assert load_architecture("osnet_ain", "spaces").count_paths() == 4096
+    for name in ("cpu", "gpu", "cross_domain", "pretrained"):
+        space = resolved(load_config("cpu", {"model.space": name})).model.space
         assert {"switch", "self_attention", "skip"} <= set(itertools.chain(*space.choices().values()))
 
 
 def test_self_attention_is_offered_only_where_it_is_affordable():
     cell = {"attention": ["none", "self_attention"]}
-    assert list(prune_attention(arch_of(cell, cell), (256, 128)).choices()) == ["stage2.cell1.attention"]
+    assert list(checked(arch_of(cell, cell).at_size((256, 128))).choices()) == ["stage2.cell1.attention"]
 
 
 def test_multi_scale_sums_three_gated_depths_of_one_chain():
@@ -179,7 +177,7 @@ def test_a_registered_operation_is_a_candidate(monkeypatch):
     with pytest.raises(InputError, match="register_operation"):
         Network(arch)
     register_operation("lone", lambda inputs, outputs, norm: nn.Conv2d(inputs, outputs, 1, bias=False))
-    assert count_params(CostTarget(arch, SIZE)) == 48 * 8 + 16 + 64 + 16
+    assert cost_of(arch)["params"] == 48 * 8 + 16 + 64 + 16
     with pytest.raises(InputError, match="already"):
         register_operation("residual", nn.Identity)
 
@@ -196,9 +194,9 @@ def test_residual_outputs_have_their_own_initialiser_scaled_by_one_paths_depth()
 
 
 def test_max_pooling_takes_each_rows_peak():
-    head, maps = Branch(HeadSpec(pool="max", stripes=2), 3).eval(), torch.randn(2, 3, 4, 5)
+    head, maps = Branch(HeadSpec(pool="max", stripes=2), {0: 3}).eval(), torch.randn(2, 3, 4, 5)
     stripes = [half.amax(3).mean(2) for half in maps.chunk(2, dim=2)]
-    torch.testing.assert_close(head(maps)[0], torch.cat(stripes, dim=1), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(head(maps, 0)[0], torch.cat(stripes, dim=1), atol=1e-4, rtol=1e-4)
 
 
 def test_each_group_of_features_is_classified_alone():
@@ -211,6 +209,6 @@ def test_each_group_of_features_is_classified_alone():
 
 @pytest.mark.parametrize("height", [2, 6, 8])
 def test_stripes_cover_the_same_parts_at_any_height(height):
-    head, maps = Branch(HeadSpec(stripes=4), 3).eval(), torch.randn(2, 3, height, 2)
+    head, maps = Branch(HeadSpec(stripes=4), {0: 3}).eval(), torch.randn(2, 3, height, 2)
     wanted = nn.functional.adaptive_avg_pool2d(maps.repeat_interleave(4, dim=2), (4, 1))
-    torch.testing.assert_close(head(maps)[0], wanted.transpose(1, 2).flatten(1), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(head(maps, 0)[0], wanted.transpose(1, 2).flatten(1), atol=1e-4, rtol=1e-4)

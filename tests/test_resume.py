@@ -1,6 +1,7 @@
 """A run that is stopped in any way ends as one that never was."""
 
 import random
+import re
 import resource
 import shutil
 import signal
@@ -11,11 +12,23 @@ import time
 import pytest
 import torch
 from filelock import FileLock
-from support import TINY, cli, read_json
+from support import (
+    BLOCKS,
+    SMALL,
+    STORED,
+    TINY,
+    at_step,
+    cli,
+    interrupted,
+    read_json,
+    same_weights,
+    weights_file,
+)
 
 from reid_nas.run_folder import RunFolder
 from reid_nas.training.loop import Checkpoints
-from reid_nas.training.trainer import Trainer
+
+pytestmark = pytest.mark.usefixtures("untimed")
 
 
 def words(people, out, *more):
@@ -23,24 +36,8 @@ def words(people, out, *more):
 
 
 def same_result(one, other):
-    return all((one / n).read_bytes() == (other / n).read_bytes() for n in ("arch.json", "model.safetensors"))
-
-
-def at_step(monkeypatch, stage, number, action):
-    take_step = Trainer.take_step
-
-    def watched(engine, step, *arguments, **options):
-        if (engine.stage, step) == (stage, number):
-            action(engine)
-        return take_step(engine, step, *arguments, **options)
-
-    monkeypatch.setattr(Trainer, "take_step", watched)
-
-
-def interrupted(command, stage, number, kind=signal.SIGINT):
-    with pytest.MonkeyPatch.context() as patch:
-        at_step(patch, stage, number, lambda _: signal.raise_signal(kind))
-        return cli(*command)
+    same_arch = read_json(one / "arch.json") == read_json(other / "arch.json")
+    return same_arch and same_weights(one / "model.safetensors", other / "model.safetensors")
 
 
 def test_signals_finish_the_step_save_and_the_run_continues(finished, people, tmp_path):
@@ -62,14 +59,77 @@ def test_signals_finish_the_step_save_and_the_run_continues(finished, people, tm
 
 
 @pytest.mark.parametrize(
-    "more", [("search.mode=dense", "search.objective=train"), ("search.mode=sampled", "search.optimizer=sgd")]
+    "more", [("search.mode=dense",), ("search.objective=heldout", "search.optimizer=sgd")], ids="-".join
 )
 def test_each_kind_of_search_resumes_exactly(people, tmp_path, more):
     whole, parts = (["search", *words(people, tmp_path / name, "search.steps=9", *more)[1:]] for name in "ab")
     assert (cli(*whole).status, interrupted(parts, "search", 4).status, cli(*parts).status) == (0, 130, 0)
-    assert (tmp_path / "a/supernet.safetensors").read_bytes() == (
-        tmp_path / "b/supernet.safetensors"
-    ).read_bytes()
+    assert same_weights(tmp_path / "a/supernet.safetensors", tmp_path / "b/supernet.safetensors")
+
+
+def test_a_run_on_pretrained_blocks_resumes_exactly_around_the_thaw_of_its_stem(people, tmp_path):
+    start = weights_file("test_efficientnet", tmp_path)
+    more = (*BLOCKS, f"model.weights={start}", "search.steps=8", "train.steps=8", "train.frozen_stem=0.5")
+    whole, parts = (["run", "--data", people, "--out", tmp_path / name, *more] for name in "ab")
+    assert cli(*whole).status == 0
+    for stage, step in (("search", 1), ("search", 5), ("train", 2), ("train", 5)):
+        assert interrupted(parts, stage, step).status == 130
+        start.unlink(missing_ok=True)  # the checkpoint holds all that is needed
+    assert cli(*parts).status == 0 and same_result(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_stopped_run_needs_none_of_its_keys_again_and_takes_no_others(finished, people, tmp_path):
+    assert interrupted(words(people, tmp_path), "search", 3).status == 130
+    for word in (
+        "train.lr=0.5",
+        "search.steps=5",
+        "search.lr=0.5",
+        "model.space=cpu",
+        "data.height=32",
+        "seed=1",
+    ):
+        assert cli("run", "--out", tmp_path, word).refused("other settings", word.partition("=")[0])
+    assert cli("run", "--out", tmp_path, "--config", "gpu").refused("--config: cpu -> gpu")
+    assert cli("run", "--out", tmp_path, "precision=auto", "threads=1").status == 0
+    assert same_result(tmp_path, finished)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        ("search", "--config", "scratch", "model.width=0.25", "search.steps=3"),
+        ("search", "model.backbone=test_efficientnet", "model.weights=none", "search.steps=3"),
+        ("train", "--arch", "scratch_tiny", "train.widen=0.5", "train.steps=3"),
+        ("train", "--backbone", "test_resnet", "model.weights=none", "train.steps=3"),
+    ],
+    ids=["width", "blocks", "widen", "whole"],
+)
+def test_keys_that_shape_the_network_may_be_repeated_and_not_changed(people, tmp_path, more):
+    command = [*more, "--data", people, "--out", tmp_path, *SMALL]
+    assert interrupted(command, more[0], 0).status == 130
+    other = {"test_efficientnet": "test_resnet", "test_resnet": "test_convnext", "0.25": "0.5", "0.5": "0.25"}
+    changed = [re.sub("|".join(other), lambda found: other[found[0]], word) for word in more]
+    assert cli(*changed, *command[len(more) :]).status == 2
+    assert "at step 1" in interrupted(command, more[0], 1).err
+
+
+def test_a_changed_source_model_is_refused(finished, people, tmp_path):
+    source = shutil.copy(finished / "model.safetensors", tmp_path / "base.safetensors")
+    command = [
+        "train",
+        "--from",
+        source,
+        "--data",
+        people,
+        "--out",
+        tmp_path / "run",
+        "train.steps=3",
+        *SMALL,
+    ]
+    assert interrupted(command, "train", 0).status == 130
+    assert cli("search", "--out", tmp_path / "run").refused("nothing to search")
+    shutil.copy(STORED / "v2/resumed.safetensors", source)
+    assert cli(*command).refused("train.start_from", "its model has changed")
 
 
 def test_real_signals_and_kills_at_random_moments(finished, people, tmp_path):

@@ -11,8 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.metrics import adjusted_rand_score
-from support import cli
-from test_resume import interrupted
+from support import cli, interrupted
 from test_thresholds import dressed
 
 import reid_nas

@@ -6,22 +6,37 @@ Never rewrite the files in stored/. A new format version gets a new folder.
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import STORED, cli, read_json
+from support import STORED, cli, read_json, same_weights
 
-from reid_nas import Embedder, load_network
+from reid_nas import Embedder, describe_config, load_network
 from reid_nas.arch import load_architecture
-from reid_nas.models.cost import count_macs
-from reid_nas.nas.survey import read_survey
+from reid_nas.config_files import load_config
 from reid_nas.run_folder import RunFolder
-from reid_nas.training.checkpoints import Checkpoints
+from reid_nas.training.loop import Checkpoints
 
-V1, V2 = STORED / "v1", STORED / "v2"
+V1, V2, MORE = STORED / "v1", STORED / "v2", STORED / "v2_more"
+PEOPLE = ("--data", V1 / "people")
+pytestmark = pytest.mark.usefixtures("untimed")
+
+
+def copied(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "run")
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key == "version" or holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
 
 
 @pytest.mark.parametrize("model", ["model.safetensors", "model.onnx"])
@@ -41,9 +56,65 @@ def test_version_1_embeddings_are_a_gallery():
     )
 
 
-def test_a_version_1_architecture_opens_whole():
-    found = load_architecture(str(V1 / "finished"), "architectures")
-    assert found.model_dump(mode="json", exclude_unset=True) == read_json(V1 / "finished/arch.json")
+@pytest.mark.parametrize("path", sorted(STORED.rglob("arch.json")), ids=lambda p: str(p.relative_to(STORED)))
+def test_every_architecture_opens_whole(path):
+    assert holds(load_architecture(str(path)).model_dump(mode="json"), read_json(path))
+
+
+@pytest.mark.parametrize(
+    "path", sorted(STORED.rglob("config.yaml")), ids=lambda p: str(p.relative_to(STORED))
+)
+def test_every_config_keeps_the_values_of_the_keys_that_remain(path):
+    stored, config = yaml.safe_load(path.read_text()), load_config(path)
+    found = config.model_dump(mode="json") | {"search": config.search.model_dump(mode="json")}
+    for section in ("data", "init", "augment", "loss", "search", "train", "evaluation"):
+        kept = {
+            k: v for k, v in stored[section].items() if k in found[section] and v != "auto" and k != "sources"
+        }
+        assert holds(found[section], kept) and len(kept) > 0.7 * len(stored[section])
+    if (plan := path.with_name("plan.json")).exists():
+        assert found["augment"] == read_json(plan)["train"]["augment"]
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("search: {fixed_lmda: true}", {"search.lmda_decay_step": -1}),
+        ("search: {lmda_decay_step: auto, strategy: auto}", {"search.lmda_decay_step": None}),
+        ("augment: {erase: auto}\ntrain: {minutes: 16}", {"augment.erase": 0.4}),
+        ("model: {space: auto}", {"model.space": "cpu"}),
+        ("train: {backbone: resnet50}", {"model.backbone": "resnet50", "train.arch": "backbone"}),
+        ("train.backbone: vgg11\nmodel.part_branch: false", {"train.arch": "backbone_plain"}),
+    ],
+)
+def test_an_earlier_config_file_means_what_it_did(tmp_path, caplog, text, wanted):
+    (tmp_path / "c.yaml").write_text(text)
+    keys = describe_config(tmp_path / "c.yaml")["keys"]
+    assert {key: keys[key]["value"] for key in wanted} == wanted and not caplog.text
+
+
+def test_removed_keys_and_open_shapes_are_named_and_the_rest_is_searched(tmp_path):
+    (tmp_path / "space.yaml").write_text(
+        "input: [[64, 32], [32, 32]]\nstem: {channels: [8, 16]}\ntowers: [1, 2]\nhead: {stripes: [2, 1]}\n"
+        "stages: [{depth: [2, 1], cells: [{operation: [pointwise, skip]}]}, {depth: [0, 1], cells: [{}]}]"
+    )
+    (tmp_path / "c.yaml").write_text("base: survey\nmodel.space: space.yaml\nsearch: {trials: 8, steps: 1}")
+    outcome = cli("search", "--config", tmp_path / "c.yaml", *PEOPLE, "--out", tmp_path / "run", "--json")
+    assert list(outcome.json()["picks"]) == ["input", "stage1.cell1.operation", "stage1.cell2.operation"]
+    assert "search.trials=8" in outcome.err and "first of each list" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "folder",
+    sorted(path.parent for path in STORED.rglob("run.json")),
+    ids=lambda p: str(p.relative_to(STORED)),
+)
+def test_every_run_gives_its_report_and_its_row(folder, tmp_path):
+    run = copied(folder, tmp_path)
+    assert cli("report", run).status == 0 and "</html>" in (run / "report.html").read_text("utf-8")
+    results = [read_json(run / name) for name in ("metrics.json", "search.json") if (run / name).exists()]
+    if results:
+        assert cli("runs", run, "--json").json()["runs"][0]["params"] == results[0]["params"]
 
 
 def test_a_version_1_run_folder_gives_its_report(tmp_path):
@@ -54,34 +125,37 @@ def test_a_version_1_run_folder_gives_its_report(tmp_path):
     assert read_json(run / "compare.json")["verdict"] in page
 
 
-def test_version_1_trials_are_not_trained_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "reid_nas.jobs.compare.latency_ms", count_macs
-    )  # which spares an export for each rival
-    run = shutil.copytree(V1 / "finished", tmp_path / "run")
-    outcome = cli(
-        "compare",
-        run,
-        "--random",
-        1,
-        "--seeds",
-        1,
-        "--json",
-        "train.steps=1",
-        f"data.sources={V1 / 'people'}",
-    )
-    assert outcome.json()["verdict"] == read_json(V1 / "finished/compare.json")["verdict"]
-    assert "Training" not in outcome.err and "osnet has fewer features" in outcome.err
+def test_version_1_trials_are_not_trained_again(tmp_path):
+    run, before = copied(V1 / "finished", tmp_path), read_json(V1 / "finished/compare.json")
+    words = ("--random", 1, "--seeds", 1, "--json", "train.steps=1", f"data.sources={V1 / 'people'}")
+    outcome = cli("compare", run, *words, "--without", "osnet", "--without", "osnet_ain")
+    assert "Training searched" not in outcome.err and "Training plain" not in outcome.err
+    assert outcome.json()["searched"][0]["mAP"] == before["searched"][0]["mAP"]
 
 
-def test_a_version_1_checkpoint_and_config_resume(tmp_path):
-    run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
-    outcome = cli("search", "--config", run / "config.yaml", "--data", V1 / "people", "--out", run)
-    assert "at step 3" in outcome.err
-    found, wanted = (
-        load_file(folder / "supernet.safetensors")["choices.logits"] for folder in (run, V1 / "finished")
+@pytest.mark.parametrize("with_config", [True, False])
+@pytest.mark.parametrize(
+    ("stopped", "ended"),
+    [(V1 / "interrupted", V1 / "finished"), (MORE / "supernet_interrupted", MORE / "supernet_finished")],
+    ids=["v1", "v2"],
+)
+def test_a_stopped_search_ends_as_it_would_have(stopped, ended, with_config, tmp_path):
+    run = copied(stopped, tmp_path)
+    outcome = cli("search", *("--config", run / "config.yaml") * with_config, *PEOPLE, "--out", run)
+    assert outcome.status == 0 and "Resuming the search stage" in outcome.err, outcome.err
+    found, wanted = (load_network(folder / "supernet.safetensors").state_dict() for folder in (run, ended))
+    logits = "choices.logits"
+    torch.testing.assert_close(found[logits], wanted[logits], atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        found["trunk.stem.conv.weight"], wanted["trunk.stem.conv.weight"], atol=2e-3, rtol=0
     )
-    torch.testing.assert_close(found, wanted, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["whole", "chained", "torchreid"])
+def test_version_2_models_on_backbones_give_their_features(name):
+    saved = np.load(MORE / "features.npz")
+    found = Embedder.load(MORE / f"{name}.safetensors")([MORE / path for path in saved["paths"]])
+    np.testing.assert_allclose(found, saved[name], atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -98,22 +172,72 @@ def test_version_2_models_give_their_features(model, camera, key):
     np.testing.assert_allclose(found, saved[key], atol=2e-3)
 
 
-def test_a_version_2_search_gives_its_front_its_survey_and_its_report(tmp_path):
-    run = shutil.copytree(V2 / "finished", tmp_path / "run")
-    best, arch = cli("front", run, "--json").json()["front"][-1], load_architecture(str(run), "architectures")
-    assert best["val_mAP"] == read_json(run / "search.json")["val_mAP"]
-    assert arch.model_dump(mode="json", exclude_unset=True) == read_json(run / "arch.json")
-    assert arch in [row.arch for row in read_survey(str(run / "survey.jsonl"))]
-    assert cli("report", run).status == 0
-    assert f"{100 * read_json(run / 'metrics.json')['mAP']:.1f}" in (run / "report.html").read_text("utf-8")
+@pytest.mark.parametrize(
+    "folder", [V2 / "finished", MORE / "trials_finished", MORE / "trials_interrupted"], ids=lambda p: p.name
+)
+def test_a_search_by_trials_gives_its_front_and_derives_with_its_weights(folder, tmp_path):
+    run = copied(folder, tmp_path)
+    scores = {path.parent: read_json(path)["validation"]["mAP"] for path in run.glob("trials/*/trial.json")}
+    front = cli("front", run, "--json").json()["front"]
+    assert front[-1]["val_mAP"] == max(scores.values())
+    assert all(scores[Path(one["arch"]).parent] == one["val_mAP"] for one in front)
+    limit = f"search.max_latency_ms={front[0]['latency_ms']}"
+    assert cli("derive", run, "--out", tmp_path / "a.json", limit).status == 0
+    trial = Path(front[0]["arch"]).parent
+    assert load_architecture(str(tmp_path / "a.json")) == load_architecture(str(trial))
+    assert same_weights(tmp_path / "a.safetensors", trial / "model.safetensors")
 
 
-def test_a_version_2_checkpoint_and_config_resume(tmp_path):
-    run = shutil.copytree(V2 / "interrupted", tmp_path / "run")
-    words = ("--config", run / "config.yaml", "--arch", run / "arch.json", "--data", V1 / "people")
-    assert "at step 3" in cli("train", *words, "--out", run).err
-    found, wanted = load_file(run / "model.safetensors"), load_file(V2 / "resumed.safetensors")
-    torch.testing.assert_close(found, wanted, atol=0.02, rtol=0.02)
+@pytest.mark.parametrize("name", ["supernet_finished", "trials_finished", "trials_interrupted"])
+def test_a_version_2_search_goes_on_to_its_training_and_a_comparison(name, tmp_path):
+    run = copied(MORE / name, tmp_path)
+    metrics = cli("run", *PEOPLE, "--out", run, "--json").json()
+    assert metrics["train"]["steps"] == 6
+    if (MORE / name / "arch.json").exists():
+        assert holds(read_json(run / "arch.json"), read_json(MORE / name / "arch.json"))
+    words = ("--random", 1, "--seeds", 1, "--without", "osnet", "--without", "osnet_ain", "train.steps=1")
+    assert cli("compare", run, *words, "--json").json()["searched"][0]["params"] == metrics["params"]
+
+
+def test_a_version_2_supernet_derives_within_another_limit(tmp_path):
+    run = copied(MORE / "supernet_finished", tmp_path)
+    assert (
+        cli("derive", run, "--out", tmp_path / "a.json", "search.max_params=400", "--json").json()["params"]
+        == 400
+    )
+    assert load_architecture(str(tmp_path / "a.json")).input == (64, 32)
+
+
+@pytest.mark.parametrize("folder", [V1 / "finished", V2 / "finished"], ids=["v1", "v2"])
+def test_a_finished_run_is_printed_and_keeps_its_config(folder, tmp_path):
+    run = copied(folder, tmp_path)
+    assert (
+        cli("run", *PEOPLE, "--out", run, "--json").json()["mAP"] == read_json(folder / "metrics.json")["mAP"]
+    )
+    assert (run / "config.yaml").read_bytes() == (folder / "config.yaml").read_bytes()
+
+
+@pytest.mark.parametrize("way", ["config", "arch", "plain"])
+@pytest.mark.parametrize(
+    ("stopped", "ended"),
+    [
+        (V2 / "interrupted", V2 / "resumed.safetensors"),
+        (MORE / "whole_interrupted", MORE / "whole.safetensors"),
+    ],
+    ids=["scratch", "backbone"],
+)
+def test_a_stopped_training_ends_as_it_would_have(stopped, ended, way, tmp_path):
+    run = copied(stopped, tmp_path)
+    words = {
+        "config": ("train", "--config", run / "config.yaml"),
+        "arch": ("train", "--arch", run),
+        "plain": ("run",),
+    }
+    if way == "plain" and stopped.parent == MORE:
+        words["plain"] = ("train", "--backbone", "test_efficientnet")
+    outcome = cli(*words[way], *PEOPLE, "--out", run)
+    assert outcome.status == 0 and "Resuming the train stage" in outcome.err, outcome.err
+    torch.testing.assert_close(load_file(run / "model.safetensors"), load_file(ended), atol=2e-3, rtol=0.02)
 
 
 def rewritten(tmp_path, weights=None, **metadata):
@@ -170,9 +294,3 @@ def test_opening_a_checkpoint_runs_no_code(tmp_path):
         "could run code"
     )
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_state_dict_with_version_1_names_loads():
-    network, stored = load_network(V1 / "finished"), load_file(V1 / "finished/model.safetensors")
-    network.load_state_dict({key: 2 * value for key, value in stored.items()})
-    assert torch.equal(network.trunk.stem.conv.weight, 2 * stored["stem.conv.weight"])

@@ -7,6 +7,7 @@ from reid_nas.arch import load_architecture
 from reid_nas.cli.torchreid_style import read_settings, translate
 from reid_nas.config_files import load_config
 
+pytestmark = pytest.mark.usefixtures("untimed")
 NAS = """
 model: {name: 'osnet_nas', pretrained: False}
 nas: {mc_iter: 2, init_lmda: 8., lmda_decay_step: 10}

@@ -112,14 +112,14 @@ def compare_run(
         if not job.plan.identities.validation:
             log.warning("The run has no validation identities, so the test split judges. Do not tune by it.")
         result = _compare(
-            job, runtime, on_rank0(lambda: _field(job, random)), without, seeds, "precision" in given
+            job, runtime, on_rank0(lambda: _field(job, random, without)), without, seeds, "precision" in given
         )
         result = on_rank0(lambda: folder.comparison.write(result))
         on_rank0(lambda: write_page(folder, config.report.images))
     return dict(result)
 
 
-def _field(run: Run, random: int) -> list[Rival]:
+def _field(run: Run, random: int, without: Sequence[str]) -> list[Rival]:
     """Where the shape was open and there was no limit, the rivals get the searched network's latency."""
     searched, finder, search = (
         run.folder.read_arch(),
@@ -134,7 +134,7 @@ def _field(run: Run, random: int) -> list[Rival]:
         limits = {"latency_ms": finder.costs(picks)["latency_ms"]}
     return [
         Rival("searched", "searched", searched, picks),
-        *rivals_of(searched, finder, limits, random, run.config.seed),
+        *rivals_of(searched, finder, limits, random, run.config.seed, without),
     ]
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from reid_nas import __version__
+from reid_nas import __version__, migrate
 from reid_nas.arch import load_architecture
-from reid_nas.config import Config, TrainConfig
+from reid_nas.config import Config, Recipe, TrainConfig
 from reid_nas.config_files import Request, flattened, override, save_config
 from reid_nas.data.checks import describe
 from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
@@ -28,7 +28,7 @@ from reid_nas.models.file import load_model, locate_model
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network, inherit
 from reid_nas.nas.limits import plan_limits
-from reid_nas.results import Identities, Plan
+from reid_nas.results import Identities, Plan, Record
 from reid_nas.retrieval.loader import open_model
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.run_folder import RunFolder
@@ -50,7 +50,8 @@ NO_EFFECT_ON_WEIGHTS = (
     *("data.sources", "data.targets", "search.recompute", "train.recompute"),
 )
 _MAY_CHANGE = (*NO_EFFECT_ON_WEIGHTS, "search.accumulate", "train.accumulate")  # to outlive a lack of memory
-_SHAPE_THE_NETWORK = ("model.space", "model.width", "model.backbone", "train.arch", "train.widen")
+_AFTER_A_SEARCH = tuple(f"train.{key}" for key in TrainConfig.model_fields if key != "widen")
+_NOTHING_TO_SEARCH = "This config names an architecture to train, so there is nothing to search. Use train."
 
 
 @dataclass(frozen=True)
@@ -89,19 +90,12 @@ def open_run(
     request: Request, folder: RunFolder, device: torch.device, trains: bool, given: Collection[str] | None
 ) -> Run:
     """`given` are the keys to name if they have no effect; by default, all that depart from the preset."""
-    stored = folder.read_config()
-    base = (
-        request.preset
-        or (stored and folder.read_record().get("base"))
-        or default_preset(request.config(), device)
-    )
+    if stored := folder.read_config(warns=True):
+        return _continue(request, resolve_config(stored, device), folder, device, trains)
+    base = request.preset or default_preset(request.config(), device)
     asked = request.config(base)
     if not trains and (asked.train.arch or asked.train.start_from):
-        raise InputError(
-            "This config names an architecture to train, so there is nothing to search. Use train."
-        )
-    if stored:
-        return _continue(request, asked, base, resolve_config(stored, device), folder, device)
+        raise InputError(_NOTHING_TO_SEARCH)
     if given is None:
         usual, own = flattened(Request(base, {}).config()), flattened(asked)
         given = [key for key in request.values if own.get(key) not in (usual.get(key), None)]
@@ -230,43 +224,29 @@ def _begin(run: Run, base: str, device: torch.device) -> None:
     save_config(run.config, folder.config_file)
 
 
-def _continue(
-    request: Request, asked: Config, base: str, stored: Config, folder: RunFolder, device: torch.device
-) -> Run:
+def _continue(request: Request, stored: Config, folder: RunFolder, device: torch.device, trains: bool) -> Run:
     """The stored config goes on, whatever its preset has become. The command's own keys must agree."""
-    record, keys = folder.read_record(), {key for key in request.values if key != "version"}
-    if asked.train.start_from and not os.path.exists(asked.train.start_from):
-        asked = asked.changed(train={"arch": stored.train.arch})
-    fresh = resolve_config(asked, device)
-    if fresh.train.inherit:
-        keys.add("train.inherit")
-    if keys & {*_SHAPE_THE_NETWORK, "train.start_from"} and (
-        "base" in record or keys & {"model.space", "train.arch"}
-    ):
-        keys.add("train.arch" if fresh.train.arch else "model.space")
-    old, new = flattened(stored), flattened(fresh)
-    new = {key: new[key] for key in new if key in keys and flattened(asked).get(key) != "auto"}
-    free: tuple[str, ...] = _MAY_CHANGE
-    if fresh.train.arch:  # nothing is searched, so keep the record of any search that was
-        new = {key: value for key, value in new.items() if not key.startswith(("search.", "model.space"))}
-    if (
-        folder.search.read()
-        and not folder.has_begun_training()
-        and fresh.train.arch in (None, folder.read_arch())
-    ):
-        free += tuple(f"train.{key}" for key in TrainConfig.model_fields if key != "widen")
-    changes = differences(old, {key: value for key, value in new.items() if not key.startswith(free)})
-    changes += differences({"--config": record.get("base", base)}, {"--config": base})
-    changes += [
-        f"{line} (its model has changed)"
-        for line in differences(record.get("models") or _checksums(stored), _checksums(stored))
-    ]
+    record, searched = folder.read_record(), folder.search.read()
+    config = resolve_config(override(stored, _to_lay_over(stored, request, record)), device)
+    if not (trains or searched) and config.train.arch:
+        raise InputError(_NOTHING_TO_SEARCH)
+    may_train_anew = searched and not folder.has_begun_training()
+    is_free = may_train_anew and config.train.arch in (None, folder.read_arch())
+    free = _MAY_CHANGE + (_AFTER_A_SEARCH if is_free else ())
+    bound = {key: value for key, value in flattened(config).items() if not key.startswith(free)}
+    changes = differences(flattened(stored), bound)
+    if request.preset and "base" in record:
+        changes += differences({"--config": record["base"]}, {"--config": request.preset})
+    if "models" in record:
+        changes += [
+            f"{line} (its model has changed)" for line in differences(record["models"], _checksums(stored))
+        ]
     require_same(folder, changes)
-    # Pictures that were left out stay out, until `report --images` asks for them.
-    config = override(stored, new).changed(report={"images": stored.report.images and asked.report.images})
     inputs = _open_inputs(config, record["fingerprints"])
     require_same_data(folder, fingerprints(inputs))
-    config = with_validation(resolve_config(config, device), inputs.sources)
+    config = with_validation(config, inputs.sources)
+    if searched:
+        config = _with_search_recipe(config, stored.recipe("search"))
     plan = folder.read_plan() or _with_identities(
         Plan(identities=Identities()), config, inputs, holds_out=True
     )
@@ -276,6 +256,26 @@ def _continue(
     if kept != stored:
         save_config(kept, folder.config_file)
     return Run(config, plan, inputs, folder)
+
+
+def _to_lay_over(stored: Config, request: Request, record: Record) -> dict[str, Any]:
+    """Gives the command's values, less those that the run has settled for itself."""
+    values = migrate.continuing(request.values, record)
+    values = {key: value for key, value in values.items() if value != "auto" or key in _MAY_CHANGE}
+    if not stored.report.images:  # pictures that were left out stay out, until `report --images`
+        values.pop("report.images", None)
+    if values.get("train.arch") or stored.train.arch:  # nothing is searched, so any search's record stays
+        values = {k: v for k, v in values.items() if not k.startswith(("search.", "model.space"))}
+        return {"train.widen": 1} | values
+    if values.get("model.width", 1) != 1:  # the stored space has its width already
+        return {"model.space": request.config(record.get("base", "cpu")).model.space} | values
+    return values
+
+
+def _with_search_recipe(config: Config, recipe: Recipe) -> Config:
+    """A search that has ended keeps its recipe when the training's changes."""
+    own = config.recipe("search")
+    return override(config, {f"search.{key}": value for key, value in recipe if getattr(own, key) != value})
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,8 @@
 """The networks that a searched one is measured against."""
 
+import math
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,12 @@ class Rival(NamedTuple):
 
 
 def rivals_of(
-    searched: Architecture, finder: PathFinder, limits: Limits, random: int, seed: int
+    searched: Architecture,
+    finder: PathFinder,
+    limits: Limits,
+    random: int,
+    seed: int,
+    without: Collection[str],
 ) -> Iterator[Rival]:
     """The first random ones are the same however many are asked for."""
     space = finder.space
@@ -38,11 +44,15 @@ def rivals_of(
         yield Rival("random", f"random_{number}", space.derive(picks), picks)
     first = space.first_path()
     by_hand = next(iter(finder.at_sizes(first, limits)), None) if limits else first
-    yield Rival(
-        "plain", "hand_cut" if space.stem.backbone else "plain", by_hand and space.derive(by_hand), by_hand
-    )  # type: ignore[arg-type]
+    name = "hand_cut" if space.stem.backbone else "plain"
+    yield Rival("plain", name, None if by_hand is None else space.derive(by_hand), by_hand)
     if space.stem.kind == "blocks":
-        yield Rival("plain", "pruned", next(filter(fits, uniformly_pruned(space.derive(first))), None))
+        # At the hand-cut network's own size if that can be, and otherwise at the largest that can.
+        own = space.derive(first)
+        smaller = [size for size in space.inputs if math.prod(size) < math.prod(own.size)]
+        sizes, widths = [own.size, *sorted(smaller, key=math.prod, reverse=True)], list(uniformly_pruned(own))
+        size = next((size for size in sizes if fits(widths[-1].at_size(size))), own.size)
+        yield Rival("plain", "pruned", next(filter(fits, (arch.at_size(size) for arch in widths)), None))
     if space.stem.backbone:  # the others have no pretrained weights
         return
     if limits:
@@ -51,7 +61,8 @@ def rivals_of(
         ]
         count = bisect(options, False, key=lambda arch: not fits(arch))
         yield Rival("plain", "scaled", options[count - 1] if count else None)
-    yield from (Rival("baselines", name, _at_like_cost(name, searched)) for name in HAND_DESIGNED)
+    for name in HAND_DESIGNED:
+        yield Rival("baselines", name, None if name in without else _at_like_cost(name, searched))
 
 
 def _at_like_cost(name: str, searched: Architecture) -> Architecture:

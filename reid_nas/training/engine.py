@@ -85,7 +85,8 @@ class ImageSoftmaxNASEngine(engine.Engine):
         triplet: float = 0.0,
         parts: EngineParts | None = None,
     ):
-        choices = model.choices if isinstance(model, Network) else None
+        inner = getattr(model, "module", model)  # torchreid's scripts wrap a model in DataParallel
+        choices = inner.choices if isinstance(inner, Network) else None
         is_sampled = choices is not None and choices.sampled
         if mc_iter < 1 + is_sampled:
             reason = ", since sampled paths are each other's baseline" * is_sampled
