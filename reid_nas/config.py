@@ -260,6 +260,10 @@ class Config(Frozen):
     checkpoint: CheckpointConfig = CheckpointConfig.model_construct()
     report: ReportConfig = ReportConfig.model_construct()
 
+    @property
+    def starts_at_random(self) -> bool:
+        return self.model.weights == "none" and not (self.train.inherit or self.train.start_from)
+
     def recipe(self, stage: Stage) -> Recipe:
         """The search is the first part of the training, so its rate stays at the peak and does not fall."""
         recipe = self.train.model_dump(include=set(Recipe.model_fields))

@@ -32,7 +32,10 @@ class Request(NamedTuple):
     """Those of their own file, and then the overrides."""
 
     def config(self, default_preset: str = "cpu") -> Config:
-        return override(Config(), _preset_values(self.preset or default_preset), self.values)
+        """A file with every key, such as a run's own, owes nothing to a preset."""
+        is_complete = self.values.keys() >= flattened(Config()).keys()
+        preset = {} if is_complete else _preset_values(self.preset or default_preset)
+        return override(Config(), preset, self.values)
 
 
 def presets() -> dict[str, Path]:
@@ -71,7 +74,6 @@ def load_config(source: PathLike | None = None, overrides: Overrides | None = No
 
 
 def read_stored_config(path: Path, warns: bool = False) -> Config:
-    """A run's own config holds every key, so it owes nothing to a preset."""
     return override(Config(), _read_values(path, warns), source=str(path))
 
 

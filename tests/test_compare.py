@@ -1,16 +1,93 @@
-import pytest
-from scipy import stats
-from support import CPU, cli, pinned_config
+"""What follows a search: its front, another network from it, and a comparison."""
 
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from scipy import stats
+from support import BLOCKS, cli, latency_by_work, macs_of, read_json, spare_timing
+
+from reid_nas import load_network
 from reid_nas.arch import load_architecture
-from reid_nas.config_files import load_config
-from reid_nas.jobs import compare as trials
-from reid_nas.jobs.planning import plan_of
-from reid_nas.models.cost import count_macs
 from reid_nas.models.network import Network
-from reid_nas.models.shapes import CostTarget
-from reid_nas.nas.candidates import at_like_cost, candidates_of_supernet
+from reid_nas.nas.limits import PathFinder
+from reid_nas.nas.rivals import rivals_of
 from reid_nas.nas.verdict import rank_correlation, verdict
+from reid_nas.training.trainer import Trainer
+
+pytestmark = pytest.mark.usefixtures("untimed")
+
+
+@pytest.fixture(scope="module")
+def searched(people, tmp_path_factory):
+    """A finished search on pretrained blocks. Do not change it."""
+    out = tmp_path_factory.mktemp("runs") / "searched"
+    with pytest.MonkeyPatch.context() as patch:
+        spare_timing(patch)
+        words = ("search.steps=60", "data.validation=0.3", "search.max_macs=700000")
+        assert cli("search", "--data", people, "--out", out, *BLOCKS, *words).status == 0
+    return out
+
+
+def test_the_front_is_the_finalists_that_no_quicker_one_equals(searched):
+    paths, front = (
+        read_json(searched / "search.json")["paths"],
+        cli("front", searched, "--json").json()["front"],
+    )
+
+    def is_beaten(one):
+        rivals = [other for other in paths if other["latency_ms"] <= one["latency_ms"] and other is not one]
+        return any(other["val_mAP"] >= one["val_mAP"] for other in rivals)
+
+    wanted = sorted((one for one in paths if not is_beaten(one)), key=lambda one: one["latency_ms"])
+    assert [one["name"] for one in front] == [one["name"] for one in wanted] and len(paths) >= 4
+    for one in front:
+        arch = load_architecture(one["arch"])
+        assert one["latency_ms"] == latency_by_work(Network(arch), arch.size) and one[
+            "input"
+        ] == "{}x{}".format(*arch.input)
+
+
+def test_the_winner_is_the_best_within_the_limit_and_never_behind_the_hand_cut_network(searched):
+    result = read_json(searched / "search.json")
+    within = {path["name"]: path for path in result["paths"] if path["macs"] <= 700_000}
+    assert result["val_mAP"] == max(path["val_mAP"] for path in within.values())
+    assert load_architecture(str(searched)) == load_architecture(
+        str(searched / within[result["winner"]]["arch"])
+    )
+    by_hand = load_architecture(str(searched / within[result["hand_cut"]]["arch"]))
+    assert {(*cell.block, *cell.operation) for _, cell in by_hand.cells()} == {("keep", "skip")}
+
+
+@pytest.mark.parametrize("is_finalist", [True, False])
+def test_a_derived_network_keeps_its_weights_and_its_size_in_training(
+    searched, people, tmp_path, is_finalist
+):
+    run, file = shutil.copytree(searched, tmp_path / "search"), tmp_path / "small.json"
+    limit = min(path["macs"] for path in read_json(run / "search.json")["paths"]) * 1.2
+    if not is_finalist:
+        (run / "search.json").write_text(json.dumps(read_json(run / "search.json") | {"paths": []}))
+    facts = cli("derive", run, "--out", file, f"search.max_macs={int(limit)}", "--json").json()
+    shutil.rmtree(run)
+    words = ("train.steps=1", "train.lr=1e-9", "--json")
+    metrics = cli("train", "--arch", file, "--data", people, "--out", tmp_path / "run", *words).json()
+    network, supernet = load_network(tmp_path / "run"), load_file(searched / "supernet.safetensors")
+    assert macs_of(network, network.arch.input) == metrics["macs"] == facts["macs"] <= limit
+    for name, weight in network.trunk.named_parameters(prefix="trunk"):
+        torch.testing.assert_close(weight, supernet[name])
+    assert cli("derive", searched, "--out", file, "search.max_params=5").refused("smallest possible")
+    assert cli("derive", searched, "--out", file, "train.lr=1").refused("train.lr")
+
+
+def test_pretrained_blocks_are_compared_with_the_hand_cut_and_the_pruned_network(searched, tmp_path):
+    run = shutil.copytree(searched, tmp_path / "run")
+    result = cli("compare", run, "--random", 1, "--seeds", 1, "--json", "train.steps=1").json()
+    (by_hand, pruned), everyone = result["plain"], result["searched"] + result["random"] + result["plain"]
+    assert (by_hand["name"], pruned["name"], result["baselines"]) == ("hand_cut", "pruned", [])
+    assert pruned["params"] < by_hand["params"] and all(one["macs"] <= 700_000 for one in everyone)
+    assert result["searched"][0]["estimate"] == pytest.approx(read_json(run / "search.json")["val_mAP"])
 
 
 def entry(*scores, estimate=None):
@@ -18,21 +95,24 @@ def entry(*scores, estimate=None):
 
 
 def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypatch):
-    trained, run_trial = [], trials.run_trial
-    monkeypatch.setattr(trials, "latency_ms", count_macs)  # which spares an export for each
+    trained, take_step = [], Trainer.take_step
+    unseen = set(read_json(own_run / "plan.json")["identities"]["validation"])
 
-    def watched(trial, data, validation, *rest, **options):
-        assert not set(data.people) & set(validation.people)
-        trained.append(run_trial(trial, data, validation, *rest, **options))
-        return trained[-1]
+    def watched(trainer, step, *arguments, **options):
+        assert unseen and not unseen & set(trainer.batches.data.people)
+        trained.append(step)
+        return take_step(trainer, step, *arguments, **options)
 
-    monkeypatch.setattr(trials, "run_trial", watched)
+    monkeypatch.setattr(Trainer, "take_step", watched)
     words = ("compare", own_run, "--seeds", 2, "--json", "train.steps=2", "report.images=false")
+    words += ("--without", "osnet_ain")
     first = cli(*words, "--random", 1).json()
-    assert [one["name"] for one in first["baselines"]] == ["osnet", "osnet_ain"]
-    assert len(trained) == len(list((own_run / "trials").iterdir())) >= 8
-    assert {outcome.length["steps"] for outcome in trained} == {2}
-    assert first["searched"][0]["val_mAP"] == [outcome.validation["mAP"] for outcome in trained[:2]]
+    assert [one["name"] for one in first["baselines"]] == ["osnet"] and "osnet_ain" in first["left_out"]
+    trials = sorted(map(read_json, own_run.glob("trials/*/trial.json")), key=lambda trial: trial["seed"])
+    assert trained == [0, 1] * len(trials) and len(trials) >= 6
+    assert first["searched"][0]["val_mAP"] == [
+        one["validation"]["mAP"] for one in trials if one["name"] == "searched"
+    ]
     page = (own_run / "report.html").read_text(encoding="utf-8")
     assert first["verdict"] in page and ".jpg" not in page
 
@@ -40,7 +120,7 @@ def test_compare_trains_every_rival_and_resumes_trial_by_trial(own_run, monkeypa
         folder.rename(folder.with_name(str(number)))
     trained.clear()
     second = cli(*words, "--random", 2).json()
-    assert len(trained) == 2 and second["random"][0] == first["random"][0]
+    assert trained == [0, 1] * 2 and second["random"][0] == first["random"][0]
     assert cli("compare", own_run, "search.max_params=5").refused("search.max_params")
 
 
@@ -66,23 +146,17 @@ def test_the_verdict_needs_a_lead_in_validation_beyond_the_noise(searched, words
         )
 
 
-def test_rivals_get_all_the_towers_features():
-    searched = load_architecture("market_60min", "architectures")
-    assert Network(at_like_cost("osnet", searched, (128, 64))).head.dim == Network(searched).head.dim
-
-
-def test_pretrained_networks_get_no_rival_from_scratch():
-    config = pinned_config(load_config("pretrained"))
-    search = plan_of(config, CPU.device, []).search
-    candidates, left_out = candidates_of_supernet(search, config.data.size, 0, search.space.first_path(), 1)
-    assert all(one.arch.stem.backbone for one in candidates) and {"osnet", "osnet_ain"} <= left_out.keys()
-
-
-@pytest.mark.parametrize("name", ["osnet", "osnet_ain"])
-def test_hand_designed_rivals_get_the_searched_networks_cost(name):
-    searched, size = load_architecture("market_10min", "architectures"), (128, 64)
-    costs = [count_macs(CostTarget(arch, size)) for arch in (at_like_cost(name, searched, size), searched)]
-    assert costs[0] == pytest.approx(costs[1], rel=0.15)
+@pytest.mark.parametrize(("name", "other"), [("market_10min", "osnet"), ("market_60min", "osnet_ain")])
+def test_hand_designed_rivals_get_the_searched_networks_cost_and_all_its_features(name, other):
+    searched = load_architecture(name)
+    (rival,) = [
+        one.arch
+        for one in rivals_of(searched, PathFinder(searched), {}, 0, 0, [other])
+        if one.group == "baselines" and one.arch
+    ]
+    networks = [Network(arch) for arch in (rival, searched)]
+    assert networks[0].head.dim == networks[1].head.dim
+    assert macs_of(networks[0], rival.size) == pytest.approx(macs_of(networks[1], searched.size), rel=0.15)
 
 
 def test_rank_correlation():

@@ -17,24 +17,29 @@ SHORT = (*TINY, "data.height=32", "data.width=16", "train.batch_size=32", "searc
 STARTS = {
     "train": "train --arch {0}/arch.json",
     "search": "search",
-    "blocks": "train --arch hand_cut model.backbone=test_efficientnet model.weights={0}/test_efficientnet.pth",
+    "blocks": "train --arch hand_cut model.backbone=test_efficientnet model.weights={0}/start.pth",
     "whole": "train --backbone test_convnext model.weights=none --config cpu data.width=32 data.height=64",
     "from": f"train --from {STORED}/v2/resumed.safetensors",
 }
 ANYWHERE = {
-    "train": """seed=1 precision=bf16 data.height=48 data.width=32 data.combine_all=true data.same_camera=true
-        data.targets={0}/other data.sources={0}/other model.width=2 init.method=orthogonal init.output_method=small_init
-        init.branch_scale=1 init.mup=true augment.flip=0 augment.shift=0.2 augment.erase=1 augment.erase_area=0.1 augment.pad=4
-        augment.brightness=0.3 augment.contrast=0.3 augment.saturation=0.3 augment.tint=0.3 loss.label_smooth=false
-        loss.retrieval=0 loss.triplet=1 loss.balance=1 train.epochs=1 train.steps=5 train.minutes=1e-6
-        train.batch_size=16 train.instances=2 train.optimizer=sgd train.lr=0.01 train.adamw_lr_ratio=1
-        train.weight_decay=0 train.momentum=0.5 train.beta2=0.5 train.schedule=cosine train.warmup=0.5
-        train.validate_every=0.5 train.accumulate=2 train.widen=2 train.arch=scratch_tiny
-        evaluation.metric=euclidean evaluation.rerank=graph""",
-    "search": """search.epochs=1 search.steps=5 search.minutes=1e-6 search.mode=dense search.mc_iter=3
-        search.init_lmda=0.6 search.min_lmda=2 search.lmda_decay_step=-1 search.lmda_decay_rate=0.9 search.objective=heldout
-        search.logits_lr=1 search.logits_warmup=0 search.max_params=1600 search.max_macs=50000 search.max_latency_ms=0.06
-        search.lr=0.01 train.lr=0.01 data.validation=0.3 data.split_seed=1 model.space={0}/space.json""",
+    "train": """
+        seed=1 precision=bf16 data.height=48 data.width=32 data.combine_all=true data.same_camera=true
+        data.targets={0}/other data.sources={0}/other model.width=2 init.method=orthogonal
+        init.output_method=small_init init.branch_scale=1 init.mup=true augment.flip=0 augment.shift=0.2
+        augment.erase=1 augment.erase_area=0.1 augment.pad=4 augment.brightness=0.3 augment.contrast=0.3
+        augment.saturation=0.3 augment.tint=0.3 loss.label_smooth=false loss.retrieval=0 loss.triplet=1
+        loss.balance=1 train.epochs=1 train.steps=5 train.minutes=1e-6 train.batch_size=16 train.instances=2
+        train.optimizer=sgd train.lr=0.01 train.adamw_lr_ratio=1 train.weight_decay=0 train.momentum=0.5
+        train.beta2=0.5 train.schedule=cosine train.warmup=0.5 train.validate_every=0.5 train.accumulate=2
+        train.widen=2 train.arch=scratch_tiny evaluation.metric=euclidean evaluation.rerank=graph
+    """,
+    "search": """
+        search.epochs=1 search.steps=5 search.minutes=1e-6 search.mode=dense search.mc_iter=3
+        search.init_lmda=0.6 search.min_lmda=2 search.lmda_decay_step=-1 search.lmda_decay_rate=0.9
+        search.objective=heldout search.logits_lr=1 search.logits_warmup=0 search.max_params=1600
+        search.max_macs=50000 search.max_latency_ms=0.06 search.lr=0.01 train.lr=0.01 data.validation=0.3
+        data.split_seed=1 model.space={0}/space.json
+    """,
     "blocks": "train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 model.weights=none",
     "whole": "train.layer_decay=0.5 train.low_resolution=1 model.backbone=test_resnet",
     "from": "train.keep_start=0.5",
@@ -52,9 +57,9 @@ ONLY_WITH = {
     "data.validation=0.3": "train.validate_every=0.5",
     "data.holdout=0.3": "search.objective=heldout",
 }
-IDLE = """train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 train.layer_decay=0.5 train.keep_start=0.5
-    train.from_torchreid=osnet_x0_25 cuda_graph=false data.test_share=0.5 data.distractors=true
-    evaluation.min_gap_seconds=9 search.steps=3"""
+IDLE = """train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 train.layer_decay=0.5
+    train.keep_start=0.5 train.from_torchreid=osnet_x0_25 cuda_graph=false data.test_share=0.5
+    data.distractors=true evaluation.min_gap_seconds=9 search.steps=3"""
 """These do nothing for a network from scratch on a CPU, and images in Market-1501's layout."""
 TESTED_APART = """version threads device compile checkpoint.seconds report.images train.recompute data.labels
     data.skip_unreadable loss.teacher search.speedup train.inherit train.start_from train.adapt"""
@@ -75,7 +80,7 @@ def outcome(people, tmp_path_factory):
     inputs = tmp_path_factory.mktemp("inputs")
     arch_of({"operation": "switch"}, {}).save(inputs / "arch.json")
     arch_of({"operation": ["pointwise", "skip"]}).save(inputs / "space.json")
-    weights_file("test_efficientnet", inputs)
+    weights_file("test_efficientnet", inputs).rename(inputs / "start.pth")
     (inputs / "other").symlink_to(STORED / "v1/people")
 
     @cache

@@ -1,26 +1,20 @@
 """Whole jobs, through the command line."""
 
-import shutil
-
 import cv2
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CPU, ROOT, TINY, arch_of, cli, pinned_config, read_json, tiny_config
+from support import ROOT, SMALL, TINY, arch_of, at_step, cli, read_json, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reid_nas import Embedder
 from reid_nas.arch import load_architecture
-from reid_nas.config_files import load_config, parse_overrides
-from reid_nas.jobs.planning import plan_of
-from reid_nas.models.cost import count_params
-from reid_nas.models.shapes import CostTarget
-from reid_nas.spec.plan import training_recipe
+from reid_nas.config_files import flattened, load_config
 from reid_nas.system import torchreid_parts as torchreid
-from reid_nas.training.trial import Trial, first_network
 
+pytestmark = pytest.mark.usefixtures("untimed")
 QUICK = ("search.steps=2", "train.steps=2")
 
 
@@ -70,12 +64,32 @@ def test_tensorboard_has_the_curves(finished):
         assert len(curves[tag]) >= 20
     search = load_config(finished / "config.yaml").search
     assert (curves["search/lmda"][0], curves["search/lmda"][-1]) == (search.init_lmda, search.min_lmda)
-    for tag in (
-        "dropped/stage2.cell1",
-        "load/stage2.cell1/1_pointwise",
-        "route/stage2.cell1/2_residual/camera 3",
-    ):
-        assert 0 <= np.mean(curves[f"search/{tag}"]) < 1
+
+
+def test_the_routing_curves_are_the_shares_of_the_images_that_went_each_way(people, tmp_path, monkeypatch):
+    routed, cameras = [], []
+
+    def watch(trainer):
+        switch = trainer.network.trunk.cells()["stage1.cell1"].operation["switch"]
+        switch.gate.capacity = (0.75, None)
+        switch.register_forward_hook(lambda _, __, output: routed.append(output[1].index))
+        cameras.extend(trainer.batches.data.camera_names[one] for one in trainer.batches.at(0)["camid"])
+
+    at_step(monkeypatch, "train", 0, watch)
+    arch_of({"operation": "switch"}).save(arch := tmp_path / "arch.json")
+    assert (
+        cli(
+            "train", "--arch", arch, "--data", people, "--out", tmp_path / "run", *SMALL, "train.steps=1"
+        ).status
+        == 0
+    )
+    curves, index = scalars(tmp_path / "run"), routed[0].numpy()
+    assert curves["train/dropped/stage1.cell1"] == [np.mean(index < 0)] != [0]
+    for number, expert in enumerate(("1_residual", "2_inverted_residual")):
+        assert curves[f"train/load/stage1.cell1/{expert}"] == [np.mean(index == number)]
+        for camera in set(cameras):
+            share = np.mean(index[np.array(cameras) == camera] == number)
+            assert curves[f"train/route/stage1.cell1/{expert}/camera {camera}"] == pytest.approx([share])
 
 
 def test_the_shortest_timed_search_anneals_all_the_way(people, tmp_path):
@@ -85,8 +99,8 @@ def test_the_shortest_timed_search_anneals_all_the_way(people, tmp_path):
 
 def test_the_saved_config_repeats_the_run(finished, tmp_path):
     assert cli("run", "--config", finished / "config.yaml", "--out", tmp_path).status == 0
-    for name in ("arch.json", "model.safetensors"):
-        assert (tmp_path / name).read_bytes() == (finished / name).read_bytes()
+    assert read_json(tmp_path / "arch.json") == read_json(finished / "arch.json")
+    assert same_weights(tmp_path / "model.safetensors", finished / "model.safetensors")
 
 
 def test_a_finished_run_is_printed_and_not_touched(own_run, people):
@@ -114,7 +128,7 @@ def test_a_search_can_be_trained_in_its_own_folder(finished, people, tmp_path, c
     )
     given = ("--arch", tmp_path / "arch.json", "--inherit", tmp_path) if command == "train" else ()
     assert cli(command, *given, *common).status == cli(command, *given, *common).status == 0
-    assert (tmp_path / "model.safetensors").read_bytes() == (finished / "model.safetensors").read_bytes()
+    assert same_weights(tmp_path / "model.safetensors", finished / "model.safetensors")
 
 
 def test_fine_tuning_starts_from_the_model_on_other_people(finished, own_people, tmp_path):
@@ -126,7 +140,7 @@ def test_fine_tuning_starts_from_the_model_on_other_people(finished, own_people,
     )
     before, after = (load_file(run / "model.safetensors") for run in (finished, tmp_path / "run"))
     torch.testing.assert_close(after["trunk.stem.conv.weight"], before["trunk.stem.conv.weight"])
-    assert load_config(tmp_path / "run/config.yaml").data.size == (64, 32)
+    assert read_json(tmp_path / "run/arch.json")["input"] == [64, 32]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +155,7 @@ def test_fine_tuning_starts_from_the_model_on_other_people(finished, own_people,
         ),
         (
             "search.mode=sampled",
-            "search.objective=train",
+            "search.objective=heldout",
             "precision=bf16",
             "search.accumulate=3",
             "search.recompute=true",
@@ -155,21 +169,30 @@ def test_fine_tuning_starts_from_the_model_on_other_people(finished, own_people,
 def test_presets_and_options_search(people, tmp_path, words):
     outcome = cli("search", "--data", people, "--out", tmp_path, *TINY, "search.steps=6", *words)
     assert outcome.status == 0, outcome.err
-    assert load_architecture(str(tmp_path), "architectures").size() == 1
+    assert (
+        load_architecture(
+            str(tmp_path),
+        ).count_paths()
+        == 1
+    )
     assert any(len(set(curve)) > 1 for tag, curve in scalars(tmp_path).items() if tag.startswith("choice/"))
 
 
 def test_a_run_that_the_gpu_preset_began_goes_on_on_the_cpu(people, tmp_path, monkeypatch):
-    words = ("--data", people, "--out", tmp_path, *QUICK, "data.height=64", "data.width=32")
-    words += ("search.batch_size=4", "train.batch_size=4", "device=cpu")
+    words = ("--data", people, "--out", tmp_path, *TINY, *QUICK)
     with monkeypatch.context() as patch:
-        patch.setattr("reid_nas.api.training._default_preset", lambda *_: "gpu")
+        patch.setattr("reid_nas.jobs.opening.default_preset", lambda *_: "gpu")
         assert cli("search", *words).status == 0
-    assert cli("run", *words).status == 0 and load_config(tmp_path / "config.yaml").search.mode == "dense"
-    assert read_json(tmp_path / "metrics.json")["params"] <= 2_500_000
+    assert cli("run", *words).status == 0
+    assert (
+        load_config(tmp_path / "config.yaml").augment
+        == load_config("gpu").augment
+        != load_config("cpu").augment
+    )
 
 
-def test_a_finished_run_writes_again_what_was_deleted(own_run, finished, people):
+def test_a_finished_run_writes_again_what_was_deleted(own_run, finished, people, monkeypatch):
+    monkeypatch.undo()  # this export is a real one
     for name in ("model.onnx", "arch.json"):
         (own_run / name).unlink()
     assert cli("run", "--data", people, "--out", own_run, *TINY).status == 0
@@ -180,45 +203,29 @@ def test_a_finished_run_writes_again_what_was_deleted(own_run, finished, people)
     )
 
 
-def test_the_plan_leaves_nothing_open(finished):
-    assert '"auto"' not in (finished / "plan.json").read_text()
-    people = read_json(finished / "plan.json")["identities"]
-    assert (len(people["logits"]), len(people["validation"])) == (4, 2)
-    assert not set(people["logits"]) & set(people["validation"])
-
-
-def test_the_cpu_space_grows_with_its_budget_under_any_name(tmp_path):
-    def planned(*words):
-        return plan_of(pinned_config(load_config("cpu", parse_overrides(words))), CPU.device, [])
-
-    plans = [planned(f"train.minutes={minutes}") for minutes in (1, 8, 16, 30, 57, 600)]
-    towers, erase = [plan.search.final_space.towers for plan in plans], [p.train.augment.erase for p in plans]
-    for values in (towers, erase):
-        assert values == sorted(values) and values[0] == values[1] < values[-2] == values[-1]
-    assert plans[4].search.final_space.head == load_architecture("market_60min", "architectures").head
-    assert planned("train.minutes=57", "search.max_latency_ms=2").search.final_space.towers == 1
-    copy = shutil.copy(ROOT / "configs/spaces/cpu.yaml", tmp_path / "mine.yaml")
-    assert planned("train.minutes=57", f"model.space={copy}") == plans[4]
-    largest = plans[-1].search.final_space
-    picks = {name: "multi_scale" for name, options in largest.choices().items() if "multi_scale" in options}
-    assert count_params(CostTarget(largest.derive(largest.first_path() | picks), (128, 64))) <= 2_500_000
+def test_the_stored_config_leaves_nothing_that_matters_open(finished):
+    values = flattened(load_config(finished / "config.yaml"))
+    of_backbones = {"train.backbone_lr_ratio", "train.layer_decay"}
+    assert {key for key, value in values.items() if value == "auto"} == of_backbones
+    assert len(read_json(finished / "plan.json")["identities"]["validation"]) == 2
 
 
 def test_a_search_keeps_its_towers_and_its_record_whatever_the_training(people, tmp_path):
-    run, words = tmp_path / "run", ("--data", people, *TINY, "model.space=cpu", "search.steps=1")
-    assert cli("search", *words, "--out", run, "train.minutes=30").status == 0
-    searched = load_config(run / "config.yaml").search
-    assert cli("run", *words, "--out", run, "train.steps=2").status == 0
-    assert load_config(run / "config.yaml").search == searched and searched.time_weight > 0
-    assert load_architecture(str(run), "architectures").towers == 2
-    assert Embedder.load(run / "model.onnx")(min(people.glob("query/*"))).shape == (1, 256)
+    arch_of({}, {"operation": ["pointwise", "skip"]}, towers=2).save(space := tmp_path / "space.json")
+    run = tmp_path / "run"
+    words = ("--data", people, "--out", run, *TINY, f"model.space={space}", "search.steps=1")
+    assert cli("search", *words, "train.minutes=30").status == 0
+    searched = load_config(run / "config.yaml").recipe("search")
+    for _ in range(2):
+        assert cli("run", *words, "train.steps=2", "train.lr=1e-9").status == 0
+    config = load_config(run / "config.yaml")
+    assert config.recipe("search") == searched and config.train.lr == 1e-9
+    assert Embedder.load(run)(min(people.glob("query/*"))).shape == (1, 32)
     assert "2 towers" in (run / "report.html").read_text(encoding="utf-8")
-
-    recipe = training_recipe(pinned_config(tiny_config()))
-    trial = Trial(load_architecture(str(run), "architectures"), recipe, 0, run / "supernet.safetensors")
-    trunk, stored = first_network(trial, 2)[0].trunk, load_file(run / "supernet.safetensors")
-    for tower in (trunk.stages[-1], *trunk.side_stages):
-        assert torch.equal(tower.entry[0].weight, stored["trunk.stages.1.entry.0.weight"])
+    key = "trunk.side_stages.0.entry.0.weight"
+    torch.testing.assert_close(
+        *(load_file(run / f"{name}.safetensors")[key] for name in ("model", "supernet"))
+    )
 
 
 def test_awkward_data_just_works(people, tmp_path):

@@ -1,20 +1,22 @@
 import itertools
-import math
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import (
-    SIZE,
+    BLOCKS,
     TINY,
     arch_of,
+    at_step,
     cli,
     hold_out,
     images,
-    pinned_config,
+    latency_by_work,
+    macs_of,
     read_json,
+    resolved,
     tiny_config,
     trainer_of,
     training_set,
@@ -24,22 +26,16 @@ from torch import nn
 from reid_nas import InputError
 from reid_nas.arch import load_architecture
 from reid_nas.config import InitConfig
-from reid_nas.config_files import load_config
+from reid_nas.config_files import load_config, parse_overrides
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.jobs.pinning import pinned, with_validation
-from reid_nas.jobs.planning import plan_of
 from reid_nas.models import operations
-from reid_nas.models.cost import count_macs, count_params, training_seconds
-from reid_nas.models.derive import inherit
+from reid_nas.models.cost import PathCosts
 from reid_nas.models.initialise import mup_scalings, new_network
-from reid_nas.models.network import Network
-from reid_nas.models.shapes import CostTarget
-from reid_nas.nas.architect import TimeCost
-from reid_nas.nas.limits import CostTable, Limit, best_within, random_path, require_attainable
-from reid_nas.nas.supernet import time_cost_of
-from reid_nas.spec.plan import training_recipe
-from reid_nas.training.optimisers import build_optimisers
+from reid_nas.models.network import Network, inherit
+from reid_nas.nas.limits import PathFinder
+from reid_nas.training.optimisers import Optimisers
 
+pytestmark = pytest.mark.usefixtures("untimed")
 CELL = {"operation": ["residual", "pointwise", "switch", "skip"], "attention": ["none", "self_attention"]}
 SPACE = arch_of(CELL, CELL)
 PATHS = [
@@ -58,21 +54,18 @@ class Noise(nn.Module):
         return torch.randn_like(x[:, :, :1, :1]).expand_as(x) + 0 * self.unused
 
 
-def searched(space, data, seed, steps, *words, **costs):
+def searched(space, data, seed, steps, *words):
     seen, held_out = hold_out(data, 6)
     supernet = new_network(
         space, seen.num_identities, InitConfig(), seed, sampled="search.mode=sampled" in words
     )
     words = (f"seed={seed}", "search.logits_warmup=0.1", "search.low_resolution=0", *words)
-    trainer = trainer_of(supernet, seen, *words, held_out=held_out, **costs)
+    trainer = trainer_of(
+        supernet, seen, *words, held_out=held_out if "search.objective=heldout" in words else None
+    )
     for step in range(steps):
         trainer.take_step(step, step / steps, step / steps)
     return supernet.choices
-
-
-def time_cost(config, device="cpu", given=()):
-    config = with_validation(pinned(config, torch.device(device), given=given), [])
-    return time_cost_of(plan_of(config, torch.device(device), []).search, config.data.size)
 
 
 @pytest.mark.parametrize("objective", ["train", "heldout"])
@@ -107,15 +100,20 @@ def test_a_planted_candidate_is_found_ahead_of_a_batch_norm(monkeypatch, mode, o
     assert found >= 4
 
 
-@pytest.mark.parametrize("mode", ["dense", "sampled"])
-def test_limits_and_time_steer_the_logits(people, mode):
-    space, data = arch_of({"operation": ["residual", "pointwise"]}), training_set(people)
-    table = CostTable(space, SIZE, count_macs)
-    tight = Limit("search.max_macs", table.measured({"stage1.cell1.operation": "pointwise"}), table)
-    by_limit = searched(space, data, 0, 25, f"search.mode={mode}", limits=[tight])
-    time = TimeCost(50, CostTable(space, SIZE, training_seconds))
-    by_time = searched(space, data, 0, 25, f"search.mode={mode}", time=time)
-    assert by_limit.probabilities()[1] > 0.7 and by_time.probabilities()[1] > 0.7
+def test_a_search_trains_only_paths_within_its_limit(people, tmp_path, monkeypatch):
+    paths, limit = [], sorted(counted(SPACE.derive(path))["params"] for path in PATHS)[20]
+
+    def watch(trainer):
+        trainer.network.register_forward_pre_hook(
+            lambda _, __, given: paths.append(given.get("path")), with_kwargs=True
+        )
+
+    at_step(monkeypatch, "search", 0, watch)
+    SPACE.save(space := tmp_path / "space.json")
+    words = (f"model.space={space}", "search.steps=8", f"search.max_params={limit}")
+    result = cli("search", "--data", people, "--out", tmp_path / "run", "--json", *TINY, *words).json()
+    counts = [counted(SPACE.derive(path))["params"] for path in paths if path]
+    assert len(counts) == 16 and len(set(counts)) > 2 and max(*counts, result["params"]) <= limit
 
 
 def test_images_grow_to_their_full_size(people):
@@ -128,23 +126,6 @@ def test_images_grow_to_their_full_size(people):
     assert sizes == [32, 32, 48, 48, 64]
 
 
-@pytest.mark.parametrize(
-    ("words", "weight"),
-    [(["train.minutes=1"], 0.15), (["train.epochs=1"], None), (["search.time_weight=2"], 2)],
-)
-def test_time_counts_where_it_costs_epochs(words, weight):
-    cost = time_cost(tiny_config(*words))
-    assert (cost and cost.weight) == weight
-
-
-def test_a_skip_saves_no_more_time_than_the_quickest_operation():
-    table, choice = time_cost(load_config("cpu")).table, "stage2.cell2.operation"
-    paths = {name: table.space.first_path() | {choice: name} for name in table.space.choices()[choice]}
-    skipped = paths.pop("skip")
-    quickest = min(map(table.measured, paths.values()))
-    assert table.measured(skipped) < quickest == pytest.approx(table.predicted(skipped))
-
-
 def test_a_tower_learns_as_it_would_alone(people):
     config, data = tiny_config("loss.triplet=1"), training_set(people)
     arch = arch_of({}, {}, head={"features": 8, "groups": 2})
@@ -152,112 +133,100 @@ def test_a_tower_learns_as_it_would_alone(people):
         new_network(a, data.num_identities, config.init, 0)
         for a in (arch.model_copy(update={"towers": 2}), arch)
     ]
-    inherit(
-        networks[1],
-        networks[0].state_dict() | {"classifier.weight": networks[0].classifier.weight[:, :8]},
-        "both",
-    )
+    inherit(networks[1], networks[0], "both")
+    networks[1].classifier.weight.data.copy_(networks[0].classifier.weight[:, :8])
     for network in networks:
         trainer_of(network, data, "loss.triplet=1").take_step(0, 0.0, 0.0)
     in_pair, alone = (network.head.branches[0].project.weight.grad for network in networks)
     torch.testing.assert_close(2 * in_pair, alone)
 
 
-def test_the_cost_table_counts_every_tower():
-    table = CostTable(SPACE.in_towers(3), SIZE, count_macs)
-    assert [table.predicted(path) for path in PATHS[::5]] == [table.measured(path) for path in PATHS[::5]]
+def counted(arch):
+    network = Network(arch)
+    return {"params": sum(one.numel() for one in network.parameters()), "macs": macs_of(network, arch.size)}
 
 
-@pytest.mark.parametrize("measure", [count_params, count_macs])
-def test_the_cost_table_is_exact_and_so_is_its_expectation(measure):
-    table = CostTable(SPACE, SIZE, measure)
-    costs = [measure(CostTarget(SPACE.derive(path), SIZE)) for path in PATHS]
-    assert [table.predicted(path) for path in PATHS] == costs
-    choices = new_network(SPACE, 2, InitConfig(), 0).choices
-    choices.logits.data.normal_()
-    chances = choices.by_name(choices.probabilities().tolist())
-    wanted = sum(
-        cost * math.prod(chances[c][n] for c, n in path.items())
-        for path, cost in zip(PATHS, costs, strict=True)
-    )
-    assert table.expected(choices.probabilities()).item() == pytest.approx(wanted, rel=1e-5)
-
-
-@settings(max_examples=15)
-@given(st.integers(0, len(PATHS) - 1), st.integers(0, 999))
-def test_the_derived_path_is_the_most_probable_within_the_limits(anchor, seed):
-    rng = np.random.default_rng(seed)
-    tables = [CostTable(SPACE, SIZE, measure) for measure in (count_params, count_macs)]
-    limits = [Limit("key", table.measured(PATHS[anchor]), table) for table in tables]
-    scores = {choice: {name: rng.normal() for name in names} for choice, names in SPACE.choices().items()}
-    allowed = [path for path in PATHS if all(limit.table.measured(path) <= limit.value for limit in limits)]
-    assert best_within(scores, limits) == max(
-        allowed, key=lambda path: sum(scores[c][n] for c, n in path.items())
-    )
-    assert random_path(SPACE, limits, rng) in allowed
-
-
-def test_a_limit_holds_even_where_costs_do_not_add_up():
-    def measure(piece):  # whole networks are dearer than their parts predict
-        return count_macs(piece) ** (1.02 if piece.inputs == 3 else 1)
-
-    table = CostTable(SPACE, SIZE, measure)
-    scores = {
-        choice: {name: float(n % 3) for n, name in enumerate(names)}
-        for choice, names in SPACE.choices().items()
+@pytest.mark.parametrize("kind", ["scratch", "towers", "blocks", "whole"])
+def test_each_paths_costs_are_those_of_its_own_network(kind):
+    cell = {
+        "operation": ["residual", "omni_scale", "skip"],
+        "attention": ["none", "channel", "self_attention"],
     }
-    for path in PATHS[::7]:
-        assert table.measured(
-            best_within(scores, [Limit("key", table.measured(path), table)])
-        ) <= table.measured(path)
+    if kind in ("scratch", "towers"):
+        space = arch_of(
+            cell, cell, towers=1 + 2 * (kind == "towers"), extra_heads=[{"earlier": True, "channels": 4}]
+        )
+    else:
+        name = {"blocks": "test_efficientnet", "whole": "test_convnext"}[kind]
+        space = resolved(load_config("cpu", parse_overrides([*BLOCKS, f"model.backbone={name}"]))).model.space
+    costs, rng = PathCosts(space), np.random.default_rng(0)
+    for _ in range(10):
+        path = {choice: str(rng.choice(names)) for choice, names in space.choices().items()}
+        assert costs(path).items() >= counted(space.derive(path)).items()
 
 
-def test_an_impossible_limit_names_the_smallest_value():
-    table = CostTable(SPACE, SIZE, count_params)
-    least = min(map(table.measured, PATHS))
-    require_attainable([Limit("search.max_params", least, table)])
-    with pytest.raises(InputError, match=f"smallest possible value is {least}"):
-        require_attainable([Limit("search.max_params", least - 1, table)])
+@pytest.fixture(scope="module")
+def finder():
+    return PathFinder(SPACE)
 
 
-def test_a_search_meets_its_limit_and_reports_skips_and_ties(people, tmp_path):
-    words = ("search", "--data", people, *TINY, "search.steps=2", "--out", tmp_path)
-    assert cli(*words, "search.max_params=10").refused("search.max_params", "1584")
-    outcome = cli(*words, "search.max_params=1584", "search.logits_lr=1e-4")
-    assert read_json(tmp_path / "search.json")["params"] == 1584
-    assert "collapsed to skips" in outcome.err and "near-ties" in outcome.err
+@given(st.sampled_from(PATHS), st.sampled_from(["params", "macs", "latency_ms"]), st.integers(0, 999))
+def test_a_path_meets_any_limit_that_some_path_meets_and_is_the_favourite_if_that_does(
+    finder, anchor, key, seed
+):
+    rng, limits = np.random.default_rng(seed), {key: finder.costs(anchor)[key]}
+    scores = {choice: {name: rng.normal() for name in names} for choice, names in SPACE.choices().items()}
+    allowed = [path for path in PATHS if finder.costs(path)[key] <= limits[key]]
+    favourite = max(PATHS, key=lambda path: sum(scores[c][n] for c, n in path.items()))
+    found = finder.best_within(scores, limits)
+    assert found in allowed and (found == favourite or favourite not in allowed)
+    assert finder.drawn(None, rng, limits) in allowed
 
 
-def test_a_latency_limit_is_measured_once_and_met(people, tmp_path, monkeypatch):
-    timed, slowness = [], [1]
+def test_an_impossible_limit_is_refused_before_the_data_and_the_folder_takes_another(people, tmp_path):
+    words = ("search", *TINY, "search.steps=2", "--out", tmp_path)
+    assert cli(*words, "--data", tmp_path / "absent", "search.max_params=1583").refused(
+        "search.max_params", "1584"
+    )
+    outcome = cli(*words, "--data", people, "search.max_params=1584", "search.logits_lr=1e-4")
+    result = read_json(tmp_path / "search.json")
+    assert result["params"] == 1584 and result["near_ties"] and "collapsed to skips" in outcome.err
 
-    def timing(target):
-        """The same at any load."""
-        timed.append(target)
-        return slowness[0] * (0.1 + count_macs(target) / 1e6)
 
+def test_a_latency_limit_is_met_as_timed_down_to_the_least_that_is_named(people, tmp_path):
     def search(limit, name):
-        timed.clear()
-        words = (f"model.space={space}", "search.steps=2", f"search.max_latency_ms={limit}")
-        return cli("search", "--data", people, "--out", tmp_path / name, *TINY, *words)
+        words = (*BLOCKS, "search.steps=2", f"search.max_latency_ms={limit}", "--json")
+        return cli("search", "--data", people, "--out", tmp_path / name, *words)
 
-    def reported(name):
-        return read_json(tmp_path / name / "search.json")["limits"]["search.max_latency_ms"]["measured"]
-
-    (table := tmp_path / "table").mkdir()
-    monkeypatch.setattr("reid_nas.export.latency._table", lambda: table)
-    for module in ("export.latency", "nas.supernet"):
-        monkeypatch.setattr(f"reid_nas.{module}.fresh_latency_ms", timing)
-    space = tmp_path / "space.json"
-    arch_of({"operation": ["residual", "skip"]}, width=64).save(space)
     least = float(search(1e-6, "refused").err.partition("smallest possible value is ")[2].partition(". ")[0])
-    assert search(least, "tight").status == 0 and reported("tight") <= least
-    assert len(timed) == 1  # only the finalist is timed again
+    for factor in (1, 3):
+        result = search(factor * least, str(factor)).json()
+        found = load_architecture(result["folder"])
+        timed = latency_by_work(Network(found), found.size)
+        assert result["limits"]["search.max_latency_ms"]["measured"] == timed <= factor * least
 
-    slowness[0] = 0.2  # the table was made on a busy machine
-    assert "dropped" in search(least, "idle").err
-    found = load_architecture(str(tmp_path / "idle/arch.json"), "architectures")
-    assert reported("idle") == pytest.approx(timing(CostTarget(found, timed[0].size)))
+
+def test_a_plugin_alone_puts_its_operation_into_the_search(people, tmp_path, monkeypatch):
+    monkeypatch.setattr(operations, "OPERATIONS", dict(operations.OPERATIONS))
+    monkeypatch.setattr("reid_nas.system.plugins.imported", [])
+    (plugin := tmp_path / "my_operation.py").write_text(
+        "import torch, reid_nas\n"
+        "reid_nas.register_operation('lone', lambda inputs, outputs, norm: torch.nn.Conv2d(inputs, outputs, 1))"
+    )
+    result = cli(
+        "--plugin",
+        plugin,
+        "search",
+        "--data",
+        people,
+        "--out",
+        tmp_path / "run",
+        "--json",
+        *BLOCKS,
+        "search.steps=2",
+    ).json()
+    offered = [of for choice, of in result["probabilities"].items() if choice.endswith("operation")]
+    assert len(offered) == 4 and all("lone" in of for of in offered)
 
 
 def coordinate_changes(width, mup, optimiser):
@@ -266,7 +235,7 @@ def coordinate_changes(width, mup, optimiser):
         f"init.mup={mup}", "init.mup_base_width=8", f"train.optimizer={optimiser}", "train.lr=0.001"
     )
     network = new_network(arch_of({"operation": "inverted_residual"}, {}, width=width), 4, config.init, 0)
-    optimisers, seen = build_optimisers(network, training_recipe(pinned_config(config))), []
+    optimisers, seen = Optimisers(network, config.recipe("train"), config), []
     torch.manual_seed(0)
     x, pids = images(8, (16, 16)), torch.arange(8) % 4
     for layer in (network.trunk.cells()["stage2.cell1"].operation["residual"], network.classifier):
@@ -304,10 +273,3 @@ def test_mup_takes_a_network_of_any_size_that_can_be_built():
         network = Network(arch_of({}, {}, width=3000))
     scalings = mup_scalings(network, InitConfig(mup=True))
     assert scalings["trunk.stages.1.cells.0.operation.residual.1.weight"].role == "hidden"
-
-
-def test_a_cpus_times_steer_a_gpus_search_only_on_request():
-    config = load_config("cross_domain", {"precision": "fp32"})
-    assert (
-        time_cost(config, "cuda") is None and time_cost(config, "cuda", ["search.time_weight"]).weight == 0.04
-    )

@@ -1,4 +1,4 @@
-"""One trial: what it learns, and from whom."""
+"""One training: what it learns, and from whom."""
 
 import copy
 import json
@@ -9,20 +9,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import average_precision_score
-from support import (
-    CPU,
-    SIZE,
-    TINY,
-    arch_of,
-    cli,
-    hold_out,
-    network_of,
-    pinned_config,
-    read_json,
-    tiny_config,
-    trainer_of,
-    training_set,
-)
+from support import SIZE, TINY, arch_of, cli, hold_out, network_of, read_json, trainer_of, training_set
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from reid_nas import Embedder
@@ -33,30 +20,27 @@ from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import TrainingSet, draw_identities
 from reid_nas.models.initialise import new_network
 from reid_nas.run_folder import RunFolder
-from reid_nas.spec.plan import training_recipe
 from reid_nas.training import loop
-from reid_nas.training.losses import distillation_loss, retrieval_loss
+from reid_nas.training.losses import contrastive_loss, distillation_loss
 from reid_nas.training.trainer import Trainer
-from reid_nas.training.trial import Trial, run_trial
+from reid_nas.training.validation import validation_scores
 
+pytestmark = pytest.mark.usefixtures("untimed")
 ARCH = arch_of({"operation": "skip"}, {}, width=16, head={"stripes": 4, "features": 32})
 
 
-def trial_of(*words):
-    return Trial(ARCH, training_recipe(pinned_config(tiny_config(*words))), 0)
+def trained(data, folder, *words):
+    network = new_network(ARCH, data.num_identities, InitConfig(), 0)
+    return network, loop.TrainingLoop(trainer_of(network, data, *words), RunFolder(folder)).run()
 
 
 def test_training_improves_retrieval_of_unseen_people(tmp_path):
     generate(tmp_path / "people", train=100, test=0, cameras=3, shots=2)
     data, unseen = hold_out(training_set(tmp_path / "people"), 25)
+    lengths = {"before": ("train.steps=20", "train.lr=1e-9"), "after": ("train.steps=200",)}
     scores = [
-        run_trial(
-            trial_of("train.batch_size=32", *words), data, unseen, CPU, RunFolder(tmp_path / name)
-        ).validation
-        for name, words in {
-            "before": ("train.steps=20", "train.lr=1e-9"),
-            "after": ("train.steps=200",),
-        }.items()
+        validation_scores(trained(data, tmp_path / name, "train.batch_size=32", *words)[0], unseen)
+        for name, words in lengths.items()
     ]
     assert scores[1]["mAP"] > scores[0]["mAP"] + 0.25
 
@@ -65,11 +49,12 @@ def test_validation_people_teach_nothing_and_their_scores_are_drawn(people, tmp_
     seen, step = {}, Trainer.take_step
 
     def watched(trainer, *arguments, **options):
-        seen[trainer.recipe.stage] = set(trainer.batches.data.people)
+        seen[trainer.stage] = set(trainer.batches.data.people)
         return step(trainer, *arguments, **options)
 
     monkeypatch.setattr(Trainer, "take_step", watched)
     words = ("search.steps=4", "train.steps=8", "data.validation=0.25", "train.validate_every=0.25")
+    words += ("search.objective=heldout", "data.holdout=0.2")
     assert "Validation" in cli("run", "--data", people, "--out", tmp_path, *TINY, *words).out
     roles = read_json(tmp_path / "plan.json")["identities"]
     assert [len(seen["search"]), len(roles["logits"]), len(roles["validation"])] == [11, 4, 5]
@@ -153,7 +138,9 @@ def test_batches_that_are_too_thin_are_pointed_out(people, caplog, word, told):
 def test_people_without_cameras_count_beside_people_with_them():
     features, pids = torch.randn(8, 5), torch.arange(8) // 2
     known, mixed = torch.arange(8) % 2, torch.tensor([0, 1, 0, 1, 2, 2, 2, 2])
-    torch.testing.assert_close(retrieval_loss(features, pids, mixed), retrieval_loss(features, pids, known))
+    torch.testing.assert_close(
+        contrastive_loss(features, pids, mixed), contrastive_loss(features, pids, known)
+    )
     data = TrainingSet(
         np.zeros(0),
         np.arange(8),
@@ -214,5 +201,4 @@ def test_compiling_takes_nothing_from_a_time_budget(people, tmp_path, monkeypatc
 
     monkeypatch.setattr(torch, "compile", compiled)
     monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    trial = trial_of("compile=true", "train.minutes=0.2")
-    assert run_trial(trial, training_set(people), None, CPU, RunFolder(tmp_path)).length["steps"] >= 12
+    assert trained(training_set(people), tmp_path, "compile=true", "train.minutes=0.2")[1]["steps"] >= 12

@@ -140,6 +140,8 @@ def _with_users_operations(space: Architecture) -> Architecture:
 def _with_backbone_rates(config: Config, arch: Architecture) -> Config:
     if not arch.stem.backbone:
         return config
+    if config.starts_at_random:
+        config = config.changed(train={"frozen_stem": 0.0})
     usual = (
         {"backbone_lr_ratio": 0.1, "layer_decay": 0.85}
         if use_layer_decay(arch)
