@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from reid_nas.config_files import describe_config
     from reid_nas.jobs.adapt import adapt
     from reid_nas.jobs.compare import compare_run
+    from reid_nas.jobs.compress import compress
     from reid_nas.jobs.crops import crops
     from reid_nas.jobs.datasets import inspect_data
     from reid_nas.jobs.evaluate import embed, evaluate
@@ -41,6 +42,7 @@ __all__ = [
     "adapt",
     "build_supernet",
     "compare_run",
+    "compress",
     "crops",
     "derive",
     "describe_config",
@@ -62,6 +64,7 @@ __all__ = [
 
 _HOMES = {
     "config_files": ("describe_config",),
+    "jobs.compress": ("compress",),
     "jobs.crops": ("crops",),
     "jobs.datasets": ("inspect_data",),
     "jobs.export": ("export_model",),

@@ -107,7 +107,9 @@ class LossConfig(Frozen):
         "The triplet loss takes `cosine`s of the features, or `euclidean` distances before the BNNeck.",
     )
     balance: float = _key(0.01, "Weight of the switch gates' balance loss.", ge=0)
-    teacher: str | None = _key(None, "A trained model that teaches; `compress` sets this.")
+    teacher: str | None = _key(
+        None, "A model that teaches; `compress` sets this. `#NAME` after it gives its --input or --torchreid."
+    )
     distill: float = _key(1.0, "Weight of the distillation loss.", ge=0)
 
 

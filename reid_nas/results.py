@@ -117,6 +117,12 @@ class Metrics(Cost):
     """By dataset, the scores of the model that was fine-tuned or adapted."""
     site: NotRequired[Result]
     """An adapted model's `cameras`, `threshold` and `camera_threshold`."""
+    original: NotRequired[Result]
+    """The teacher's `latency_ms` and scores, at its own input size."""
+    speedup: NotRequired[float]
+    agreement: NotRequired[float | None]
+    asked: NotRequired[Result]
+    """The `speedup` and `max_latency_ms` that were asked for."""
 
 
 class Queries(TypedDict):

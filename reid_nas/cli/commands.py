@@ -52,6 +52,11 @@ _add(
     "--data DIR --backbone resnet18.a1_in1k",
     "--data DIR --from runs/market",
 )
+_add(
+    training.compress,
+    "osnet_x0_25_msmt17.pth --data crops --speedup 3 --out runs/quick",
+    "theirs.onnx --input bgr255 --data people.csv search.max_latency_ms=1",
+)
 _add(datasets.data, "people.csv", takes_plugins=False)
 _add(crops.crops, "door.mp4 --tracks door.txt --out site", "demo --out site", takes_plugins=False)
 _add(footage.adapt, "runs/market --data site --out runs/site")

@@ -8,11 +8,14 @@ from typer import Option
 
 import reid_nas
 from reid_nas.cli.options import (
+    Input,
     Json,
+    Model,
     Out,
     Preset,
     Sources,
     Targets,
+    Torchreid,
     Words,
     overrides_of,
 )
@@ -82,11 +85,38 @@ def train(
     show(result, as_json, print_metrics)
 
 
+def compress(
+    model: Model,
+    data: Sources,
+    words: Words = None,
+    speedup: Annotated[float | None, Option(help="How many times as fast the result is to be.")] = None,
+    torchreid: Torchreid = None,
+    input: Input = None,
+    config: Preset = None,
+    target: Targets = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Make a trained model quicker. The crops need no labels."""
+    result = reid_nas.compress(
+        model,
+        data or (),
+        speedup=speedup,
+        torchreid=torchreid,
+        input=input,
+        out=out,
+        config=config,
+        targets=target or (),
+        overrides=overrides_of(words),
+    )
+    show(result, as_json, print_metrics)
+
+
 def print_metrics(result: Result) -> None:
     folder = result["folder"]
     if result["datasets"]:
         print_scores(result["datasets"], result.get("before"))
-    if scores := result.get("validation"):
+    if (scores := result.get("validation")) and (result["datasets"] or "original" not in result):
         say(f"Validation identities: rank-1 {scores['rank1']:.1%}, mAP {scores['mAP']:.1%}")
     if site := result.get("site"):
         _print_site(site)
@@ -95,6 +125,27 @@ def print_metrics(result: Result) -> None:
     say("model.onnx suits boxmot. Other trackers supply other pixels, and need a file of their own:")
     for tracker, kind in {"Ultralytics": "rgb01", "OpenCV, OpenVINO": "bgr255"}.items():
         say(f"  {tracker}: reid-nas export {shlex.quote(folder)} --input {kind} --out {kind}.onnx")
+    if "original" in result:
+        _print_against_original(result)
+
+
+def _print_against_original(result: Result) -> None:
+    original, speedup, latency = result["original"], result["speedup"], result["latency_ms"]
+    say(f"\nSpeed-up: {speedup:.2f} times, from {original['latency_ms']:.2f} ms to {latency:.2f}.")
+    if asked := result["asked"]["speedup"]:
+        say(f"The speed-up of {asked:g} was {'reached' if speedup >= asked else 'not reached'}.")
+    if asked := result["asked"]["max_latency_ms"]:
+        say(f"The limit of {asked:g} ms was {'met' if latency <= asked else 'not met'}.")
+    for name, before in original["datasets"].items():
+        old, new = before["mAP"], result["datasets"][name]["mAP"]
+        say(f"{name}: mAP went from {100 * old:.1f} to {100 * new:.1f}, {new / old:.0%} of the original's.")
+    if result["agreement"] is not None:
+        say(f"Agreement with the original's ranking of held-out crops: {result['agreement']:.1%}.")
+    if not original["datasets"]:
+        say("With no labels, the cost in accuracy is unknown. Score both models with `reid-nas evaluate`.")
+    say(
+        "Its features cannot be compared with the original's: embed galleries again, and set thresholds anew."
+    )
 
 
 def _print_site(site: Result) -> None:

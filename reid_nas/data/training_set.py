@@ -19,12 +19,18 @@ def _named(sources: Sequence[Dataset]) -> list[str]:
     return [f"{number}/{crop.pid}" for number, source in enumerate(sources, 1) for crop in source.train]
 
 
-def draw_identities(sources: Sequence[Dataset], validation: float, logits: float, seed: int) -> Identities:
-    """Set shares of the people aside, unless fewer than two would be left on either side."""
+def draw_identities(
+    sources: Sequence[Dataset], validation: float, logits: float, seed: int, has_teacher: bool = False
+) -> Identities:
+    """Set shares of the people aside, unless fewer than two would be left on either side.
+
+    Bare crops have no matches, so only a teacher can judge by them, and only for validation.
+    """
     images = Counter(_named(sources))
+    is_bare = has_teacher and all(source.tracks for source in sources) and images.total() == len(images)
 
     def drawn(share: float, among: Sequence[str]) -> tuple[str, ...]:
-        eligible = [number for number, name in enumerate(among) if images[name] > 1]
+        eligible = [number for number, name in enumerate(among) if images[name] > 1 or is_bare]
         count = min(max(2, round(share * len(images))), len(eligible), len(among) - 2)
         if share == 0 or count < 2:
             return ()
@@ -42,7 +48,8 @@ def draw_identities(sources: Sequence[Dataset], validation: float, logits: float
     )
     taken = set(validated)
     return Identities(
-        logits=drawn(logits, [name for name in images if name not in taken]), validation=validated
+        logits=drawn(0 if is_bare else logits, [name for name in images if name not in taken]),
+        validation=validated,
     )
 
 
@@ -93,6 +100,11 @@ class TrainingSet:
     @property
     def num_identities(self) -> int:
         return int(self.pids.max()) + 1
+
+    @property
+    def has_no_labels(self) -> bool:
+        """Whether each crop is a track of its own."""
+        return self.spans is not None and self.num_identities == len(self.pids)
 
     @property
     def size(self) -> Size:

@@ -43,6 +43,7 @@ from reid_nas.system.hardware import (
     require_trainable,
     using_threads,
 )
+from reid_nas.training.teacher import open_teacher, split_teacher
 from reid_nas.training.trainer import Runtime
 
 NO_EFFECT_ON_WEIGHTS = (
@@ -116,14 +117,17 @@ def open_run(
 
 def _open_inputs(config: Config, begun: Mapping[str, str] | None) -> Inputs:
     gap, is_site = config.evaluation.min_gap_seconds, config.train.adapt
-    return open_inputs(config.data, gap, is_site, needs_labels=not config.loss.teacher, begun=begun)
+    is_taught = config.loss.teacher and config.loss.distill
+    return open_inputs(config.data, gap, is_site, needs_labels=not is_taught, begun=begun)
 
 
 def _with_identities(plan: Plan, config: Config, inputs: Inputs, holds_out: bool) -> Plan:
     data = config.data
     assert data.validation != "auto"
     holdout = data.holdout if holds_out and not config.train.arch else 0
-    people = draw_identities(inputs.sources, data.validation, holdout, data.split_seed)
+    people = draw_identities(
+        inputs.sources, data.validation, holdout, data.split_seed, bool(config.loss.teacher)
+    )
     if config.train.validate_every and not people.validation:
         raise InputError(
             "Validation needs two people with two images each, and two to train on. Set data.validation=0."
@@ -134,7 +138,7 @@ def _with_identities(plan: Plan, config: Config, inputs: Inputs, holds_out: bool
 def _check_ahead(config: Config, inputs: Inputs) -> None:
     """Opens now whatever a later stage will need."""
     if config.loss.teacher:
-        open_model(config.loss.teacher)
+        open_teacher(config.loss.teacher)
     for dataset in inputs.scored if config.evaluation.rerank else ():
         require_feasible(str(config.evaluation.rerank), len(dataset.query) + len(dataset.gallery))
     starting_network(config, 2, given_start(config))
@@ -180,7 +184,7 @@ def _checksums(config: Config) -> dict[str, str]:
     sums = {}
     for key, model in {
         "train.start_from": config.train.start_from,
-        "loss.teacher": config.loss.teacher,
+        "loss.teacher": config.loss.teacher and split_teacher(config.loss.teacher)[0],
     }.items():
         if model and os.path.exists(model):
             with locate_model(Path(model)).open("rb") as file:

@@ -5,11 +5,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from reid_nas.config import Config
 from reid_nas.config_files import Overrides, Request, read_request
 from reid_nas.data.training_set import TrainingSet
+from reid_nas.export.graphs import timing_graph
+from reid_nas.export.latency import latencies_ms
 from reid_nas.export.writer import write_onnx
 from reid_nas.footage.adaptation import adapt_to_site
 from reid_nas.footage.labelling import TrackLabeller
@@ -22,13 +25,15 @@ from reid_nas.models.network import Network
 from reid_nas.nas import search as nas
 from reid_nas.report.page import refresh_page
 from reid_nas.results import Length, Metrics, Result, Validation
-from reid_nas.retrieval.embedder import Embedder, embedder_of
+from reid_nas.retrieval.embedder import Embedder, embedder_for, embedder_of
+from reid_nas.retrieval.loader import Model
 from reid_nas.retrieval.scoring import cameras_used, features_of, query_details, scores_of
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 from reid_nas.system.progress import log
 from reid_nas.training.loop import Checkpoints, TrainingLoop
+from reid_nas.training.teacher import MOST_COMPARED, agreement, evenly, open_teacher
 from reid_nas.training.trainer import Runtime, Trainer
 from reid_nas.training.validation import imprint_classifier, validation_scores
 
@@ -132,13 +137,17 @@ def with_places(data: Locations, targets: Locations, overrides: Overrides | None
     return {key: value for key, value in places.items() if value} | dict(overrides or {})
 
 
+def folder_for(config: Config, out: PathLike | None) -> RunFolder:
+    name = Path(os.path.abspath(config.data.sources[0])).name if config.data.sources else "demo"
+    return RunFolder(Path(out) if out else Path("runs", name.removesuffix(".csv")))
+
+
 def run_job(
     request: Request, out: PathLike | None, trains: bool = True, given: Collection[str] | None = None
 ) -> Result:
     """Returns `metrics.json`, or `search.json` if the job ends there."""
     asked = request.config()
-    name = Path(os.path.abspath(asked.data.sources[0])).name if asked.data.sources else "demo"
-    folder = RunFolder(Path(out) if out else Path("runs", name.removesuffix(".csv")))
+    folder = folder_for(asked, out)
     with working_in(folder, asked) as runtime:
         on_rank0 = runtime.dist_env.on_rank0
         run = on_rank0(lambda: open_run(request, folder, runtime.device, trains, given))
@@ -184,15 +193,18 @@ def fit(
     if runtime.dist_env.on_rank0(Checkpoints(folder, "train").exist):
         config, start = config.changed(model={"weights": "none"}), None
     network = starting_network(config, data.num_identities, start).to(runtime.device)
-    if start and not (config.train.adapt and data.spans is not None):  # there, the labeller does it
+    # In `adapt` the labeller does it, and bare crops have no classes.
+    if start and not (config.train.adapt and data.spans is not None) and not data.has_no_labels:
         imprint_classifier(network, data)
-    validate = (lambda: validation_scores(network, validation)) if validation else None
-    if config.train.adapt:
-        length = adapt_to_site(network, data, config, runtime, folder)
+    trainer = (
+        None if config.train.adapt else Trainer(network, data, config, runtime, labeller=TrackLabeller())
+    )
+    teacher = trainer.teacher if trainer else None
+    validate = (lambda: validation_scores(network, validation, teacher=teacher)) if validation else None
+    if trainer:
+        length = TrainingLoop(trainer, folder, validate).run()
     else:
-        length = TrainingLoop(
-            Trainer(network, data, config, runtime, labeller=TrackLabeller()), folder, validate
-        ).run()
+        length = adapt_to_site(network, data, config, runtime, folder)
     if config.train.keep_start:
         _move_towards(network, starting_network(config, 0, given_start(config)), config.train.keep_start)
     return network.eval(), length, runtime.dist_env.on_rank0(validate) if validate else None
@@ -220,14 +232,16 @@ def _train_and_export(run: Run, runtime: Runtime) -> None:
     if not on_rank0(Checkpoints(folder, "train").exist):
         start = given_start(config) if config.train.arch else on_rank0(lambda: _searched_weights(run))
     on_rank0(lambda: arch.save(folder.arch_file))
-    # Everyone rejoins for the final training, unless it is to be validated.
-    validates = bool(config.train.validate_every)
+    # Everyone rejoins for the final training, unless it is to be validated or nothing else can judge it.
+    validates = bool(config.train.validate_every or (config.loss.teacher and not run.inputs.scored))
     network, length, validation = fit(
         config.changed(train={"arch": arch}), run, runtime, folder, start, validates
     )
     on_rank0(lambda: save_model(network.cpu(), folder.model_file))
-    datasets = _score(embedder_of(network, arch.size, runtime.device), run, runtime, is_result=True)
-    before = _scores_before(run, runtime)
+    embedder = embedder_of(network, arch.size, runtime.device)
+    datasets, before = _score(embedder, run, runtime, is_result=True), _scores_before(run, runtime)
+    original = open_teacher(config.loss.teacher) if config.loss.teacher else None
+    originals = _score(embedder_for(original, runtime.device), run, runtime, False) if original else {}
 
     def conclude() -> None:
         latency = write_onnx(network, arch.size, folder.onnx_file)["latency_ms"]
@@ -240,6 +254,8 @@ def _train_and_export(run: Run, runtime: Runtime) -> None:
         }
         if validation:
             metrics["validation"] = validation
+        if original:
+            metrics.update(_against_original(original, originals, embedder, run, runtime))
         if before:
             metrics["before"] = before
         if config.train.adapt:
@@ -274,6 +290,28 @@ def _scores_before(run: Run, runtime: Runtime) -> Result:
         return {}
     embedder = Embedder.load(train.start_from, device=runtime.device.type, torchreid=train.from_torchreid)
     return _score(embedder, run, runtime, is_result=False)
+
+
+def _against_original(original: Model, scores: Result, embedder: Embedder, run: Run, runtime: Runtime) -> Any:
+    """Times the two in turns, and compares their rankings of crops that were not trained on."""
+    graph = original.graph if original.module is None else timing_graph(original.module, original.size)
+    latency, originals = latencies_ms([run.folder.onnx_file.read_bytes(), graph])
+    if run.inputs.scored:
+        crops = list(dict.fromkeys([*run.inputs.scored[0].query, *run.inputs.scored[0].gallery]))
+    else:
+        aside = TrainingSet.join(run.inputs.sources, embedder.size).set_aside(run.plan.identities.validation)[
+            1
+        ]
+        crops = [aside.crops[row] for row in aside.rows] if aside else []
+    paths = [crops[row].path for row in evenly(np.arange(len(crops)), MOST_COMPARED)]
+    features = (one(paths) for one in (embedder, embedder_for(original, runtime.device)))
+    return {
+        "latency_ms": latency,
+        "original": next(iter(scores.values()), {}) | {"latency_ms": originals, "datasets": scores},
+        "speedup": originals / latency,
+        "agreement": agreement(*features)["mAP"] if paths else None,
+        "asked": run.config.search.model_dump(include={"speedup", "max_latency_ms"}),
+    }
 
 
 def _lateness(run: Run, latency: float) -> list[str]:

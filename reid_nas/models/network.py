@@ -64,12 +64,12 @@ def can_be_mixed(space: Architecture) -> bool:
 
 
 def inherit(network: Network, source: Network, name: object) -> None:
-    """Fills all of `network` but its classifier from `source`, which may be a supernet that holds it."""
+    """Fills all of `network` but its classifier and logits from `source`, which may be a supernet."""
     cut = network.arch.stem.cut or len(source.arch.stages) - len(network.arch.stages)
     state = {key.replace(f".mix.cut{cut}.", ".mix."): value for key, value in source.state_dict().items()}
     state |= source.state_dict()
     own = network.state_dict()
-    state |= {key: value for key, value in own.items() if key.startswith("classifier.")}
+    state |= {key: value for key, value in own.items() if key.startswith(("classifier.", "choices."))}
     load_exactly(network, {key: value for key, value in state.items() if key in own}, name)
 
 

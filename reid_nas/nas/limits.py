@@ -12,9 +12,9 @@ from reid_nas.export.latency import latencies_ms
 from reid_nas.models.cost import PathCosts
 from reid_nas.models.network import derive
 from reid_nas.results import Identities, Plan
-from reid_nas.retrieval.loader import open_model
 from reid_nas.system.errors import InputError
 from reid_nas.training.architect import Scores, favourite
+from reid_nas.training.teacher import open_teacher
 
 Limits = Mapping[str, float]
 """They are named after the cost: `params`, `macs` or `latency_ms`."""
@@ -130,5 +130,5 @@ def _teachers_graph(config: Config) -> list[bytes]:
         return []
     if not config.loss.teacher:
         raise InputError("search.speedup needs a model to be quicker than. Use `reid-nas compress`.")
-    teacher = open_model(config.loss.teacher)
+    teacher = open_teacher(config.loss.teacher)
     return [teacher.graph if teacher.module is None else timing_graph(teacher.module, teacher.size)]

@@ -1,6 +1,7 @@
 """The search: train a supernet, score and time its most promising paths, and choose among them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.cost import cost_of
 from reid_nas.models.file import load_model, save_model
 from reid_nas.models.initialise import new_network
-from reid_nas.models.network import Network
+from reid_nas.models.network import Network, inherit
 from reid_nas.nas.limits import PathFinder, finder_of, plan_limits
 from reid_nas.results import Length, Plan, Result, ScoredPath, SearchResult, is_within
 from reid_nas.run_folder import RunFolder
@@ -48,13 +49,16 @@ def search(config: Config, plan: Plan, everyone: TrainingSet, runtime: Runtime, 
     supernet = new_network(
         space, data.num_identities, config.init, config.seed, sampled=sampled, weights=weights
     )
+    if config.train.inherit and not runtime.dist_env.on_rank0(Checkpoints(folder, "search").exist):
+        inherit(supernet, load_model(Path(config.train.inherit))[0], config.train.inherit)
     trainer = Trainer(
         supernet.to(runtime.device), data, config, runtime, held_out=held_out, choose=finder.best_within
     )
 
     def scores_of(picks: Picks) -> Any:
         assert validation is not None
-        return validation_scores(path_of(supernet, picks, data, config.seed), validation, _SCORED_IMAGES)
+        path = path_of(supernet, picks, data, config.seed)
+        return validation_scores(path, validation, _SCORED_IMAGES, trainer.teacher)
 
     validate = (lambda: scores_of(finder.best_within(_logits(supernet)))) if validation else None
     length = TrainingLoop(trainer, folder, validate).run()

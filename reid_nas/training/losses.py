@@ -84,6 +84,12 @@ def distillation_loss(features: Tensor, teachers: Tensor) -> Tensor:
     return F.kl_div(student, teacher, log_target=True, reduction="batchmean")
 
 
+def imitation_loss(features: Tensor, targets: Tensor) -> Tensor:
+    """Each image's features also point where its target does, which says more than one batch's ranking."""
+    apart = 1 - F.cosine_similarity(features.float(), targets).mean()
+    return distillation_loss(features, targets) + _SCALE * apart
+
+
 Batch = dict[str, Tensor]
 """`img` and `pid`, and in a run, `camid`, a `teacher`'s features and the `class_mask` of tracks."""
 WholeBatch = Callable[[Tensor], tuple[Tensor, Batch]]
@@ -140,6 +146,8 @@ class ReidObjective:
 
     weights: LossConfig
     count_routes: Callable[[Routes, Tensor], None]
+    has_labels: bool = True
+    """Without them only the teacher counts, and a crop is right if its own target is the nearest."""
 
     @property
     def compares_images(self) -> bool:
@@ -154,19 +162,21 @@ class ReidObjective:
         self.count_routes(output.routes, piece["camid"])
         compared, batch = whole(self.compared(output)) if self.compares_images else (output.features, piece)
         features, raw = compared[:, : sum(widths)], compared[:, sum(widths) :]
+        summed = weights.balance * sum(routing.balance_loss for routing in output.routes.values())
+        taught = weights.distill * imitation_loss(features, batch["teacher"]) if "teacher" in batch else 0
+        if not self.has_labels:
+            nearest = (features.float() @ F.normalize(batch["teacher"]).T).argmax(1)
+            is_right = nearest == torch.arange(len(nearest), device=nearest.device)
+            return cast(Tensor, taught + summed / len(widths)), 100 * is_right.float().mean()
         pids, class_mask = batch["pid"], batch.get("class_mask")
         loss, accuracy = _identity_loss(list(output.logits), piece, weights.label_smooth)
         if weights.triplet:
             term, of = (euclidean_triplet_loss, raw) if raw.numel() else (triplet_loss, features)
             terms = torch.stack([term(own, pids, class_mask) for own in of.split(widths, 1)])
             loss = loss + weights.triplet * terms.mean()
-        summed = weights.balance * sum(routing.balance_loss for routing in output.routes.values())
         if weights.retrieval:
             each = (
                 contrastive_loss(own, pids, batch["camid"], class_mask) for own in features.split(widths, 1)
             )
             summed = summed + weights.retrieval * sum(each)
-        loss = loss + summed / len(widths)
-        if weights.teacher:
-            loss = loss + weights.distill * distillation_loss(features, batch["teacher"])
-        return loss, accuracy
+        return loss + summed / len(widths) + taught, accuracy

@@ -21,7 +21,6 @@ from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.network import Network
 from reid_nas.models.parts import statistics_by_group
-from reid_nas.retrieval.embedder import Embedder
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 from reid_nas.system.hardware import DTYPES, tuning_cudnn
 from reid_nas.system.progress import log
@@ -32,6 +31,7 @@ from reid_nas.training.losses import Batch, ReidObjective
 from reid_nas.training.optimisers import Optimisers, lr_factor
 from reid_nas.training.pseudo_labels import Labeller, PseudoLabels
 from reid_nas.training.routes import RouteCounts
+from reid_nas.training.teacher import Teacher, spliced
 
 _AT_HALF_SIZE = 0.4
 _FEWEST_IN_A_GROUP = 4
@@ -94,24 +94,29 @@ class Trainer:
     ):
         self.network, self.config, self.runtime, choices = network, config, runtime, network.choices
         self.stage: Stage = "train" if choices is None else "search"
-        self.recipe = recipe = config.recipe(self.stage)
+        self.only_imitates = bool(config.loss.teacher) and data.has_no_labels and not config.train.adapt
+        """With no labels there is only the teacher to learn from."""
+        shuffled = {"instances": 1} if self.only_imitates else {}
+        self.recipe = recipe = config.recipe(self.stage).model_copy(update=shuffled)
         self.compiles, self.lr = config.compile and choices is None, 0.0
         self._seed = (config.seed, int(choices is None))
         self.batches = runtime.batches(data, config.augment, recipe, self._seed)
         self.steps_per_epoch = len(self.batches)
         """As at the start: joined tracks fill fewer batches, which must not bring the milestones forward."""
         self._data, self._labeller = data, labeller
-        self._labels = None if data.spans is None else PseudoLabels(data, runtime.device)
+        self.teacher = None
+        if config.loss.teacher and config.loss.distill:
+            self.teacher = Teacher(config.loss.teacher, data, network.head.dim, runtime.device)
+            runtime.dist_env.wait_for_all()
+        self._labels = (
+            None if data.spans is None or self.only_imitates else PseudoLabels(data, runtime.device)
+        )
         self._held_out = held_out and self._held_out_batches(held_out)
         self._architect = None if choices is None else Architect(choices, choose, runtime.dist_env)
         if choices is not None:  # otherwise the weights' backward pass need not reach the logits
             choices.logits.requires_grad_(not (choices.sampled or held_out))
         self.routes = RouteCounts(network, data.camera_names)
         self._optimisers = Optimisers(network, recipe, config)
-        self._teacher = config.loss.teacher and Embedder.load(config.loss.teacher, device=runtime.device.type)
-        if self._teacher:
-            self._teachers_images = data.images_at(self._teacher.size)
-            runtime.dist_env.wait_for_all()
         network.trunk.set_recompute(recipe.recompute)
         self.engine = self._assemble()
         self._frozen: tuple[bool, bool] = False, False
@@ -130,9 +135,9 @@ class Trainer:
     def _assemble(self) -> ImageSoftmaxNASEngine:
         config, runtime, network, search = self.config, self.runtime, self.network, self.config.search
         has_unused_weights = bool(network.choices or self.routes.has_switches or network.arch.stem.backbone)
-        replicas = runtime.dist_env.replicated(network, has_unused_weights)
+        replicas = runtime.dist_env.replicated(network, has_unused_weights or self.only_imitates)
         parts = EngineParts(
-            ReidObjective(config.loss, self.routes.add),
+            ReidObjective(config.loss, self.routes.add, has_labels=not self.only_imitates),
             torch.compile(replicas or network) if self.compiles else replicas or network,
             self._architect,
             partial(runtime.autocast, config.precision),
@@ -165,13 +170,12 @@ class Trainer:
         recipe, name, loss = self.recipe, self.stage, self.config.loss
         pids = self.runtime.dist_env.concatenated(self.batches.at(0)["pid"])
         people, at_once = len(pids.unique()), len(pids) // self.runtime.dist_env.size // recipe.accumulate
-        if (loss.retrieval or loss.triplet) and recipe.instances == 1:
+        needs_matches = (loss.retrieval or loss.triplet) and not self.only_imitates
+        if needs_matches and recipe.instances == 1:
             log.warning(
                 f"With {name}.instances=1 a batch has few matches, which the losses on features need."
             )
-        elif (loss.retrieval or loss.triplet) and people < min(
-            _FEWEST_PEOPLE, self.batches.data.num_identities
-        ):
+        elif needs_matches and people < min(_FEWEST_PEOPLE, self.batches.data.num_identities):
             log.warning(f"The losses on features see only {people} people at once. Raise {name}.batch_size.")
         if at_once < min(_FEWEST_IMAGES, len(pids)):
             log.warning(
@@ -203,7 +207,7 @@ class Trainer:
         shared, *own = np.random.SeedSequence([*self._seed, 2, step]).generate_state(1 + dist_env.size)
         on_cpu = self.runtime.device.type == "cpu"
         (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(int(own[dist_env.rank]))
-        inputs = self.batches.sample_batch(step) | self._taught(step)
+        inputs = self._sample(step)
         inputs |= self._search_inputs(step, progress, int(shared))
         if self._cuda_graph is None:
             return self._learn(inputs, scale)
@@ -225,12 +229,12 @@ class Trainer:
             for part in self.network.trunk.pretrained_parts():
                 part.requires_grad_(not (whole or (early and part in early_parts)))
 
-    def _taught(self, step: int) -> Batch:
-        """The teacher sees the crops at its own size, however small the student's are."""
-        if not self._teacher:
-            return {}
-        images = self.batches.taken_from(self._teachers_images, step)
-        return {"teacher": self._teacher.embed_batch(images).to(images.device)}
+    def _sample(self, step: int) -> Batch:
+        if not self.teacher:
+            return self.batches.sample_batch(step)
+        number = self.teacher.batch_at(step)
+        targets = self.teacher.targets(self.batches, number, self.only_imitates)
+        return self.batches.sample_batch(number) | {"teacher": targets}
 
     def _search_inputs(self, step: int, progress: float, seed: int) -> Batch:
         """Gives the Gumbel noise, which is the same on every rank, and any batch of held-out identities."""
@@ -247,6 +251,8 @@ class Trainer:
     def _learn(self, inputs: Batch, scale: float) -> dict[str, Tensor]:
         batch: dict[str, Any] = self.batches.augment(inputs, scale)
         batch |= {key: inputs[key] for key in ("teacher", "noise") if key in inputs}
+        if self.only_imitates:
+            batch["img"] = spliced(batch["img"])
         held_out = {
             key.removeprefix(_HELD_OUT): of for key, of in inputs.items() if key.startswith(_HELD_OUT)
         }

@@ -16,6 +16,7 @@ from reid_nas.results import Validation
 from reid_nas.retrieval.centres import evenly_chosen, mean_features
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.features import Features
+from reid_nas.training.teacher import MOST_COMPARED, Teacher, agreement, evenly
 
 _STATISTICS_BATCH, _STATISTICS_STEPS = 32, 8
 _IMAGES_PER_PERSON = 4
@@ -26,7 +27,13 @@ def _features(network: Network, data: TrainingSet, chosen: np.ndarray) -> np.nda
     return embedder([data.images[row] for row in data.rows[chosen]])
 
 
-def validation_scores(network: Network, people: TrainingSet, most_images: int = 3000) -> Validation:
+def validation_scores(
+    network: Network, people: TrainingSet, most_images: int = 3000, teacher: Teacher | None = None
+) -> Validation:
+    """Crops with no labels are scored by the agreement with the `teacher`."""
+    if teacher and people.has_no_labels:
+        chosen = evenly(np.arange(len(people.rows)), MOST_COMPARED)
+        return agreement(_features(network, people, chosen), teacher.features_of(people.rows[chosen]))
     people = people.first_people(most_images)
     features = _features(network, people, np.arange(len(people.rows)))
     if not np.isfinite(features).all():  # training reports that, with its remedy

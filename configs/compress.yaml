@@ -1,0 +1,3 @@
+# What `compress` uses: ten minutes on a CPU, with time left to score and time the original.
+search: {minutes: 1}
+train: {minutes: 8}

@@ -1,0 +1,103 @@
+"""A trained model as a teacher: what it makes of each batch, and how closely a student follows it."""
+
+import os
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reid_nas.data.batches import Batches
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.preprocessing import INPUTS
+from reid_nas.results import Validation
+from reid_nas.retrieval.centres import unit
+from reid_nas.retrieval.embedder import embedder_for
+from reid_nas.retrieval.loader import Model, open_model
+
+_BATCHES_IN_A_PASS, _PASSES = 32, 4
+_MOST_FOR_WHITENING, _SHRINKAGE = 1024, 5.0
+_NEIGHBOURS, MOST_COMPARED = 5, 500
+
+
+def split_teacher(teacher: str) -> tuple[str, str | None]:
+    """`loss.teacher` may end in `#` and what the file leaves open: its input, or its architecture."""
+    path, mark, option = teacher.rpartition("#")
+    return (
+        (path, option) if mark and option.isidentifier() and not os.path.exists(teacher) else (teacher, None)
+    )
+
+
+def open_teacher(teacher: str) -> Model:
+    path, option = split_teacher(teacher)
+    return open_model(path, input=option) if option in INPUTS else open_model(path, option)  # type: ignore[arg-type]
+
+
+def spliced(images: Tensor) -> Tensor:
+    """Gives three in four the lower part of their neighbour, and so makes new people of a site's few."""
+    places, rows = (torch.arange(images.shape[side], device=images.device) for side in (0, 2))
+    seams = torch.where(places % 4 > 0, 0.28 + 0.44 * places / len(places), 1) * len(rows)
+    return torch.where((rows < seams[:, None])[:, None, :, None], images, images.roll(1, 0))
+
+
+class Teacher:
+    """It sees the student's augmented crops (Beyer et al., 2022), but at its own size.
+
+    That costs more than the student's step, so each batch is embedded once and shown several times.
+    """
+
+    def __init__(self, teacher: str, data: TrainingSet, dim: int, device: torch.device):
+        self._embedder, self._device = embedder_for(open_teacher(teacher), device), device
+        self._images = data.images_at(self._embedder.size)
+        self._known: dict[int, tuple[Batches, int, Tensor]] = {}
+        self._features: dict[bytes, np.ndarray] = {}
+        # From the whole store, so that a search and its training have the same targets.
+        sample = torch.from_numpy(self.features_of(evenly(np.arange(len(self._images)), _MOST_FOR_WHITENING)))
+        self._mean, self._projection = sample.mean(0).to(device), _whitening(sample, dim).to(device)
+
+    def features_of(self, rows: np.ndarray) -> np.ndarray:
+        if (key := rows.tobytes()) not in self._features:
+            self._features[key] = unit(self._embedder([self._images[row] for row in rows]))
+        return self._features[key]
+
+    @staticmethod
+    def batch_at(step: int) -> int:
+        """Gives the number of the batch that is shown at this step."""
+        return step // (_BATCHES_IN_A_PASS * _PASSES) * _BATCHES_IN_A_PASS + step % _BATCHES_IN_A_PASS
+
+    def targets(self, batches: Batches, number: int, splices: bool) -> Tensor:
+        place = number % _BATCHES_IN_A_PASS
+        if self._known.get(place, ())[:2] != (batches, number):
+            images = batches.taken_from(self._images, number)
+            features = self._embedder.embed_batch(spliced(images) if splices else images)
+            centred = F.normalize(features.to(self._device), dim=1) - self._mean
+            self._known[place] = batches, number, centred @ self._projection
+        return self._known[place][2]
+
+
+def _whitening(features: Tensor, dim: int) -> Tensor:
+    """Damps what varies most at this site, which is more often the camera than the person.
+
+    It keeps the `dim` strongest directions, and turns them to lie as near the teacher's own axes as they can.
+    """
+    variances, axes = (part[..., -dim:] for part in torch.linalg.eigh(features.T.double().cov()))
+    left, _, right = torch.linalg.svd(axes[torch.arange(dim) % len(axes)].T, full_matrices=False)
+    return (axes * (variances + _SHRINKAGE * variances.mean() + 1e-12).rsqrt() @ left @ right).float()
+
+
+def evenly(rows: np.ndarray, most: int) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)]
+
+
+def agreement(features: np.ndarray, teachers: np.ndarray) -> Validation:
+    """Scores a student's ranking of some crops, with the teacher's five nearest to each as its matches."""
+
+    def ranked(of: np.ndarray) -> np.ndarray:
+        cosines = (points := unit(of)) @ points.T
+        np.fill_diagonal(cosines, -np.inf)
+        return np.argsort(-cosines, axis=1, kind="stable")
+
+    nearest = ranked(teachers)[:, : min(_NEIGHBOURS, len(features) - 1)]
+    ranks = 1 + np.sort(np.take_along_axis(ranked(features).argsort(axis=1), nearest, axis=1))
+    precisions = np.arange(1, ranks.shape[1] + 1) / ranks
+    return {"mAP": float(precisions.mean()), "rank1": float((ranks[:, 0] == 1).mean())}

@@ -1,0 +1,112 @@
+import copy
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import average_precision_score
+from support import CPU, SIZE, TINY, cli, network_of, read_json, trainer_of, training_set
+from support import arch_of as architecture
+from torch import nn
+
+import reid_nas
+from reid_nas.arch import load_architecture
+from reid_nas.config_files import read_stored_config
+from reid_nas.jobs import compress as job
+from reid_nas.jobs.opening import starting_network
+from reid_nas.jobs.resolve import resolve_config
+from reid_nas.models.file import save_model
+from reid_nas.models.torchreid_zoo import build_torchreid_model
+from reid_nas.retrieval.embedder import Embedder
+from reid_nas.training.teacher import agreement
+
+QUICK = (*TINY[3:], "search.steps=6")
+
+
+@pytest.fixture(scope="module")
+def bare(people, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bare")
+    for number, path in enumerate(sorted((people / "bounding_box_train").iterdir())):
+        shutil.copy(path, folder / f"crop{number}.jpg")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    torch.manual_seed(0)
+    path, arch = tmp_path_factory.mktemp("own") / "own.safetensors", architecture({}, {}, width=32)
+    save_model(network_of(arch.at_size((128, 64))), path)
+    return path
+
+
+def test_bare_crops_are_enough_and_some_are_held_out(original, bare, tmp_path):
+    words = ("compress", original, "--data", bare, "--speedup", 1.5, "--out", tmp_path, *QUICK)
+    outcome, metrics = cli(*words), read_json(tmp_path / "metrics.json")
+    assert "Training on 108 images with no labels" in outcome.err and "instances" not in outcome.err
+    assert metrics["speedup"] == pytest.approx(metrics["original"]["latency_ms"] / metrics["latency_ms"])
+    assert metrics["agreement"] > 0.75 and "mAP" not in metrics["original"]  # by chance it is 0.57
+    assert all(path["val_mAP"] for path in read_json(tmp_path / "search.json")["paths"])
+    assert ("not reached" in outcome.out) == (metrics["speedup"] < 1.5)
+    assert "accuracy is unknown" in outcome.out and "embed galleries again" in outcome.out
+    again = cli(*words)
+    assert again.out == outcome.out and "already finished" in again.err
+    assert cli(*words, "--speedup", 2).refused("search.speedup: 1.5 -> 2")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_another_programs_file_is_judged_at_its_own_size_and_input(people, tmp_path):
+    theirs, out = tmp_path / "theirs.onnx", tmp_path / "run"
+    module = nn.Sequential(nn.Conv2d(3, 8, 5, 2), nn.ReLU(), nn.AvgPool2d((11, 22)), nn.Flatten()).eval()
+    torch.onnx.export(module, (torch.zeros(1, 3, 92, 48),), theirs, dynamo=False)
+    words = ("--input", "bgr255", "--data", people, "--json")
+    result = cli("compress", theirs, *words, "--out", out, *TINY, *QUICK, "search.max_latency_ms=50").json()
+    assert result["original"]["mAP"] == pytest.approx(cli("evaluate", theirs, *words).json()["mAP"])
+    assert result["mAP"] == pytest.approx(cli("evaluate", out, *words[2:]).json()["mAP"])
+    assert read_stored_config(out / "config.yaml").loss.teacher == f"{theirs}#bgr255"
+
+
+def test_a_limit_is_needed_and_must_be_within_reach(original, bare, tmp_path):
+    words = ("compress", original, "--data", bare, "--out", tmp_path / "run")
+    assert cli(*words).refused("--speedup")
+    assert cli(*words, "--speedup", 0).refused("search.speedup")
+    assert cli(*words, "--speedup", 1e6, *TINY).refused("a speed-up of 1e+06")
+
+
+def test_the_start_is_the_models_own_unless_too_little_would_be_left(original, bare, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "run_job", lambda request, out: resolve_config(request.config(), CPU.device))
+    osnet = build_torchreid_model("osnet_x0_25", 3)
+    torch.save(osnet.state_dict(), checkpoint := tmp_path / "osnet_x0_25.pth")
+    config = reid_nas.compress(checkpoint, bare, speedup=3, out=tmp_path)
+    weights = starting_network(config, 2, None).parameters()
+    assert any(torch.equal(weight, osnet.conv5.conv.weight) for weight in weights)
+    assert reid_nas.compress(original, bare, speedup=3, out=tmp_path).train.inherit == str(original)
+    usual = load_architecture("mobile", "spaces").stem.backbone
+    assert reid_nas.compress(checkpoint, bare, speedup=10, out=tmp_path).model.space.stem.backbone == usual
+
+
+def test_the_teacher_embeds_a_batch_once_and_a_resumed_step_is_the_same(original, people, monkeypatch):
+    def trainer():
+        network = network_of(architecture({}), 20).train()
+        return trainer_of(network, training_set(people), f"loss.teacher={original}")
+
+    first, resumed, shown, embed = trainer(), trainer(), [], Embedder.embed_batch
+    monkeypatch.setattr(Embedder, "embed_batch", lambda self, x: shown.append(x.shape[2:]) or embed(self, x))
+    for step in range(40):
+        first.take_step(step, 0.5, 0)
+    assert shown == [(128, 64)] * 32 and first.batches.data.size == SIZE
+    resumed.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert resumed.take_step(40, 0.5, 0)["loss"] == first.take_step(40, 0.5, 0)["loss"]
+
+
+def test_agreement_is_the_mean_average_precision_of_the_teachers_neighbours():
+    rng = np.random.default_rng(0)
+    teachers = rng.normal(size=(30, 6))
+    students = teachers[:, :4] + 0.3 * rng.normal(size=(30, 4))
+    precisions = []
+    for row in range(30):
+        own, theirs = (
+            np.delete(of @ of[row] / np.linalg.norm(of, axis=1), row) for of in (students, teachers)
+        )
+        precisions.append(average_precision_score(theirs >= np.sort(theirs)[-5], own))
+    assert agreement(students, teachers)["mAP"] == pytest.approx(np.mean(precisions))
+    assert agreement(3 * teachers[:, ::-1], teachers) == {"mAP": 1, "rank1": 1}
