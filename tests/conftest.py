@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from support import TINY, cli, spare_timing
 
 from reid_nas.data.generated import generate
+from reid_nas.export import latency
 
 settings.register_profile(
     "seeded",
@@ -23,6 +24,11 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["REID_NAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_timings():
+    latency._LEAST_SECONDS = 0  # no test depends on how steady they are
 
 
 @pytest.fixture(autouse=True)

@@ -121,7 +121,7 @@ def test_a_network_exports_for_its_clients_and_in_under_half_the_room(tmp_path):
     network = network_of(
         arch_of({"operation": "switch", "experts": ["pointwise", "residual"]}, width=32, head=head)
     )
-    save_model(network, SIZE, tmp_path / "m.safetensors")
+    save_model(network, tmp_path / "m.safetensors")
     full, small = tmp_path / "full.onnx", tmp_path / "small.onnx"
     export_model(tmp_path / "m.safetensors", full, input="rgb01")
     fed = as_clients_feed()
@@ -184,7 +184,7 @@ def test_code_runs_and_learns_as_its_source_does(tmp_path, monkeypatch):
         {"operation": "odd", "attention": "self_attention"},
         {"operation": "multi_scale", "outer": "instance"},
     )
-    save_model(network_of(arch_of(*cells, head={"stripes": 2})), SIZE, source := tmp_path / "m.safetensors")
+    save_model(network_of(arch_of(*cells, head={"stripes": 2})), source := tmp_path / "m.safetensors")
     assert cli("export", source, "--out", tmp_path / "net.py").status == 0
     text = (tmp_path / "net.py").read_text()
     assert set(re.findall(r"^(?:from|import) (\w+)", text, re.M)) == {"pathlib", "torch", "safetensors"}
@@ -199,11 +199,18 @@ def test_code_runs_and_learns_as_its_source_does(tmp_path, monkeypatch):
     assert cli("export", source, "--out", tmp_path / "m.py", "--overwrite").refused("the model itself")
 
 
-@pytest.mark.parametrize("name", ["switch", "chained", "whole", "torchreid"])
+@pytest.mark.parametrize("name", ["switch", "blocks", "chained", "torchreid"])
 def test_code_is_written_for_any_network(tmp_path, name):
     source = STORED / f"v2_more/{name}.safetensors"
     if name == "switch":
-        save_model(network_of(arch_of({"operation": "switch"})), SIZE, source := tmp_path / "m.safetensors")
+        save_model(network_of(arch_of({"operation": "switch"})), source := tmp_path / "m.safetensors")
+    elif name == "blocks":
+        stem = {"kind": "blocks", "backbone": "mobilenetv3_small_050", "channels": 16}
+        stages = [
+            {"channels": 8, "entry": "none", "cells": [{"operation": "skip", "block": "stride_1x2"}]},
+            {"channels": 16, "entry": "none", "cells": [{"operation": "pointwise", "block": "keep"}]},
+        ]
+        save_model(network_of(arch_of(stem=stem, stages=stages)), source := tmp_path / "m.safetensors")
     x = images(3, export_model(source, tmp_path / "net.py")["size"])
     network = runpy.run_path(tmp_path / "net.py")["load"]()
     torch.testing.assert_close(network(x), load_network(source)(x), atol=1e-3, rtol=1e-3)

@@ -78,12 +78,13 @@ def with_metadata(content: bytes, metadata: Mapping[str, str]) -> bytes:
 def timing_graph(module: nn.Module, size: Size) -> bytes:
     """Make a graph for timing alone, ten times as fast as an export. It takes as long to run."""
     module = with_fixed_shapes(copy.deepcopy(module).cpu())
-    example, buffer = torch.zeros(1, 3, *size), io.BytesIO()
+    example = torch.zeros(1, 3, *size)
+    buffer: Any = io.BytesIO()
     try:
         with quietly():
             torch.onnx.export(
                 module, (example,), buffer, input_names=["images"], opset_version=_OPSET, dynamo=False
-            )  # type: ignore[arg-type]
+            )
     except RuntimeError:  # TorchScript's exporter knows fewer operators
         return with_input(to_onnx(module, example, {}), "normalised", size)
     return with_input(buffer.getvalue(), "normalised", size)

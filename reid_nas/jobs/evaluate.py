@@ -140,7 +140,7 @@ def embed(
     """
     with model_settings("embed", overrides) as settings:
         require_replaceable(Path(out), "embed", overwrite, [".npz"])
-        embedder = open_embedder(model, torchreid, settings, overrides or {}, camera, input)
+        embedder = open_embedder(model, torchreid, settings, camera, input)
         paths = readable_images([*map(Path, listed(images))], settings.data.skip_unreadable)
         write_embeddings(Path(out), paths, embedder(paths, batch_size=batch_size), signature_of(embedder))
         record_output(Path(out), "embed")

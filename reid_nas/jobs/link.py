@@ -63,7 +63,7 @@ def link(
     require_replaceable(table, "link", overwrite, [".csv"])
     require_replaceable(page := table.with_suffix(".html"), "link", overwrite)
     with model_settings("link", overrides) as settings:
-        embedder = open_embedder(model, torchreid, settings, overrides or {}, input=input)
+        embedder = open_embedder(model, torchreid, settings, input=input)
         crops, spans = _chosen_crops(Path(data), table, settings.data)
         unknown = unknown_cameras(embedder, crops)
         numbers = encode(crop.pid for crop in crops)

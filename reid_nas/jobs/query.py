@@ -75,7 +75,7 @@ def query(
     _require_crop(image := os.fspath(image))
     overrides = {"evaluation.metric": metric} | dict(overrides or {})
     with model_settings("query", overrides) as settings:
-        embedder = open_embedder(model, torchreid, settings, overrides, input=input)
+        embedder = open_embedder(model, torchreid, settings, input=input)
         if camera is not None and camera not in (known := known_cameras(embedder)):
             remedy = f"Its cameras are: {', '.join(known)}." if known else "It has not been adapted."
             raise InputError(f"--camera: {model} has no statistics for '{camera}'. {remedy}")

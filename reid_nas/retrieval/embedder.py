@@ -1,17 +1,19 @@
 """Images to features, with any model that reid-nas can open."""
 
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
+import PIL.Image
 import torch
+from PIL import ImageMode, ImageOps
 from torch import Tensor, nn
 
 from reid_nas.config import Config
-from reid_nas.config_files import Overrides
-from reid_nas.data.images import in_parallel, normalise, resize
+from reid_nas.data.images import in_parallel, normalise, read_image, resize
 from reid_nas.models.folding import fold_batch_norm
 from reid_nas.models.metadata import parse_calibration
 from reid_nas.models.network import Network
@@ -20,12 +22,13 @@ from reid_nas.preprocessing import InputKind, Size
 from reid_nas.retrieval.gallery import probe_image
 from reid_nas.retrieval.loader import Model, open_model
 from reid_nas.retrieval.onnx_model import OnnxModel
-from reid_nas.retrieval.pixels import Image, as_rgb, list_images
-from reid_nas.system.errors import InputError, RunError
+from reid_nas.system.errors import InputError, RunError, first_line
 from reid_nas.system.files import PathLike
 from reid_nas.system.hardware import choose_device
 from reid_nas.system.progress import Progress, log
 
+Image = PathLike | PIL.Image.Image | np.ndarray | Tensor
+_MAX_CHANNELS = 4
 _PIXELS_PER_CPU_BATCH = 16 * 256 * 128  # keeps a layer's output in the processor's cache
 _GPU_BATCH = 256
 
@@ -89,7 +92,7 @@ class Embedder:
         Returns:
             float32 [n, D], not of unit length. Compare the rows by cosine.
         """
-        items = list_images(images)
+        items = _list_images(images)
         if batch_size is None:
             on_cpu = max(1, _PIXELS_PER_CPU_BATCH // (self.size[0] * self.size[1]))
             batch_size = min(on_cpu, 64) if self._device.type == "cpu" else _GPU_BATCH
@@ -110,7 +113,7 @@ class Embedder:
 
     def _by_batch(self, items: Sequence[Image], bgr: bool, batch_size: int) -> Iterator[np.ndarray]:
         def pixels_of(image: Image) -> np.ndarray:
-            return resize(as_rgb(image, bgr), self.size)
+            return resize(_as_rgb(image, bgr), self.size)
 
         def embedded(pixels: Iterable[np.ndarray]) -> np.ndarray:
             return self.embed_batch(normalise(np.stack(list(pixels)))).cpu().numpy()
@@ -141,7 +144,6 @@ def open_embedder(
     model: PathLike,
     torchreid: str | None,
     settings: Config,
-    overrides: Overrides,
     camera: str | None = None,
     input: InputKind | None = None,
 ) -> Embedder:
@@ -216,3 +218,51 @@ def load_network(model: PathLike) -> nn.Module:
     if (module := open_model(model).module) is None:
         raise InputError(f"{model} is not a PyTorch model. Give a run folder or a .safetensors.")
     return module
+
+
+def _list_images(images: Image | Iterable[Image]) -> list[Image]:
+    """Turn one image, a stack of them or any iterable into a list."""
+    if isinstance(images, str | os.PathLike | PIL.Image.Image):
+        return [images]
+    if isinstance(images, np.ndarray | Tensor):
+        if images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= _MAX_CHANNELS):
+            return [images]
+        if images.ndim == 3 and len(images) in (3, 4):
+            raise InputError(
+                f"An array of shape {tuple(images.shape)} may be one channels-first image or {len(images)} "
+                "grey ones. Pass [array] for one image, or list(array) for grey ones."
+            )
+    return list(images)
+
+
+def _as_rgb(image: Image, bgr: bool) -> np.ndarray:
+    """Give uint8 [H, W, 3]. `bgr` is about arrays: files and PIL images know their own colours."""
+    if isinstance(image, str | os.PathLike):
+        return read_image(os.fspath(image))
+    if isinstance(image, PIL.Image.Image):
+        return _from_pillow(image)
+    given = image.numpy(force=True) if isinstance(image, Tensor) else np.asarray(image)
+    array = given[:, :, None] if given.ndim == 2 else given
+    if array.ndim == 3 and array.shape[2] > _MAX_CHANNELS:
+        array = array.transpose(1, 2, 0)
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] > _MAX_CHANNELS or array.size == 0:
+        raise InputError(
+            "An image must be a path, a PIL image, or a uint8 array [height, width, 3] or "
+            f"[3, height, width]; got {given.dtype} of shape {given.shape}."
+        )
+    return np.ascontiguousarray(
+        array[:, :, [0, 0, 0] if array.shape[2] < 3 else [2, 1, 0] if bgr else [0, 1, 2]]
+    )
+
+
+def _from_pillow(image: PIL.Image.Image) -> np.ndarray:
+    if np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1:  # Pillow would clip it at 255
+        raise InputError(
+            f"A PIL image of mode {image.mode} does not say which value is white. "
+            "Scale it to 8 bits, or give its file's path."
+        )
+    try:
+        rgb = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+    except (OSError, ValueError) as error:  # Pillow decodes only now
+        raise InputError(f"Cannot read a PIL image ({first_line(error)}). Open it again.") from None
+    return _as_rgb(rgb, bgr=False)
