@@ -4,21 +4,26 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
-from support import TINY, cli, images, read_json, trainer_of, training_set
+from support import BLOCKS, SMALL, STORED, cli, images, read_json, resolved, trainer_of, training_set
 
-from reid_nas import Embedder
+from reid_nas import Embedder, InputError, load_network
 from reid_nas.arch import load_architecture
 from reid_nas.config import InitConfig
 from reid_nas.config_files import load_config
 from reid_nas.export.writer import write_onnx
 from reid_nas.models.initialise import new_network
-from reid_nas.models.on_backbones import timm_architecture
+from reid_nas.models.network import Network, derive
 from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from reid_nas.training.optimisers import lr_factor
 
 SIZE = (128, 64)
-QUIET = [word for word in TINY if not word.startswith(("model.", "search.", "data.holdout"))]
 FAMILIES = ["test_resnet", "test_convnext", "test_efficientnet", "mobilenetv3_small_050", "test_vit"]
+pytestmark = pytest.mark.usefixtures("untimed")
+
+
+def whole(name, size):
+    overrides = {"model.backbone": name, "data.height": size[0], "data.width": size[1]}
+    return resolved(load_config("backbone", overrides)).train.arch
 
 
 def from_a_file(name, tmp_path, last_stride=2, size=SIZE):
@@ -30,7 +35,7 @@ def from_a_file(name, tmp_path, last_stride=2, size=SIZE):
     save_file(source.state_dict(), file := tmp_path / "weights.safetensors")
     sized = {"img_size": size} if source.pretrained_cfg.get("fixed_input_size") else {}
     source = timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"file": str(file)}, **sized)
-    arch = timm_architecture(name, size)
+    arch = whole(name, size)
     if last_stride:
         arch = arch.model_copy(update={"stem": arch.stem.model_copy(update={"last_stride": last_stride})})
     return source.eval(), new_network(arch, 20, InitConfig(), 0, weights=str(file))
@@ -92,13 +97,13 @@ def test_a_backbone_is_frozen_at_first_and_then_learns_less_the_deeper_it_lies(p
 
 def test_the_command_fine_tunes_a_file_by_the_published_recipe(people, tmp_path):
     source = from_a_file("test_resnet", tmp_path)[0]
-    words = ("train", "--config", "bag_of_tricks", "--data", people, "--out", tmp_path / "run", *QUIET)
+    words = ("train", "--config", "bag_of_tricks", "--data", people, "--out", tmp_path / "run", *SMALL)
     words += (f"model.weights={tmp_path / 'weights.safetensors'}", "train.steps=2")
     assert cli(*words, "--backbone", "test_convnext").refused("do not match")
     assert cli(*words, "--backbone", "test_resnett").refused("test_resnet")
     assert cli(*words, "--backbone", "test_resnet").status == 0
     arch = read_json(tmp_path / "run/arch.json")
-    assert arch["stem"]["last_stride"] == 1 and "extra_heads" not in arch
+    assert arch["stem"]["last_stride"] == 1 and not arch["extra_heads"]
     kept = load_file(tmp_path / "run/model.safetensors")["trunk.stem.model.layer2.0.conv1.weight"]
     torch.testing.assert_close(kept, source.layer2[0].conv1.weight, atol=1e-3, rtol=0)
 
@@ -120,3 +125,67 @@ def test_two_heads_is_small_and_reads_two_stages():
     network = new_network(load_architecture("two_heads", "architectures"), 0, InitConfig(), 0).eval()
     assert sum(weight.numel() for weight in network.parameters()) <= 2_500_000
     assert [one.shape[2:] for one in network.trunk(images(1, (256, 128)), {})[0]] == [(16, 8), (32, 16)]
+
+
+@pytest.mark.parametrize("name", ["test_convnext", "test_vit", "test_byobnet"])
+def test_a_whole_model_has_its_size_and_its_depth_searched(name, people, tmp_path):
+    words = (*BLOCKS, f"model.backbone={name}", "search.steps=4", "train.steps=1", "train.lr=1e-9")
+    assert cli("run", "--data", people, "--out", tmp_path, *words).status == 0
+    supernet, model = load_network(tmp_path / "supernet.safetensors"), load_network(tmp_path)
+    choices = supernet.arch.choices()
+    assert (
+        choices.keys() == ({"cut"} if name == "test_vit" else {"cut", "input"})
+        and model.arch.stem.kind == "timm"
+    )
+    sizes = set()
+    for cut in choices["cut"]:
+        network = derive(supernet, path := supernet.arch.first_path() | {"cut": cut}).eval()
+        x = images(2, network.arch.size)
+        torch.testing.assert_close(network(x), supernet(x, path=path))
+        sizes.add(sum(weight.numel() for weight in network.trunk.parameters()))
+    assert len(sizes) == len(choices["cut"]) > 1
+
+
+@pytest.mark.parametrize("name", ["poolformer_s12", "hrnet_w18_small", "vgg11"])
+def test_awkward_families_learn_with_every_option_or_are_refused_with_the_reason(name, people, caplog):
+    if name == "hrnet_w18_small":
+        with pytest.raises(InputError, match="no feature maps"):
+            whole(name, (64, 32))
+        return
+    network = Network(whole(name, (64, 64)), 20)
+    words = ("train.optimizer=sgd", "train.layer_decay=0.9", "train.recompute=true", "train.batch_size=4")
+    trainer_of(network, training_set(people), *words).take_step(1, 0.9, 0.9)
+    assert next(network.parameters()).grad.abs().sum() > 0
+    assert ("recompute has no effect" in caplog.text) == (name == "vgg11")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"stem": {"kind": "timm", "backbone": "test_resnet"}},
+        {
+            "stem": {"kind": "template", "backbone": "test_resnet"},
+            "stages": [{"cells": [{"operation": "skip"}]}] * 4,
+        },
+        STORED / "v2_more/chained.safetensors",
+    ],
+    ids=["whole", "blocks", "chained"],
+)
+def test_recomputation_keeps_less_of_a_backbone_and_gives_the_same_gradients(content):
+    if isinstance(content, dict):
+        network = Network(resolved(load_config("cpu", {"train.arch": content})).train.arch)
+    else:
+        network = load_network(content).requires_grad_()
+    x, kept, gradients = images(4, SIZE), [0, 0], []
+
+    def count(tensor):
+        kept[len(gradients)] += tensor.numel()
+        return tensor
+
+    for recompute in (False, True):
+        network.train().trunk.set_recompute(recompute)
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            loss = network.trunk(x, {})[0][0].square().mean()
+        gradients.append(torch.autograd.grad(loss, next(network.parameters())))
+    assert kept[1] < 0.7 * kept[0]
+    torch.testing.assert_close(*gradients)

@@ -211,7 +211,7 @@ def test_a_plugin_alone_puts_its_operation_into_the_search(people, tmp_path, mon
     monkeypatch.setattr("reid_nas.system.plugins.imported", [])
     (plugin := tmp_path / "my_operation.py").write_text(
         "import torch, reid_nas\n"
-        "reid_nas.register_operation('lone', lambda inputs, outputs, norm: torch.nn.Conv2d(inputs, outputs, 1))"
+        "reid_nas.register_operation('lone', lambda inputs, outputs, _: torch.nn.Conv2d(inputs, outputs, 1))"
     )
     result = cli(
         "--plugin",

@@ -71,10 +71,16 @@ def _hidden_layers(block: nn.Module) -> list[Any]:
         return []
     first, last = map(list(layers).index, ends)
     hidden: list[Any] = [
-        layer for layer in list(layers.values())[first : last + 1] if not any(layer.children())
+        layer
+        for layer in list(layers.values())[first : last + 1]
+        if [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
     ]
-    is_grouped = any(getattr(layer, "groups", 1) not in (1, hidden[0].out_channels) for layer in hidden)
-    return [] if is_grouped or hidden[0].out_channels != hidden[-1].in_channels else hidden
+    width = hidden[0].out_channels
+    is_plain = all(
+        layer.groups in (1, width) if isinstance(layer, nn.Conv2d) else isinstance(layer, nn.BatchNorm2d)
+        for layer in hidden
+    )
+    return hidden if is_plain and width == hidden[-1].in_channels else []
 
 
 @torch.no_grad()
