@@ -121,8 +121,9 @@ def test_another_clips_tracks_are_refused_unless_unchecked(cut, video, tmp_path)
     assert not cut(video, other, "--no-check").json()["confirmed"]
 
 
-def test_tracks_that_part_from_the_footage_later_are_refused(cut, video, tmp_path):
-    rows = changed(lambda f, *rest: (f if f < 50 else f - 12, *rest), lambda f: not 38 <= f < 50)
+@pytest.mark.parametrize("lost", [4, 12])
+def test_tracks_that_part_from_the_footage_later_are_refused(cut, video, tmp_path, lost):
+    rows = changed(lambda f, *rest: (f if f < 50 else f - lost, *rest), lambda f: not 50 - lost <= f < 50)
     assert cut(video, rows).refused("do not fit", "frames lost") and not list(tmp_path.rglob("*.jpg"))
 
 

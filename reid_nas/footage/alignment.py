@@ -6,6 +6,7 @@ background while time passes, or moves while time stands. A box on the ground ga
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import cv2
@@ -75,6 +76,10 @@ class Reading:
         return ", and ".join(
             text for name, text in causes.items() if getattr(self, name) != getattr(Reading, name)
         )
+
+
+SLIPS = [Reading(first_frame=1 + frames) for frames in (0, -5, 5, -12, 12)]
+"""A decoder may lose frames without a word, so each part of the footage is also tried at these."""
 
 
 def moving_pairs(rows: np.ndarray, fps: float) -> np.ndarray:
@@ -148,9 +153,9 @@ class Evidence:
         controls = np.minimum(abs(before - staying).mean((1, 2)), abs(after - early).mean((1, 2)))
         return pairs[tells], controls - abs(before - after).mean((1, 2))
 
-    def score(self, reading: Reading) -> float:
+    def score(self, reading: Reading, pairs: np.ndarray | None = None) -> float:
         """The body finds the person, and the outline tells readings apart that are a few pixels off."""
-        pairs = reading.apply(self.pairs, self._size)
+        pairs = reading.apply(self.pairs if pairs is None else pairs, self._size)
         return sum(float(self._gains(pairs, part)[1].clip(0).sum()) for part in (_BODY, _OUTLINE))
 
     def verdict(self, reading: Reading, pairs: np.ndarray | None = None) -> Verdict:
@@ -246,8 +251,12 @@ def require_fit_throughout(evidence: Evidence, tracks: Tracks) -> None:
     """Tracks that fit at first part from the footage if either has lost frames, or their rates differ."""
     for quarter in np.array_split(evidence.pairs, 4):
         following, moments, _ = evidence.verdict(Reading(), quarter)
-        # One person may be hidden for a while, so the fewer the moments, the worse they must be.
-        if moments >= _MIN_MOMENTS and following < min(0.8 * _FAILS, moments / 100):
+        best = max(SLIPS, key=partial(evidence.score, pairs=quarter))
+        is_better = evidence.score(best, quarter) > _MARGIN * evidence.score(Reading(), quarter)
+        found = evidence.verdict(best, quarter)
+        # People may be hidden for a while, so the fewer the moments, the clearer they must be.
+        has_slipped = is_better and found.tracks >= 3 and found.following > max(_FITS, 1 - moments / 100)
+        if has_slipped or (moments >= _MIN_MOMENTS and following < min(0.8 * _FAILS, moments / 100)):
             first, last = quarter[[0, -1], 0, FRAME].astype(int)
             raise InputError(
                 f"The boxes of {tracks.path} do not fit the footage from about frame {first:,} to {last:,}. "

@@ -175,7 +175,7 @@ def _cut(video: Path, tracks: Tracks, folder: CameraCrops, job: _Job) -> Result:
                 sum(len(trial.select(rows, (n - 1) / frames.fps)) for n, rows in by_frame(tracks.rows))
             )
         pairs = alignment.moving_pairs(tracks.rows, frames.fps)
-        evidence = Evidence(pairs if confirmed else pairs[:0], [Reading()], frames.size)
+        evidence = Evidence(pairs if confirmed else pairs[:0], alignment.SLIPS, frames.size)
         missed, previews = _stream(frames, tracks, selector, evidence, folder)
         if confirmed:
             alignment.require_fit_throughout(evidence, tracks)
