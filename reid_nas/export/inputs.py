@@ -62,12 +62,12 @@ def _recognised(op: _Nodes, size: Size) -> str:
     excess = op("Relu", conv("images", [*eye, *-eye, [1, 1, 1]], [-1.1] * 3 + [-0.1] * 3 + [-30]))
     # This is 1 where a value is a normalised byte.
     wholeness = op("Cos", conv("images", 2 * math.pi * 255 * np.diag(std), 2 * math.pi * 255 * mean))
-    by_range = conv(excess, [[-3e4] * 6 + [0], [0] * 6 + [3e4]], [0, 0], grid)
+    by_range = conv(excess, [[-3e4] * 6 + [0], [0] * 6 + [-3e4]], [0, 1], grid)
     by_bytes = conv(wholeness, [[-30] * 3, [0] * 3], [30 * 3 * math.prod(grid) - 1, 0], grid)
-    # Two channels of 0 or 1: the image is in [0, 1]; it is in [0, 255].
+    # Two channels of 0 or 1: the image is in [0, 1]; it is not in [0, 255].
     found = op("HardSigmoid", op("Add", by_range, by_bytes), alpha=1.0, beta=0.0)
-    scale = conv(found, np.transpose([1 / std - 1, 1 / (255 * std) - 1]), [1] * 3)
-    shift = conv(found, np.transpose([-mean / std] * 2), [0] * 3)
+    scale = conv(found, np.transpose([1 / std - 1, 1 - 1 / (255 * std)]), 1 / (255 * std))
+    shift = conv(found, np.transpose([-mean / std, mean / std]), -mean / std)
     return op("Add", op("Mul", "images", scale), shift)
 
 
