@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo demo-lowest gpu-figures test lint format docs
+.PHONY: demo demo-lowest gpu-figures gpu-figures-long test lint format docs
 
 demo: $(READY)
 	$(BIN)/reid-nas run
@@ -17,8 +17,22 @@ demo-lowest:
 	rm -rf $(VENV)-lowest/demo
 	$(VENV)-lowest/bin/reid-nas run --out $(VENV)-lowest/demo
 
-gpu-figures: $(READY)
-	$(MAKE) --keep-going --file benchmarks/gpu.mk BIN=$(BIN)
+# With the Python at hand and no network. The command line can set these, and the environment cannot.
+DATA = $(error Give DATA=, the folder of Market-1501)
+WEIGHTS = weights
+OUT = runs/gpu-figures
+MINUTES = 25
+PIECES =
+SETTINGS =
+GPU_FIGURES = $(PYTHON) -m benchmarks.gpu $(SETTINGS) --data "$(DATA)" --weights "$(WEIGHTS)" --out "$(OUT)" \
+	--minutes $(MINUTES) --pieces $(PIECES)
+
+gpu-figures:
+	$(GPU_FIGURES)
+
+gpu-figures-long: MINUTES = 240
+gpu-figures-long:
+	$(GPU_FIGURES) --long
 
 test: lint
 	$(BIN)/pytest --numprocesses 2

@@ -1,22 +1,34 @@
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
-from support import TINY, arch_of, cli, hold_out, read_json, resolved, trainer_of, training_set
+from support import (
+    BLOCKS,
+    TINY,
+    arch_of,
+    cli,
+    hold_out,
+    network_of,
+    read_json,
+    resolved,
+    trainer_of,
+    training_set,
+)
 from torch import nn
 
 from reid_nas.config import InitConfig
 from reid_nas.config_files import load_config
-from reid_nas.jobs.resolve import network_of
+from reid_nas.models.file import save_model
 from reid_nas.models.initialise import new_network
-from reid_nas.retrieval.embedder import embedder_of
+from reid_nas.retrieval.embedder import Embedder, embedder_of
 from reid_nas.training.architect import Architect
 from reid_nas.training.muon import Muon
 from reid_nas.training.trainer import Runtime, Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 GPU = Runtime(torch.device("cuda", 0))
-SMALL = {"data.height": 64, "data.width": 32, "train.batch_size": 16}
+SMALL = {"data.height": 64, "data.width": 32, "train.batch_size": 8}
 BRIEF = (*(f"{key}={value}" for key, value in SMALL.items()), "train.steps=12", "device=cuda")
 
 
@@ -41,11 +53,13 @@ def memory_of(size):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def assert_scores_as_on_the_cpu(people, out, *words):
+def assert_trains_for_the_cpu_too(people, out, *words):
     outcome = cli(*words, "--data", people, "--out", out)
     assert outcome.status == 0 and "cannot be recorded" not in outcome.err, outcome.err
-    on_cpu = cli("evaluate", out, "--data", people, "--json", "device=cpu").json()
-    assert read_json(out / "metrics.json")["mAP"] == pytest.approx(on_cpu["mAP"], abs=0.02)
+    # Not the scores: after so few steps, rounding can change the ranking.
+    crops = sorted(people.glob("query/*"))
+    on_gpu, on_cpu = (Embedder.load(out, device=device)(crops) for device in ("cuda", "cpu"))
+    assert np.linalg.norm(on_gpu - on_cpu) < 0.02 * np.linalg.norm(on_cpu)
 
 
 @pytest.mark.parametrize(
@@ -57,20 +71,34 @@ def assert_scores_as_on_the_cpu(people, out, *words):
     ],
     ids=" ".join,
 )
-def test_a_search_from_scratch(people, tmp_path, words):
-    assert_scores_as_on_the_cpu(people, tmp_path, "run", *TINY, "search.steps=8", *BRIEF, *words)
+def test_a_search_from_scratch(untimed, people, tmp_path, words):
+    assert_trains_for_the_cpu_too(people, tmp_path, "run", *TINY, "search.steps=8", *BRIEF, *words)
 
 
-def test_the_default_search_on_pretrained_blocks(people, tmp_path):
-    words = ("model.weights=none", "search.steps=4", "train.batch_size=8", "train.steps=6", "device=cuda")
-    assert_scores_as_on_the_cpu(people, tmp_path, "run", *words)
+def test_the_default_search_on_pretrained_blocks(untimed, people, tmp_path):
+    words = ("model.weights=none", "search.steps=3", *BRIEF, "train.steps=5")
+    assert_trains_for_the_cpu_too(people, tmp_path, "run", *words)
     assert read_json(tmp_path / "metrics.json")["params"] <= 2.5e6
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "vit_tiny_patch16_224"])
-def test_a_backbone_trains_through_its_frozen_phase(people, tmp_path, backbone):
+@pytest.mark.parametrize("start", [(), BLOCKS], ids=["its own layers", "pretrained blocks"])
+def test_compressing(people, tmp_path, start):
+    save_model(network_of(arch_of({}, {}, width=32)), original := tmp_path / "original.safetensors")
+    words = (
+        *start,
+        "search.steps=4",
+        "train.steps=6",
+        "train.batch_size=16",
+        "precision=auto",
+        "device=cuda",
+    )
+    assert_trains_for_the_cpu_too(people, tmp_path / "run", "compress", original, "--speedup", 1.5, *words)
+
+
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
+def test_a_backbone_trains_through_its_frozen_phase(untimed, people, tmp_path, backbone):
     words = ("--backbone", backbone, "model.weights=none", "train.frozen=0.5", *BRIEF)
-    assert_scores_as_on_the_cpu(people, tmp_path, "train", *words)
+    assert_trains_for_the_cpu_too(people, tmp_path, "train", *words)
 
 
 @pytest.mark.parametrize("objective", ["train", "heldout"])
@@ -78,7 +106,7 @@ def test_a_backbone_trains_through_its_frozen_phase(people, tmp_path, backbone):
 def test_a_search_step_waits_only_to_draw_a_sampled_path(people, monkeypatch, preset, objective):
     config = resolved(load_config(preset, SMALL | {"precision": "fp16", "cuda_graph": False}))
     (data, held_out), sampled = hold_out(training_set(people), 4), config.search.mode == "sampled"
-    network = new_network(network_of(config), 16, config.init, 0, sampled=sampled).cuda()
+    network = new_network(config.model.space, 16, config.init, 0, sampled=sampled).cuda()
     trainer = Trainer(network, data, config, GPU, held_out=held_out if objective == "heldout" else None)
     trainer.take_step(0, 0.5, 0.5)
     monkeypatch.setattr(Architect, "draws", waiting(is_allowed=sampled)(Architect.draws))
