@@ -48,7 +48,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 docs: $(READY)
-	$(BIN)/python -m reid_nas.spec.reference > docs/configuration.md
+	$(BIN)/python -m reid_nas.config_files > docs/configuration.md
 	$(BIN)/python benchmarks/draw_front.py
 
 $(READY): pyproject.toml
