@@ -100,6 +100,8 @@ def spare_timing(patch):
         patch.setattr(f"reid_nas.{module}.timing_graph", latency_by_work)
         patch.setattr(f"reid_nas.{module}.latencies_ms", list)
     patch.setattr("reid_nas.jobs.run.write_onnx", unwritten)
+    patch.setattr("reid_nas.jobs.run.timing_graph", lambda *_: b"")
+    patch.setattr("reid_nas.jobs.run.latencies_ms", lambda graphs: [1.0] * len(graphs))
 
 
 def same_weights(one, other):

@@ -18,6 +18,7 @@ from reid_nas.nas.verdict import rank_correlation, verdict
 from reid_nas.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("untimed")
+MACS = 4_000_000
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def searched(people, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "searched"
     with pytest.MonkeyPatch.context() as patch:
         spare_timing(patch)
-        words = ("search.steps=60", "data.validation=0.3", "search.max_macs=700000")
+        words = ("search.steps=60", "data.validation=0.3", f"search.max_macs={MACS}")
         assert cli("search", "--data", people, "--out", out, *BLOCKS, *words).status == 0
     return out
 
@@ -52,7 +53,7 @@ def test_the_front_is_the_finalists_that_no_quicker_one_equals(searched):
 
 def test_the_winner_is_the_best_within_the_limit_and_never_behind_the_hand_cut_network(searched):
     result = read_json(searched / "search.json")
-    within = {path["name"]: path for path in result["paths"] if path["macs"] <= 700_000}
+    within = {path["name"]: path for path in result["paths"] if path["macs"] <= MACS}
     assert result["val_mAP"] == max(path["val_mAP"] for path in within.values())
     assert load_architecture(str(searched)) == load_architecture(
         str(searched / within[result["winner"]]["arch"])
@@ -86,7 +87,7 @@ def test_pretrained_blocks_are_compared_with_the_hand_cut_and_the_pruned_network
     result = cli("compare", run, "--random", 1, "--seeds", 1, "--json", "train.steps=1").json()
     (by_hand, pruned), everyone = result["plain"], result["searched"] + result["random"] + result["plain"]
     assert (by_hand["name"], pruned["name"], result["baselines"]) == ("hand_cut", "pruned", [])
-    assert pruned["params"] < by_hand["params"] and all(one["macs"] <= 700_000 for one in everyone)
+    assert pruned["params"] < by_hand["params"] and all(one["macs"] <= MACS for one in everyone)
     assert result["searched"][0]["estimate"] == pytest.approx(read_json(run / "search.json")["val_mAP"])
 
 

@@ -16,7 +16,7 @@ KEYS = describe_config()["keys"]
 SHORT = (*TINY, "data.height=32", "data.width=16", "train.batch_size=32", "search.steps=6", "train.steps=6")
 STARTS = {
     "train": "train --arch {0}/arch.json",
-    "search": "search",
+    "search": "search --config cpu",
     "blocks": "train --arch hand_cut model.backbone=test_efficientnet model.weights={0}/start.pth",
     "whole": "train --backbone test_convnext model.weights=none --config cpu data.width=32 data.height=64",
     "from": f"train --from {STORED}/v2/resumed.safetensors",
@@ -32,6 +32,7 @@ ANYWHERE = {
         train.optimizer=sgd train.lr=0.01 train.adamw_lr_ratio=1 train.weight_decay=0 train.momentum=0.5
         train.beta2=0.5 train.schedule=cosine train.warmup=0.5 train.validate_every=0.5 train.accumulate=2
         train.widen=2 train.arch=scratch_tiny evaluation.metric=euclidean evaluation.rerank=graph
+        data.validation=0.3
     """,
     "search": """
         search.epochs=1 search.steps=5 search.minutes=1e-6 search.mode=dense search.mc_iter=3
@@ -54,7 +55,6 @@ ONLY_WITH = {
     "train.nesterov=true": "train.optimizer=sgd",
     "train.milestones=[1]": "train.schedule=step",
     "train.gamma=0.5": "train.schedule=step train.milestones=[1]",
-    "data.validation=0.3": "train.validate_every=0.5",
     "data.holdout=0.3": "search.objective=heldout",
 }
 IDLE = """train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 train.layer_decay=0.5
@@ -198,14 +198,13 @@ def test_commands_that_train_nothing_refuse_or_name_what_they_do_not_read(
     assert done.status == 0 and named(done.err) >= known - {*KEYS_OF_COMMAND[command]}
 
 
-@pytest.mark.parametrize("word", ["data.height=48", "data.width=48", "evaluation.metric=euclidean"])
-def test_the_keys_that_they_read_change_their_result(finished, people, tmp_path, word):
+def test_the_keys_that_they_read_change_their_result_or_are_refused(finished, people):
     image = min(people.glob("query/*"))
-    for command in (
-        ("evaluate", finished / "model.safetensors", "--data", people),
-        ("query", finished, image, "--gallery", image.parent),
-    ):
-        plain, changed = (cli(*command, "--json", *more).json() for more in ((), (word,)))
-        assert [plain.get(key) for key in ("mAP", "matches")] != [
-            changed.get(key) for key in ("mAP", "matches")
-        ]
+    for key, command in {
+        "mAP": ("evaluate", finished / "model.safetensors", "--data", people),
+        "matches": ("query", finished, image, "--gallery", image.parent),
+    }.items():
+        plain, changed = (
+            cli(*command, "--json", f"evaluation.metric={one}").json() for one in ("cosine", "euclidean")
+        )
+        assert plain[key] != changed[key] and cli(*command, "data.height=48").refused("data.height")

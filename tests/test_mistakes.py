@@ -94,8 +94,8 @@ def test_the_remedy_for_a_lack_of_memory_is_accepted(people, tmp_path, monkeypat
     words = ("search", "--data", people, "--out", tmp_path, *QUICK)
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "take_step", exhausted)
-        assert "search.accumulate" in cli(*words).err
-    assert cli(*words, "search.accumulate=2").status == 0
+        assert "train.accumulate" in cli(*words).err
+    assert cli(*words, "train.accumulate=2").status == 0
 
 
 def test_fine_tuning_keeps_the_size_and_outlives_its_source(finished, people, tmp_path):

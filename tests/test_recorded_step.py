@@ -164,4 +164,4 @@ def test_running_out_of_memory_names_only_keys_that_help(
     monkeypatch.setattr(f"reid_nas.training.{where}", Mock(side_effect=torch.OutOfMemoryError))
     outcome = cli("search", "--data", people, "--out", tmp_path, *TINY, "search.steps=2", *words)
     assert outcome.status == 1 and "Out of memory" in outcome.err
-    assert ("search.accumulate" in outcome.err) == names_keys
+    assert ("train.accumulate" in outcome.err) == names_keys

@@ -89,7 +89,7 @@ def test_a_stopped_run_needs_none_of_its_keys_again_and_takes_no_others(finished
         "seed=1",
     ):
         assert cli("run", "--out", tmp_path, word).refused("other settings", word.partition("=")[0])
-    assert cli("run", "--out", tmp_path, "--config", "gpu").refused("--config: cpu -> gpu")
+    assert cli("run", "--out", tmp_path, "--config", "gpu").refused("--config: scratch -> gpu")
     assert cli("run", "--out", tmp_path, "precision=auto", "threads=1").status == 0
     assert same_result(tmp_path, finished)
 
@@ -211,18 +211,19 @@ def test_divergence_stops_with_the_step_and_key_and_a_good_checkpoint(people, tm
         engine.network.classifier.weight.register_hook(lambda gradient: gradient * torch.nan)
 
     at_step(monkeypatch, "search", 4, poison)
-    outcome = cli(*words(people, tmp_path, "checkpoint.seconds=0"))
+    outcome = cli(*words(people, tmp_path, "checkpoint.seconds=0", "search.lr=0.03"))
     assert outcome.status == 1 and "step 16" in outcome.err and "search.lr" in outcome.err
     saved = Checkpoints(RunFolder(tmp_path), "search").load()
     assert saved["step"] == 4 and all(value.isfinite().all() for value in saved["engine"]["network"].values())
 
 
-def test_a_huge_learning_rate_never_gives_a_model(people, tmp_path):
-    outcome = cli(*words(people, tmp_path, "search.steps=1", "train.lr=1e30", "train.steps=4"))
+@pytest.mark.parametrize("more", [(), ("search.lr=0.01",)], ids=["search", "train"])
+def test_a_huge_learning_rate_never_gives_a_model(people, tmp_path, more):
+    outcome = cli(*words(people, tmp_path, "search.steps=1", "train.lr=1e30", "train.steps=4", *more))
     assert outcome.status == 1 and "train.lr" in outcome.err and not (tmp_path / "model.safetensors").exists()
 
 
 def test_running_out_of_memory_names_the_key(people, tmp_path, monkeypatch):
     at_step(monkeypatch, "search", 0, lambda _: torch.empty(2**50))
     outcome = cli(*words(people, tmp_path))
-    assert outcome.status == 1 and "search.batch_size" in outcome.err
+    assert outcome.status == 1 and "train.batch_size" in outcome.err

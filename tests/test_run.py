@@ -221,7 +221,8 @@ def test_a_search_keeps_its_towers_and_its_record_whatever_the_training(people, 
     config = load_config(run / "config.yaml")
     assert config.recipe("search") == searched and config.train.lr == 1e-9
     assert Embedder.load(run)(min(people.glob("query/*"))).shape == (1, 32)
-    assert "2 towers" in (run / "report.html").read_text(encoding="utf-8")
+    assert cli("export", run, "--out", tmp_path / "arch.svg").status == 0
+    assert "2 towers" in (tmp_path / "arch.svg").read_text(encoding="utf-8")
     key = "trunk.side_stages.0.entry.0.weight"
     torch.testing.assert_close(
         *(load_file(run / f"{name}.safetensors")[key] for name in ("model", "supernet"))

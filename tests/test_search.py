@@ -92,7 +92,7 @@ def test_a_planted_candidate_is_found_ahead_of_a_batch_norm(monkeypatch, mode, o
             arch_of({"operation": names}),
             data,
             seed,
-            40,
+            80 if mode == "sampled" else 40,  # a step then compares only two candidates
             f"search.mode={mode}",
             f"search.objective={objective}",
         )
@@ -110,7 +110,7 @@ def test_a_search_trains_only_paths_within_its_limit(people, tmp_path, monkeypat
 
     at_step(monkeypatch, "search", 0, watch)
     SPACE.save(space := tmp_path / "space.json")
-    words = (f"model.space={space}", "search.steps=8", f"search.max_params={limit}")
+    words = (f"model.space={space}", "search.steps=8", "search.objective=train", f"search.max_params={limit}")
     result = cli("search", "--data", people, "--out", tmp_path / "run", "--json", *TINY, *words).json()
     counts = [counted(SPACE.derive(path))["params"] for path in paths if path]
     assert len(counts) == 16 and len(set(counts)) > 2 and max(*counts, result["params"]) <= limit

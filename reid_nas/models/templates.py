@@ -81,7 +81,7 @@ def _ending(template: Architecture, stages: list[dict[str, Any]], levels: list[i
 def _whole(arch: Architecture, stem: StemSpec) -> dict[str, Any]:
     """Keeps only the sizes and the last stride that the model can take."""
     name = str(stem.backbone)
-    sizes = list(_possible_sizes(name, arch.inputs)) or [arch.size]
+    sizes = _possible_sizes(name, arch.inputs) or [arch.size]
     uncut = _skeleton(name, sizes[0], 2)
     try:
         last_stride = _skeleton(name, sizes[0], stem.last_stride) and stem.last_stride
@@ -96,11 +96,18 @@ def _whole(arch: Architecture, stem: StemSpec) -> dict[str, Any]:
     return changes
 
 
-def _possible_sizes(name: str, sizes: tuple[Size, ...]) -> Iterator[Size]:
+def _possible_sizes(name: str, sizes: tuple[Size, ...]) -> list[Size]:
+    """A model that is made for one size, as a transformer is, gets the first that it can take."""
+    possible: list[Size] = []
+    model: TimmBackbone | None = None
     for size in sizes:
-        with suppress(InputError):  # as when a transformer's windows do not divide it
-            _skeleton(name, size, 2)
-            yield size
+        with suppress(InputError, RuntimeError, AssertionError, ValueError):  # the size does not suit it
+            model = model or _skeleton(name, size, 2).eval()
+            if model.fixed_size:
+                return [size]
+            if model(torch.zeros(1, 3, *size, device="meta"))[-1][0, 0].numel() > 1:
+                possible.append(size)
+    return possible
 
 
 @cache

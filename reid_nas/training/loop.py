@@ -24,7 +24,7 @@ from reid_nas.training.trainer import Trainer
 
 _RECORDS = 100
 _KEYS = {"version", "step", "seconds", "finished", "engine"}
-_LESS_MEMORY = "Raise {0}.accumulate or set {0}.recompute=true, or lower {0}.batch_size with a new --out."
+_LESS_MEMORY = "Raise {} or set {}=true, or lower {} with a new --out."
 
 
 class Checkpoints:
@@ -105,6 +105,11 @@ class TrainingLoop:
         trainer.move_to(steps - 1, annealed=1.0)  # where a finished stage was only loaded
         return {"steps": steps, "epochs": steps / trainer.steps_per_epoch, "seconds": self._at.seconds}
 
+    def _key(self, name: str) -> str:
+        """Gives the key that sets this part of the recipe, which a search usually takes from the training."""
+        is_own = self._name == "search" and name in (self._trainer.config.search.model_extra or ())
+        return f"{'search' if is_own else 'train'}.{name}"
+
     def _resume(self) -> None:
         saved = self._dist_env.on_rank0(self._checkpoints.load)
         if saved is None:
@@ -127,6 +132,7 @@ class TrainingLoop:
         trainer, recipe, at = self._trainer, self._recipe, self._at
         origin, saved_at, detail = time.monotonic() - at.seconds, at.seconds, ""
         compiled: set[float] = set()
+        advice = _LESS_MEMORY.format(*map(self._key, ("accumulate", "recompute", "batch_size")))
         with deferring_signals() as signals, Progress(self._name, self._progress()) as bar:
             while not at.finished:
                 progress = self._progress()
@@ -135,7 +141,7 @@ class TrainingLoop:
                     is_last = at.step + 1 >= self._steps
                 else:
                     is_last = at.seconds * (1 + 1 / max(at.step, 1)) >= self._budget
-                with on_out_of_memory(_LESS_MEMORY.format(self._name)):
+                with on_out_of_memory(advice):
                     summary = trainer.take_step(at.step, progress, annealed=1.0 if is_last else progress)
                 if trainer.compiles and (scale := trainer.scale_at(progress)) not in compiled:
                     compiled.add(scale)
@@ -220,6 +226,6 @@ class TrainingLoop:
         precision = ", or set precision=fp32" if self._trainer.config.precision == "fp16" else ""
         return RunError(
             f"The {name} stage diverged at step {self._at.step}: the loss or gradients stay non-finite. "
-            f"Lower {name}.lr (now {self._recipe.lr:g}){precision}, with a new --out."
+            f"Lower {self._key('lr')} (now {self._recipe.lr:g}){precision}, with a new --out."
             + (f" The last good checkpoint is {path}." if path.exists() else "")
         )
