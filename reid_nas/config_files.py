@@ -31,11 +31,11 @@ class Request(NamedTuple):
     values: dict[str, Any]
     """Those of their own file, and then the overrides."""
 
-    def config(self, default_preset: str = "cpu") -> Config:
+    def config(self, default_preset: str = "cpu", source: str = "Config") -> Config:
         """A file with every key, such as a run's own, owes nothing to a preset."""
         is_complete = self.values.keys() >= flattened(Config()).keys()
         preset = {} if is_complete else _preset_values(self.preset or default_preset)
-        return override(Config(), preset, self.values)
+        return override(Config(), preset, self.values, source=source)
 
 
 def presets() -> dict[str, Path]:
@@ -65,7 +65,7 @@ def read_request(source: PathLike | None, overrides: Overrides | None = None) ->
         raise InputError(f"{name}: base names no preset; {did_you_mean(str(base), presets())}")
     anchored = {key: _anchored(key, value, Path(name).parent) for key, value in values.items()}
     request = Request(base, {key: value for key, value in anchored.items() if key not in own} | own)
-    override(Config(), request.values, source=f"Config '{name}'")
+    request.config(source=f"Config '{name}'")
     return request
 
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import BLOCKS, SMALL, STORED, cli, images, read_json, resolved, trainer_of, training_set
 
-from reid_nas import Embedder, InputError, load_network
+from reid_nas import Embedder, load_network
 from reid_nas.arch import load_architecture
 from reid_nas.config import InitConfig
 from reid_nas.config_files import load_config
@@ -147,16 +147,12 @@ def test_a_whole_model_has_its_size_and_its_depth_searched(name, people, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["poolformer_s12", "hrnet_w18_small", "vgg11"])
-def test_awkward_families_learn_with_every_option_or_are_refused_with_the_reason(name, people, caplog):
-    if name == "hrnet_w18_small":
-        with pytest.raises(InputError, match="no feature maps"):
-            whole(name, (64, 32))
-        return
+def test_awkward_families_learn_with_every_option(name, people, caplog):
     network = Network(whole(name, (64, 64)), 20)
     words = ("train.optimizer=sgd", "train.layer_decay=0.9", "train.recompute=true", "train.batch_size=4")
     trainer_of(network, training_set(people), *words).take_step(1, 0.9, 0.9)
     assert next(network.parameters()).grad.abs().sum() > 0
-    assert ("recompute has no effect" in caplog.text) == (name == "vgg11")
+    assert ("recompute has no effect" in caplog.text) == (name != "poolformer_s12")
 
 
 @pytest.mark.parametrize(

@@ -131,3 +131,8 @@ def test_the_search_follows_the_trainings_recipe_but_for_its_own_keys():
 def test_each_preset_resolves_once_and_for_all(preset):
     once = resolved(load_config(preset))
     assert resolved(once) == once and (once.train.arch or once.model.space).input
+
+
+def test_a_file_is_judged_together_with_its_base(tmp_path):
+    (tmp_path / "c.yaml").write_text("base: osnet_ain\nsearch: {mc_iter: 1}")
+    assert load_config(tmp_path / "c.yaml").search.draws == 1

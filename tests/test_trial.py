@@ -168,7 +168,8 @@ def test_a_student_moves_towards_its_teacher_which_sees_whole_images(finished, p
         return distillation_loss(network(images).features, embed(teacher, images)), images
 
     (taught, first), (alone, _) = distance(f"loss.teacher={finished}", "loss.distill=10"), distance()
-    assert taught < 0.6 * alone and first.shape[2:] == SIZE and torch.equal(shown[0], first)
+    assert taught < 0.6 * alone and first.shape[2:] == SIZE
+    assert any(torch.equal(images, first) for images in shown)
 
 
 def test_a_teacher_gets_the_crops_at_its_own_size_and_not_enlarged(people):

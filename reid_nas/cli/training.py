@@ -31,9 +31,8 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Search, train, evaluate and export. With no --data, a demo on generated pedestrians."""
-    result = reid_nas.run(
-        data or (), out=out, config=config, targets=target or (), overrides=overrides_of(words)
-    )
+    overrides = overrides_of(words)
+    result = reid_nas.run(data or (), out=out, config=config, targets=target or (), overrides=overrides)
     show(result, as_json, print_metrics)
 
 
@@ -46,9 +45,8 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Search, and stop after arch.json."""
-    result = reid_nas.search(
-        data or (), out=out, config=config, targets=target or (), overrides=overrides_of(words)
-    )
+    overrides = overrides_of(words)
+    result = reid_nas.search(data or (), out=out, config=config, targets=target or (), overrides=overrides)
     show(result, as_json, print_search)
 
 
@@ -70,6 +68,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train one architecture, then evaluate and export it."""
+    overrides = overrides_of(words)
     result = reid_nas.train(
         data or (),
         arch=arch,
@@ -80,7 +79,7 @@ def train(
         out=out,
         config=config,
         targets=target or (),
-        overrides=overrides_of(words),
+        overrides=overrides,
     )
     show(result, as_json, print_metrics)
 
@@ -98,6 +97,7 @@ def compress(
     as_json: Json = False,
 ) -> None:
     """Make a trained model quicker. The crops need no labels."""
+    overrides = overrides_of(words)
     result = reid_nas.compress(
         model,
         data or (),
@@ -107,7 +107,7 @@ def compress(
         out=out,
         config=config,
         targets=target or (),
-        overrides=overrides_of(words),
+        overrides=overrides,
     )
     show(result, as_json, print_metrics)
 
