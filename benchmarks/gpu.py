@@ -81,6 +81,8 @@ def main() -> int:
     parser.add_argument("--long", action="store_true", help="take the longer recipes")
     parser.add_argument("--pieces", nargs="*", choices=PIECES, help="take only these")
     options = parser.parse_args()
+    if not options.data.exists():
+        parser.error(f"There is no {options.data}. Give the folder of Market-1501.")
     deadline, file = time.monotonic() + 60 * options.minutes, options.out / "figures.json"
     try:
         device = choose_device(load_config("gpu", parse_overrides(["device=cuda", *options.settings])).device)
