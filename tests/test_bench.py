@@ -44,7 +44,7 @@ def test_hand_cut_is_timed_with_and_without_its_early_layers(people, monkeypatch
 
     monkeypatch.setattr(Muon, "step", counting)
     for name in (HAND_CUT, UNFROZEN):
-        CASES["train"][name](Arena(str(people), None, SMALL)).work()
+        CASES["train"][name](Arena(str(people), None, SMALL | {"model.weights": "none"})).work()
     assert 0 < counts[0] < counts[1]
 
 

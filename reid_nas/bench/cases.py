@@ -76,8 +76,9 @@ class Arena:
         return resolve_config(config if searches else derived, self.device)
 
     def hand_cut(self, **recipe: Any) -> Config:
-        config = load_config("cpu", self.overrides).changed(train={"arch": "hand_cut", **recipe})
-        return resolve_config(config, self.device)
+        """It has the recipe of pretrained weights, though random ones take their place."""
+        config = load_config("cpu", {**self.overrides, "model.weights": "hub"})
+        return resolve_config(config.changed(train={"arch": "hand_cut", **recipe}), self.device)
 
 
 def _our_step(arena: Arena, config: Config, repeats: int) -> Turn:
