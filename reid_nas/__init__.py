@@ -4,8 +4,10 @@ The names in `__all__`, here and in `reid_nas.layers`, are the public interface.
 use, so that importing the package does not import torch.
 """
 
+import ast
 import os
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reid_nas.system.errors import InputError, Interrupted, RunError
@@ -62,28 +64,11 @@ __all__ = [
     "write_report",
 ]
 
-_HOMES = {
-    "config_files": ("describe_config",),
-    "jobs.compress": ("compress",),
-    "jobs.crops": ("crops",),
-    "jobs.datasets": ("inspect_data",),
-    "jobs.export": ("export_model",),
-    "jobs.adapt": ("adapt",),
-    "jobs.evaluate": ("embed", "evaluate"),
-    "jobs.compare": ("compare_run",),
-    "jobs.runs": ("derive", "front", "tabulate_runs", "write_report"),
-    "jobs.run": ("run", "search", "train"),
-    "jobs.link": ("link",),
-    "jobs.resolve": ("build_supernet",),
-    "jobs.query": ("query",),
-    "models.operations": ("register_operation",),
-    "retrieval.embedder": ("Embedder", "load_network"),
-    "training.engine": ("ImageSoftmaxNASEngine",),
-}
-
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{home}"), name)
+    """Carry out the import that stands above for type checkers, so that no table need repeat it."""
+    if name in __all__:
+        for node in ast.walk(ast.parse(Path(__file__).read_bytes())):
+            if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
+                return globals().setdefault(name, getattr(import_module(str(node.module)), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Help, listings and completion."""
 
+import inspect
 import re
 import shlex
 import subprocess
@@ -9,20 +10,47 @@ import pytest
 import typer
 from support import ROOT, cli
 
+import reid_nas
+from reid_nas.bench import runner
 from reid_nas.cli.commands import app
 from reid_nas.config_files import load_config, parse_overrides
 
 COMMANDS = typer.main.get_command(app).commands
 
 
+class Called(Exception):
+    pass
+
+
+@pytest.fixture
+def no_work(monkeypatch):
+    """Each public function only checks its arguments against its real signature."""
+
+    def stand_in(function):
+        def check(*arguments, **options):
+            inspect.signature(function).bind(*arguments, **options)
+            raise Called
+
+        return check
+
+    for name in reid_nas.__all__:
+        if inspect.isfunction(function := getattr(reid_nas, name)):
+            monkeypatch.setattr(reid_nas, name, stand_in(function))
+    monkeypatch.setattr(runner, "bench", stand_in(runner.bench))
+
+
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help_gives_examples_that_parse(name):
-    text = cli(name, "--help").out
-    examples = re.findall(rf"^  reid-nas {name}(.*)", text.partition("Examples:")[2], re.MULTILINE)
+def test_the_examples_and_every_option_reach_the_public_function(name, no_work):
+    examples = re.findall(rf"^  reid-nas ({name}.*)", cli(name, "--help").out, re.MULTILINE)
     assert examples
-    for words in map(shlex.split, examples):
-        load_config("cpu", parse_overrides(word for word in words if "=" in word))
-        COMMANDS[name].make_context(name, words)
+    every = []
+    for option in (one for one in COMMANDS[name].params if one.param_type_name == "option"):
+        every += (
+            option.opts[:1] if option.is_flag else [option.opts[0], "rgb01" if option.name == "input" else 1]
+        )
+    for words in (*map(shlex.split, examples), [*shlex.split(examples[0]), *every]):
+        with pytest.raises(Called):
+            cli(*words)
 
 
 def test_the_listed_values_can_be_given_back_as_overrides():
@@ -56,7 +84,10 @@ def test_a_plugin_is_listed_and_taken_anywhere(place, tmp_path):
     assert text.startswith("imported") and "--plugin" in text and "--plugin" in cli("--help").out
 
 
-@pytest.mark.parametrize(("words", "status"), [("export --help", 0), ("embed m a.png --out f.npz sead=1", 2)])
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [("export --help", 0), ("run train.lr=fast", 2), ("link m --data d --out o sead=1", 2)],
+)
 def test_help_and_a_mistyped_key_do_not_wait_for_torch(words, status):
     command = [sys.executable, "-X", "importtime", "-m", "reid_nas", *words.split()]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)

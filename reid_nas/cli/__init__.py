@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from reid_nas.cli import torchreid_style
 from reid_nas.system.errors import RELAYED, InputError, RunError
 from reid_nas.system.plugins import import_plugins
-from reid_nas.system.process import raising_on_signals
+from reid_nas.system.process import keep_freed_memory, raising_on_signals
 
 
 class _Messages(logging.Handler):
@@ -25,8 +26,6 @@ class _Messages(logging.Handler):
 
 def _take_over_process() -> None:
     """Process-wide settings, which the library itself never touches."""
-    from reid_nas.system.process import keep_freed_memory
-
     keep_freed_memory()
     # By default a waiting thread spins for milliseconds, on the core that a busy machine owes to its fellow.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
@@ -49,8 +48,6 @@ def _stop(status: int, message: str, told_by_rank0: bool = False) -> NoReturn:
 
 
 def _dispatch(words: list[str]) -> None:
-    from reid_nas.cli import torchreid_style
-
     words = import_plugins(words)
     if torchreid_style.is_meant(words):
         torchreid_style.run(words)

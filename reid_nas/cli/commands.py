@@ -1,13 +1,16 @@
-"""The list of commands. Each imports its heavy modules itself, so that `--help` is instant."""
+"""The commands. Each names its parameters as its public function does, and passes them on with `locals()`."""
 
 from collections.abc import Callable
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from reid_nas import __version__
-from reid_nas.cli import bench, crops, datasets, export, footage, inference, runs, settings, training
+import reid_nas
+from reid_nas.cli import options as o
+from reid_nas.cli import printing
+from reid_nas.preprocessing import InputKind
 
 _PLUGIN = "Import your own operations first."
 
@@ -19,9 +22,23 @@ app = typer.Typer(
 )
 
 
+def _command(*examples: str, takes_plugins: bool = True) -> Callable[[Callable[..., None]], Any]:
+    plugin = f"--plugin MODULE|FILE  {_PLUGIN}\n\n" if takes_plugins else ""
+    lines = "".join(f"\nreid-nas {example}" for example in examples)
+    return app.command(epilog=f"{plugin}\b\nExamples:{lines}")  # \b keeps the lines as they are
+
+
+def _call(function: str, as_text: printing.AsText, /, as_json: bool = False, **arguments: Any) -> None:
+    """Call a public function, which is imported only now. What was not given keeps the function's default."""
+    if "words" in arguments:
+        arguments["overrides"] = o.overrides_of(arguments.pop("words"))
+    given = {name: value for name, value in arguments.items() if value is not None}
+    printing.show(getattr(reid_nas, function)(**given), as_text, as_json)
+
+
 def _show_version(asked: bool) -> None:
     if asked:
-        print(__version__)
+        print(reid_nas.__version__)
         raise typer.Exit
 
 
@@ -34,45 +51,328 @@ def _top(
     """Architecture search for person re-identification. Try `reid-nas run`: it needs no data."""
 
 
-def _add(command: Callable[..., None], *examples: str, takes_plugins: bool = True) -> None:
-    lines = "\n".join(f"reid-nas {command.__name__} {example}".rstrip() for example in examples)
-    plugin = f"--plugin MODULE|FILE  {_PLUGIN}\n\n" if takes_plugins else ""
-    app.command(epilog=f"{plugin}\b\nExamples:\n{lines}")(command)  # \b keeps the lines as they are
+@_command(
+    "run --data Market-1501-v15.09.15 --out runs/market",
+    "run --data people.csv --config cross_domain train.minutes=30",
+)
+def run(
+    words: o.Words = None,
+    config: o.Preset = None,
+    data: o.Sources = None,
+    targets: o.Targets = None,
+    out: o.Out = None,
+    as_json: o.Json = False,
+) -> None:
+    """Search, train, evaluate and export. With no --data, a demo on generated pedestrians."""
+    _call("run", printing.trained, **locals())
 
 
-_add(
-    training.run,
-    "--data Market-1501-v15.09.15 --out runs/market",
-    "--data people.csv --config cross_domain train.minutes=30",
+@_command("search --data DIR search.minutes=20 search.max_latency_ms=0.5")
+def search(
+    words: o.Words = None,
+    config: o.Preset = None,
+    data: o.Sources = None,
+    targets: o.Targets = None,
+    out: o.Out = None,
+    as_json: o.Json = False,
+) -> None:
+    """Search, and stop after arch.json."""
+    _call("search", printing.searched, **locals())
+
+
+@_command(
+    "train --data DIR --arch hand_cut train.epochs=18",
+    "train --data DIR --backbone resnet18.a1_in1k",
+    "train --data DIR --from runs/market",
 )
-_add(training.search, "--data DIR search.minutes=20 search.max_latency_ms=0.5")
-_add(
-    training.train,
-    "--data DIR --arch market_10min train.epochs=18",
-    "--data DIR --backbone resnet18.a1_in1k",
-    "--data DIR --from runs/market",
+def train(
+    words: o.Words = None,
+    arch: Annotated[
+        str | None, Option(help="An arch.json, or a shipped name such as hand_cut or osnet.")
+    ] = None,
+    inherit: Annotated[Path | None, Option(help="Start from the supernet of this run.")] = None,
+    start_from: Annotated[Path | None, Option("--from", help="Fine-tune this trained model.")] = None,
+    torchreid: o.Torchreid = None,
+    backbone: Annotated[str | None, Option(metavar="NAME", help="Fine-tune this timm model.")] = None,
+    config: o.Preset = None,
+    data: o.Sources = None,
+    targets: o.Targets = None,
+    out: o.Out = None,
+    as_json: o.Json = False,
+) -> None:
+    """Train one architecture, then evaluate and export it."""
+    _call("train", printing.trained, **locals())
+
+
+@_command(
+    "compress osnet_x0_25_msmt17.pth --data crops --speedup 3 --out runs/quick",
+    "compress theirs.onnx --input bgr255 --data people.csv search.max_latency_ms=1",
 )
-_add(
-    training.compress,
-    "osnet_x0_25_msmt17.pth --data crops --speedup 3 --out runs/quick",
-    "theirs.onnx --input bgr255 --data people.csv search.max_latency_ms=1",
+def compress(
+    model: o.Model,
+    data: o.Sources,
+    words: o.Words = None,
+    speedup: Annotated[float | None, Option(help="How many times as fast the result is to be.")] = None,
+    torchreid: o.Torchreid = None,
+    input: o.Input = None,
+    config: o.Preset = None,
+    targets: o.Targets = None,
+    out: o.Out = None,
+    as_json: o.Json = False,
+) -> None:
+    """Make a trained model quicker. The crops need no labels."""
+    _call("compress", printing.trained, **locals())
+
+
+@_command("data people.csv", takes_plugins=False)
+def data(
+    location: Annotated[Path, Argument(help="A folder or CSV manifest of people, tracks or bare crops.")],
+    words: o.Words = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show what a dataset holds, and what is wrong with it."""
+    _call("inspect_data", printing.dataset, **locals())
+
+
+@_command("crops door.mp4 --tracks door.txt --out site", "crops demo --out site", takes_plugins=False)
+def crops(
+    footage: Annotated[Path, Argument(help="A video, a folder of frames, or `demo` for generated footage.")],
+    out: Annotated[Path, Option(help="The dataset's folder. Several cameras may add to one.")],
+    tracks: Annotated[
+        Path | None, Option(help="A text table of tracks, or Ultralytics' labels folder.")
+    ] = None,
+    camera: Annotated[str | None, Option(help="The camera's name. Default: the footage's.")] = None,
+    fps: Annotated[float | None, Option(help="Frames per second. Default: the footage's own times.")] = None,
+    every: Annotated[float, Option(help="Seconds between the crops of a track; 0 keeps all.")] = 0.33,
+    min_height: Annotated[int, Option(help="Drop boxes of fewer pixels.")] = 50,
+    max_hidden: Annotated[float, Option(help="The share of a box that may be cut off or covered.")] = 0.3,
+    person_class: Annotated[
+        int | None, Option(help="The class of people. Default: the one named so, else 0, else 1.")
+    ] = None,
+    boxes: Annotated[str, Option(help="A box's four numbers: ltwh, centres or corners.")] = "ltwh",
+    scale: Annotated[str, Option(metavar="X[,Y]", help="The footage's size over the tracked size.")] = "1",
+    rotate: Annotated[int, Option(help="Degrees clockwise from the tracked picture to the upright.")] = 0,
+    stride: Annotated[float, Option(help="The footage's frames for each of the tracker's.")] = 1,
+    first_frame: Annotated[int, Option(help="The footage's frame at which the tracker began.")] = 1,
+    check: Annotated[bool, Option(help="Check the tracks against the pixels, and mend a misfit.")] = True,
+    replace: Annotated[bool, Option("--replace", help="Cut this camera afresh.")] = False,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Cut a tracker's boxes out of footage, as a dataset."""
+    arguments: dict[str, Any] = locals() | {"scale": _two_scales(scale)}
+    _call("crops", printing.crops, **arguments)
+
+
+def _two_scales(text: str) -> tuple[float, float]:
+    try:
+        across, down = map(float, text.split(",") if "," in text else [text, text])
+    except ValueError:
+        raise reid_nas.InputError(f"--scale must be like 1.5 or 3,2.25, not {text}.") from None
+    return across, down
+
+
+@_command("adapt runs/market --data site --out runs/site")
+def adapt(
+    model: o.Model,
+    data: o.Site,
+    words: o.Words = None,
+    config: Annotated[Path | None, Option(help="A YAML file, which builds on the `adapt` preset.")] = None,
+    targets: o.Targets = None,
+    out: o.Out = None,
+    as_json: o.Json = False,
+) -> None:
+    """Fit a trained model to a site's cameras, with no labels."""
+    _call("adapt", printing.trained, **locals())
+
+
+@_command("link runs/site --data site --out people.csv")
+def link(
+    model: o.Model,
+    data: o.Site,
+    out: Annotated[Path, Option(help="The .csv to write, with the columns camid,track,person.")],
+    words: o.Words = None,
+    threshold: o.Threshold = None,
+    embed_images: o.EmbedImages = False,
+    overwrite: o.Overwrite = False,
+    torchreid: o.Torchreid = None,
+    input: o.Input = None,
+    as_json: o.Json = False,
+) -> None:
+    """Give tracks lasting person numbers, across visits and cameras."""
+    _call("link", printing.links, **locals())
+
+
+@_command("evaluate runs/market theirs.onnx --data DIR", "evaluate --features features.npz --rerank graph")
+def evaluate(
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="MODEL|KEY=VALUE", help="Runs, .safetensors, checkpoints or .onnx files; then overrides."
+        ),
+    ] = None,
+    data: Annotated[Path | None, Option(help="The dataset to score on.")] = None,
+    features: Annotated[Path | None, Option(help="Score the features in this .npz instead.")] = None,
+    metric: Annotated[str | None, Option(help="cosine or euclidean. Default: the run's, or cosine.")] = None,
+    rerank: Annotated[str | None, Option(help="graph or k-reciprocal, beside the plain scores.")] = None,
+    torchreid: o.Torchreid = None,
+    input: o.Input = None,
+    csv: o.Csv = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Score and time models side by side, or score saved features."""
+    model, words = o.paths_and_words(words)
+    _call("evaluate", printing.evaluation, **locals())
+
+
+@_command("embed runs/market crops --out gallery.npz")
+def embed(
+    model: o.Model,
+    words: Annotated[
+        list[str], Argument(metavar="IMAGES|KEY=VALUE", help="Crops or folders; then overrides.")
+    ],
+    out: Annotated[Path, Option(help="The .npz to write, with `paths` and `features`.")],
+    batch_size: Annotated[int | None, Option(min=1, help="Default: what suits the device.")] = None,
+    camera: o.Camera = None,
+    torchreid: o.Torchreid = None,
+    input: o.Input = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Turn images into features."""
+    images, words = o.paths_and_words(words)
+    _call("embed", lambda result: [f"Wrote the features of {result['images']:,} images to {out}"], **locals())
+
+
+@_command("query runs/market person.jpg --gallery gallery.npz --sheet matches.png")
+def query(
+    model: o.Model,
+    image: Annotated[Path, Argument(help="A crop of the person, or FRAME#xywh=LEFT,TOP,WIDTH,HEIGHT.")],
+    gallery: Annotated[Path, Option(help="A folder of crops, a site, or an .npz from `embed`.")],
+    words: o.Words = None,
+    top: Annotated[int, Option(min=1, help="How many matches to show.")] = 10,
+    threshold: o.Threshold = None,
+    sheet: Annotated[Path | None, Option(help="Draw the matches in this .png.")] = None,
+    overwrite: o.Overwrite = False,
+    camera: o.Camera = None,
+    metric: Annotated[str, Option(help="cosine or euclidean.")] = "cosine",
+    torchreid: o.Torchreid = None,
+    input: o.Input = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find a person in a gallery, or where and when they appear at a site."""
+    _call("query", printing.matches, **locals())
+
+
+@_command(
+    "export runs/market --out bgr255.onnx --input bgr255",
+    "export runs/market --out int8.onnx --int8 --data DIR",
+    "export runs/market --out arch.svg",
 )
-_add(datasets.data, "people.csv", takes_plugins=False)
-_add(crops.crops, "door.mp4 --tracks door.txt --out site", "demo --out site", takes_plugins=False)
-_add(footage.adapt, "runs/market --data site --out runs/site")
-_add(footage.link, "runs/site --data site --out people.csv")
-_add(inference.evaluate, "runs/market --data DIR --rerank graph", "--features features.npz --json")
-_add(inference.embed, "runs/market crops --out gallery.npz")
-_add(footage.query, "runs/market person.jpg --gallery gallery.npz --sheet matches.png")
-_add(
-    export.export,
-    "runs/market --out bgr255.onnx --input bgr255",
-    "runs/market --out int8.onnx --int8 --data DIR",
-)
-_add(runs.front, "runs/market --csv front.csv", takes_plugins=False)
-_add(runs.derive, "runs/market --out small.json search.max_latency_ms=0.3")
-_add(runs.runs, "runs/first runs/second --csv table.csv", takes_plugins=False)
-_add(runs.compare, "runs/market --random 5 --seeds 3 train.steps=1000")
-_add(runs.report, "runs/market --no-images", "runs/market --embed-images")
-_add(settings.config, "", "gpu train.epochs=100", takes_plugins=False)
-_add(bench.bench, "search --data DIR")
+def export(
+    model: o.Model,
+    out: Annotated[Path, Option(help="A name ending in .onnx, .pt2, .py, .json or .svg.")],
+    words: o.Words = None,
+    input: Annotated[
+        InputKind | None, Option(help="What the .onnx takes. Default: RGB at any of the three scales.")
+    ] = None,
+    int8: Annotated[bool, Option("--int8", help="Quantise the .onnx to 8 bits.")] = False,
+    data: Annotated[Path | None, Option(help="With --int8, a dataset or crops to calibrate on.")] = None,
+    torchreid: o.Torchreid = None,
+    camera: o.Camera = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Export a model and check the export against it, or draw it."""
+    _call("export_model", printing.exported, **locals())
+
+
+@_command("front runs/market --csv front.csv", takes_plugins=False)
+def front(run: o.Run, csv: o.Csv = None, overwrite: o.Overwrite = False, as_json: o.Json = False) -> None:
+    """List the accuracy-latency front that a search found."""
+    _call("front", printing.front, **locals())
+
+
+@_command("derive runs/market --out small.json search.max_latency_ms=0.3")
+def derive(
+    run: o.Run,
+    out: Annotated[Path, Option(help="The .json to write, for `train --arch`.")],
+    words: o.Words = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Take a search's best network within other limits."""
+    _call("derive", printing.derived, **locals())
+
+
+@_command("runs runs/first runs/second --csv table.csv", takes_plugins=False)
+def runs(
+    runs: Annotated[list[Path], Argument(metavar="RUN", help="Run folders.")],
+    csv: o.Csv = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Set runs side by side, with the settings that differ."""
+    _call("tabulate_runs", printing.runs, **locals())
+
+
+@_command("compare runs/market --random 5 --seeds 3 train.steps=1000")
+def compare(
+    run: o.Run,
+    words: o.Words = None,
+    random: Annotated[int, Option(help="How many random networks.")] = 5,
+    seeds: Annotated[int, Option(help="How often each network is trained.")] = 3,
+    without: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A rival to leave out, such as osnet. Repeatable.")
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Train the searched network beside random and hand-designed ones."""
+    _call("compare_run", printing.comparison, **locals())
+
+
+@_command("report runs/market --no-images", "report runs/market --embed-images")
+def report(
+    run: o.Run,
+    images: Annotated[bool | None, Option(help="Pictures of people; the run keeps this choice.")] = None,
+    embed_images: o.EmbedImages = False,
+) -> None:
+    """Rewrite a run's report.html, finished or not."""
+    _call("write_report", lambda page: [str(page)], **locals())
+
+
+@_command("config", "config gpu train.epochs=100", takes_plugins=False)
+def config(
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="PRESET|FILE|KEY=VALUE",
+            help="Whose keys to list; then overrides.",
+            autocompletion=o.preset_names,
+        ),
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """List the presets, or the keys and values of one."""
+    sources, overrides = o.paths_and_words(words)
+    if len(sources) > 1:
+        raise typer.BadParameter(f"give one preset or file; '{sources[1]}' is neither that nor key=value.")
+    as_text = printing.keys if words else printing.presets
+    _call("describe_config", as_text, as_json, config=next(iter(sources), None), words=overrides)
+
+
+@_command("bench search --data DIR")
+def bench(
+    work: Annotated[
+        Literal["search", "train", "embed", "evaluate", "rerank"], Argument(help="What to time.")
+    ],
+    words: o.Words = None,
+    data: Annotated[Path | None, Option(help="Default: generated pedestrians.")] = None,
+    features: Annotated[Path | None, Option(help="An .npz to rank. Default: drawn for the labels.")] = None,
+    rounds: Annotated[int, Option(min=1, help="Timed turns of each contender.")] = 3,
+    as_json: o.Json = False,
+) -> None:
+    """Time reid-nas beside torchreid and plain timm."""
+    overrides = o.overrides_of(words)
+    from reid_nas.bench import runner
+
+    printing.show(runner.bench(work, data, features, rounds, overrides), printing.benchmark, as_json)

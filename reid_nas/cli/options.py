@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share. The config is imported only when used, so `--help` is instant."""
 
 import os
 from pathlib import Path
@@ -7,21 +7,17 @@ from typing import Annotated, Any
 from pydantic import ValidationError
 from typer import Argument, Option
 
+import reid_nas
 from reid_nas.preprocessing import InputKind
 from reid_nas.system.errors import InputError
 
 
 def preset_names() -> list[str]:
-    from reid_nas.config_files import presets
-
-    return list(presets())
+    return list(reid_nas.describe_config()["presets"])
 
 
 def _key_names() -> list[str]:
-    from reid_nas.config import Config
-    from reid_nas.config_files import flattened
-
-    return [f"{key}=" for key in flattened(Config())]
+    return [f"{key}=" for key in reid_nas.describe_config()["keys"]]
 
 
 Words = Annotated[
@@ -35,20 +31,18 @@ Words = Annotated[
 Preset = Annotated[
     str | None,
     Option(
-        "--config",
-        metavar="PRESET|FILE",
-        help="A YAML file, or a preset that `reid-nas config` lists.",
-        autocompletion=preset_names,
+        metavar="PRESET|FILE", help="A preset (see `reid-nas config`) or a file.", autocompletion=preset_names
     ),
 ]
 Sources = Annotated[
     list[Path] | None,
-    Option("--data", metavar="DIR|F.csv", help="A dataset folder or CSV manifest; several are joined."),
+    Option(metavar="DIR|F.csv", help="A dataset folder or CSV manifest; several are joined."),
 ]
 Targets = Annotated[
     list[Path] | None, Option("--target", metavar="DIR|F.csv", help="A dataset that is only evaluated.")
 ]
-Out = Annotated[Path | None, Option("--out", help="The run folder. Default: runs/<dataset>.")]
+Site = Annotated[Path, Option(help="A folder from `crops`, or a CSV manifest.")]
+Out = Annotated[Path | None, Option(help="The run folder. Default: runs/<dataset>.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A run, a .safetensors, a checkpoint or any .onnx.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Torchreid = Annotated[
@@ -60,7 +54,13 @@ Input = Annotated[
 Camera = Annotated[
     str | None, Option(metavar="NAME", help="With an adapted MODEL, the camera that the crops come from.")
 ]
-Metric = Annotated[str, Option(help="cosine or euclidean.")]
+Threshold = Annotated[
+    float | None, Option(help="The least cosine that counts as one person. Default: set from the data.")
+]
+Csv = Annotated[Path | None, Option(help="Also write the table to this .csv.")]
+EmbedImages = Annotated[
+    bool, Option("--embed-images", help="Put the pictures into the page, and not in a folder beside it.")
+]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace a file that is not this command's own untouched output.")
 ]
@@ -82,9 +82,10 @@ def overrides_of(words: list[str] | None) -> dict[str, Any]:
     return overrides
 
 
-def paths_and_overrides(words: list[str]) -> tuple[list[Path], dict[str, Any]]:
-    """For commands that take both in one list. A file's name may hold `=` too."""
+def paths_and_words(words: list[str] | None) -> tuple[list[Path], list[str]]:
+    """Part a list that holds both paths and overrides. A file's name may hold `=` too."""
+    words = words or []
     paths = [
         word for word in words if "=" not in word or os.path.exists(word) or os.sep in word.partition("=")[0]
     ]
-    return [Path(word) for word in paths], overrides_of([word for word in words if word not in paths])
+    return [Path(word) for word in paths], [word for word in words if word not in paths]

@@ -1,76 +1,333 @@
-"""Results as text, on standard output."""
+"""Results as text. Each function yields the lines for one kind of result, and `show` alone prints."""
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import mean, stdev
 from typing import Any
 
 Result = dict[str, Any]
-_SCORES = {
-    "rank1": "Rank-1",
-    "rank5": "Rank-5",
-    "rank10": "Rank-10",
-    "rank20": "Rank-20",
-    "mAP": "mAP",
-    "mINP": "mINP",
+AsText = Callable[[Any], Iterable[str]]
+Lines = Iterator[str]
+
+_GENERATED = "The data is generated, so these scores say nothing about real people."
+_SCORES = ("rank1", "rank5", "rank10", "rank20", "mAP", "mINP")
+_COLUMNS = {
+    "mAP": ("mAP (%)", 100, ".1f"),
+    "rank1": ("rank-1 (%)", 100, ".1f"),
+    "val_mAP": ("validation mAP (%)", 100, ".1f"),
+    "latency_ms": ("latency (ms)", 1, ".3f"),
+    "params": ("parameters (M)", 1e-6, ".2f"),
+    "macs": ("multiply-adds (M)", 1e-6, ".1f"),
+    "epochs": ("epochs", 1, ".1f"),
 }
+_DROPPED = {
+    "ignored": "marked to be ignored",
+    "other_class": "not a person",
+    "untracked": "no track number",
+    "repeated": "a track's two boxes in one frame",
+    "tiny": "tiny",
+    "cut_off": "cut off by the frame's edge",
+    "covered": "covered",
+    "thinned": "thinned, as near-identical",
+    "damaged": "in a damaged frame",
+    "past_end": "beyond the footage",
+}
+_TAKES = {
+    "normalised": "RGB normalised by ImageNet's mean and deviation",
+    "rgb01": "RGB in [0, 1]",
+    "rgb255": "RGB in [0, 255]",
+    "bgr255": "BGR in [0, 255], as OpenCV reads it",
+}
+_ANY_RGB = "RGB that is normalised (boxmot), in [0, 1] (Ultralytics) or in [0, 255]"
 
 
-def say(text: str) -> None:
+def show(result: Any, as_text: AsText, as_json: bool = False) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(text)
+        print(json.dumps(result) if as_json else "\n".join(as_text(result)))
 
 
-def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> None:
-    if as_json:
-        say(json.dumps(result))
-    else:
-        as_text(result)
-
-
-def table(rows: Sequence[Sequence[str]]) -> None:
+def _table(*rows: Sequence[str]) -> Lines:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *others in rows:
-        cells = [cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True)]
-        say("  ".join([first.ljust(widths[0]), *cells]).rstrip())
+        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
 
 
-def print_scores(datasets: dict[str, Result], before: dict[str, Result] | None = None) -> None:
-    rows = [["Scores (%)", *_SCORES.values()]]
-    for name, scores in datasets.items():
-        rows.append([name, *(f"{100 * scores[key]:.1f}" for key in _SCORES)])
-        if before:
-            rows.append(["  before this training", *(f"{100 * before[name][key]:.1f}" for key in _SCORES)])
-        if "reranked" in scores:
-            label = f"  re-ranked ({scores['rerank']})"
-            rows.append([label, *(f"{100 * scores['reranked'][key]:.1f}" for key in _SCORES)])
-    table(rows)
-    _print_thresholds(datasets)
-    for name, scores in datasets.items():
-        if gap := scores.get("min_gap_seconds"):
-            say(
+def _titles(*keys: str) -> list[str]:
+    return [_COLUMNS[key][0] for key in keys]
+
+
+def _cells(row: Result, *keys: str) -> list[str]:
+    return [
+        "-" if row[key] is None else format(_COLUMNS[key][1] * row[key], _COLUMNS[key][2]) for key in keys
+    ]
+
+
+def _cost(result: Result) -> str:
+    latency = result.get("latency_ms")
+    timing = f", {latency:.2f} ms an image in ONNX Runtime on one thread" if latency else ""
+    return f"{result['params'] / 1e6:.2f}M parameters, {result['macs'] / 1e6:.1f}M multiply-adds{timing}"
+
+
+def _scores(datasets: dict[str, Result], before: dict[str, Result]) -> Lines:
+    rows = [["Scores (%)", "Rank-1", "Rank-5", "Rank-10", "Rank-20", "mAP", "mINP"]]
+    thresholds = [["Thresholds", "False accepts", "Cosine", "True accepts"]]
+    for name, own in datasets.items():
+        each = {name: own, "  before this training": before.get(name)}
+        each[f"  re-ranked ({own.get('rerank')})"] = own.get("reranked")
+        rows += [[label, *(f"{100 * of[key]:.1f}" for key in _SCORES)] for label, of in each.items() if of]
+        for rate, at in own.get("thresholds", {}).items():
+            found = [f"{at['cosine']:.3f}", f"{at['true_accept']:.1%}"] if at else ["-", "too few pairs"]
+            thresholds.append([name, f"{100 * float(rate):g}%", *found])
+    yield from _table(*rows)
+    if thresholds[1:]:
+        yield from ("", *_table(*thresholds))
+    for name, own in datasets.items():
+        if gap := own.get("min_gap_seconds"):
+            yield (
                 f"{name}: a match from the same camera within {gap:g} seconds is not counted "
                 "(evaluation.min_gap_seconds)."
             )
-        if cameras := scores.get("camera_statistics"):
-            say(f"{name}: these cameras were scored with their own statistics: {', '.join(cameras)}.")
-        if scores["queries_without_match"]:
-            say(f"{name}: {scores['queries_without_match']} of {scores['queries']} queries have no match.")
-    if any(scores.get("generated") for scores in datasets.values()):
-        say("The data is generated, so these scores say nothing about real people.")
+        if cameras := own.get("camera_statistics"):
+            yield f"{name}: these cameras were scored with their own statistics: {', '.join(cameras)}."
+        if own["queries_without_match"]:
+            yield f"{name}: {own['queries_without_match']} of {own['queries']} queries have no match."
+    if any(own.get("generated") for own in datasets.values()):
+        yield _GENERATED
 
 
-def _print_thresholds(datasets: dict[str, Result]) -> None:
+def trained(result: Result) -> Lines:
+    if result["datasets"]:
+        yield from _scores(result["datasets"], result.get("before", {}))
+    if (scores := result.get("validation")) and (result["datasets"] or "original" not in result):
+        yield f"Validation identities: rank-1 {scores['rank1']:.1%}, mAP {scores['mAP']:.1%}"
+    if site := result.get("site"):
+        yield from _site(site)
+    yield _cost(result)
+    yield f"{result['folder']}: arch.json, model.safetensors, model.onnx, metrics.json, report.html"
+    yield "report.html opens with the verdict, and the settings for Ultralytics, boxmot and OpenCV."
+    if "original" in result:
+        yield from _against_original(result)
+
+
+def _site(site: Result) -> Lines:
+    if len(site["cameras"]) > 1:
+        yield f"Give --camera to embed, query and export, for the statistics of: {', '.join(site['cameras'])}"
+    if site["threshold"] is None:
+        yield "No threshold is stored: too few tracks share a frame to show how alike strangers are."
+    else:
+        own = f", or {site['camera_threshold']:.3f} with --camera" if len(site["cameras"]) > 1 else ""
+        cosine = f"{site['threshold']:.3f}{own}"
+        yield f"The stored threshold lets in 1% of the pairs of strangers at this site: a cosine of {cosine}."
+
+
+def _against_original(result: Result) -> Lines:
+    original, speedup, latency = result["original"], result["speedup"], result["latency_ms"]
+    yield f"\nSpeed-up: {speedup:.2f} times, from {original['latency_ms']:.2f} ms to {latency:.2f}."
+    if asked := result["asked"]["speedup"]:
+        yield f"The speed-up of {asked:g} was {'reached' if speedup >= asked else 'not reached'}."
+    if asked := result["asked"]["max_latency_ms"]:
+        yield f"The limit of {asked:g} ms was {'met' if latency <= asked else 'not met'}."
+    for name, before in original["datasets"].items():
+        old, new = before["mAP"], result["datasets"][name]["mAP"]
+        yield f"{name}: mAP went from {100 * old:.1f} to {100 * new:.1f}, {new / old:.0%} of the original's."
+    if result["agreement"] is not None:
+        yield f"Agreement with the original's ranking of held-out crops: {result['agreement']:.1%}."
+    if not original["datasets"]:
+        yield "With no labels, the cost in accuracy is unknown. Score both models with `reid-nas evaluate`."
+    yield "Its features cannot be compared with the original's: embed galleries and set thresholds anew."
+
+
+def searched(result: Result) -> Lines:
+    odds = result["probabilities"]
+    yield from _table(
+        *([choice, pick, f"{odds[choice][pick]:.0%}"] for choice, pick in result["picks"].items())
+    )
+    if scores := {path["name"]: path["val_mAP"] for path in result["paths"] if path["val_mAP"] is not None}:
+        by_hand = f" The hand-cut network has {scores[name]:.1%}." if (name := result.get("hand_cut")) else ""
+        yield f"The best of {len(scores)} finalists has {result['val_mAP']:.1%} validation mAP.{by_hand}"
+    yield _cost(result)
+    yield f"{result['folder']}: arch.json, search.json, report.html. See also `reid-nas front`."
+
+
+def dataset(result: Result) -> Lines:
+    yield f"{result['name']} ({result['layout']}): {result['path']}"
+    columns = ("images", "identities", "cameras")
+    shown = [split for split in ("train", "validation", "query", "gallery") if result[split]["images"]]
+    yield from _table(
+        ["", *columns], *([one, *(f"{result[one][key]:,}" for key in columns)] for one in shown)
+    )
+    if not result["labelled"]:
+        yield "The crops have no labels. They serve adapt, compress and export --int8, but give no score."
+    elif result["tracks"]:
+        yield "Each training identity is a track of one camera."
+    else:
+        yield "Each identity is a person."
+    if result["junk"] or result["distractors"]:
+        yield f"{result['junk']:,} junk images are left out; {result['distractors']:,} distractors are kept."
+    yield from (f"Warning: {note}" for note in result["notes"])
+    yield from (f"Problem: {problem}" for problem in result["problems"])
+    if not result["problems"] and not result["warnings"]:
+        yield "No problems found."
+
+
+def crops(result: Result) -> Lines:
+    kept = f"kept {result['crops']:,} crops of {result['tracks']:,} tracks, from {result['boxes']:,} boxes"
+    yield f"{', '.join(result['cameras'])}: {kept}."
+    if result["person_class"] is not None:
+        yield f"Class {result['person_class']} was taken for people (--person-class)."
+    if dropped := [[f"  {_DROPPED[why]}", f"{count:,}"] for why, count in result["dropped"].items() if count]:
+        yield from _table(["Dropped", "boxes"], *dropped)
+    if "footage" in result:
+        yield f"The generated videos and their tracks are in {result['footage']}"
+    checked = "bear the tracks out" if result["confirmed"] else "have not confirmed the tracks"
+    yield f"The pixels {checked}. The boxes are drawn in {' and '.join(result['previews'])}"
+    yield f"Wrote {result['manifest']}"
+
+
+def links(result: Result) -> Lines:
+    if (threshold := result["threshold"]) is None:
+        yield "Too few tracks could be one person to show how alike strangers are. To link, give --threshold."
+    at = "" if threshold is None else f", at a cosine of about {threshold:.2f}"
+    yield f"{result['tracks']:,} tracks are taken for {result['people']:,} people{at}."
+    yield f"Wrote {result['path']}. These are guesses from clothing: check them in {result['page']}."
+
+
+def matches(result: Result) -> Lines:
+    of_site = any("track" in match for match in result["matches"])
     rows = [
-        [name, f"{100 * float(rate):g}%"]
-        + ([f"{at['cosine']:.3f}", f"{at['true_accept']:.1%}"] if at else ["-", "too few pairs"])
-        for name, scores in datasets.items()
-        for rate, at in scores.get("thresholds", {}).items()
+        ["Rank", "Distance", "Cosine", "Passes", *["Camera", "Track", "First", "Last"] * of_site, "Image"]
     ]
-    if rows:
-        say("")
-        table([["Thresholds", "False accepts", "Cosine", "True accepts"], *rows])
+    for one in result["matches"]:
+        scores = [f"{one['distance']:.4f}", f"{one['cosine']:.4f}", "yes" if one["passes"] else "no"]
+        place = [one.get("camera", "-"), one.get("track", "-"), _moment(one, "first"), _moment(one, "last")]
+        rows.append([str(one["rank"]), *scores, *place * of_site, one["path"]])
+    yield from _table(*rows)
+    among = f"{result['appearances']:,} {'appearances' if of_site else 'images'}"
+    if result["threshold"] is None:
+        yield f"No match is claimed: {among} are too few to show how alike strangers are."
+        return
+    limit = f"the threshold, a cosine of {result['threshold']:.3f}"
+    if result["passing"]:
+        yield f"{result['passing']:,} of the {among} pass {limit}."
+    else:
+        yield f"Nothing passes {limit}. The person may still be among the {among}: look at the nearest."
+    if rate := result["false_alarms"]:
+        yield f"It is set so that a match passes for at most {100 * rate:g} of 100 people who are not there."
 
 
-def cost_of(result: Result) -> str:
-    return f"{result['params'] / 1e6:.2f}M parameters, {result['macs'] / 1e6:.1f}M multiply-adds"
+def _moment(match: Result, end: str) -> str:
+    seconds, frame = match.get(f"{end}_seconds"), match.get(f"{end}_frame")
+    return f"{seconds:.1f} s" if seconds is not None else "-" if frame is None else f"frame {frame}"
+
+
+def evaluation(result: Result) -> Lines:
+    if "models" not in result:
+        yield from _scores({result["dataset"]: result}, {})
+        if "latency_ms" in result:
+            interval, latency, params, size = _details(result)
+            yield f"mAP's 95% interval is {interval}."
+            yield f"The model has {params} parameters, and is given {result['input']} crops of {size}."
+            yield f"Latency: {latency} for one image on one thread."
+        return
+    rows = [[result["dataset"], "Rank-1", "mAP", "95% interval", "Latency", "Parameters", "Size", "Input"]]
+    for one in result["models"]:
+        rows.append([one["model"], *_cells(one, "rank1", "mAP"), *_details(one), one["input"]])
+        if "reranked" in one:
+            rows.append(
+                [f"  re-ranked ({one['rerank']})", *_cells(one["reranked"], "rank1", "mAP"), *[""] * 5]
+            )
+    yield from _table(*rows)
+    yield "Latency is for one image on one thread. The interval resamples the tested people."
+    if result["generated"]:
+        yield _GENERATED
+
+
+def _details(scores: Result) -> list[str]:
+    (low, high), (height, width), latency = scores["mAP_interval"], scores["size"], scores["latency_ms"]
+    timing = "unknown" if latency is None else f"{latency:.2f} ms"
+    return [
+        f"{100 * low:.1f} to {100 * high:.1f}",
+        timing,
+        f"{scores['params'] / 1e6:.2f}M",
+        f"{height}x{width}",
+    ]
+
+
+def exported(result: Result) -> Lines:
+    yield f"Wrote {result['path']}"
+    if "weights" in result:
+        yield f"Its load() reads {result['weights']}, so keep the two together."
+    if "input" in result:
+        height, width = result["size"]
+        takes = _ANY_RGB if result["recognises_input"] else _TAKES[result["input"]]
+        yield f"It takes crops {height} high and {width} wide: {takes}."
+    if "error" in result:
+        yield f"It matches its source at several batch sizes, to {result['error']:.0e} of the features' size."
+    if "cosine" in result:
+        gain = result["float_latency_ms"] / result["latency_ms"]
+        yield f"Its features have a mean cosine of {result['cosine']:.4f} to the source's."
+        yield f"It runs at {gain:.2f} times the speed of fp32 ({result['float_latency_ms']:.2f} ms)."
+    if "latency_ms" in result:
+        yield f"Latency: {result['latency_ms']:.2f} ms for one image on one thread."
+        if result["has_switch"]:
+            yield "An exported switch runs every expert and keeps the routed one; that is in this latency."
+
+
+def front(result: Result) -> Lines:
+    shown = ("latency_ms", "val_mAP", "params", "macs")
+    rows = ([row["arch"], row["input"], *_cells(row, *shown)] for row in result["front"])
+    yield from _table(["", "input", *_titles(*shown)], *rows)
+    yield f"Each has the weights of {result['trial_steps']:,} steps of search. These are not test scores."
+
+
+def derived(result: Result) -> Lines:
+    yield f"Wrote {result['arch']}"
+    yield from _table(*(_titles(key) + _cells(result, key) for key in _COLUMNS if key in result))
+
+
+def runs(result: Result) -> Lines:
+    columns = [["", "dataset", *_titles(*_COLUMNS), *result["runs"][0]["settings"]]]
+    for run in result["runs"]:
+        settings = map(str, run["settings"].values())
+        columns.append([run["run"], run["dataset"] or "-", *_cells(run, *_COLUMNS), *settings])
+    return _table(*zip(*columns, strict=True))
+
+
+def comparison(result: Result) -> Lines:
+    def points(scores: list[float]) -> str:
+        spread = f" ± {100 * stdev(scores):.1f}" if len(scores) > 1 else ""
+        return f"{100 * mean(scores):.1f}{spread}" if scores else "-"
+
+    costs, scores = ("params", "macs", "latency_ms"), ("val_mAP", "mAP", "rank1")
+    entries = (entry for group in ("searched", "random", "plain", "baselines") for entry in result[group])
+    rows = ([one["name"], *_cells(one, *costs), *(points(one[key]) for key in scores)] for one in entries)
+    yield from _table(["", *_titles(*costs, "val_mAP"), "test mAP (%)", "test rank-1 (%)"], *rows)
+    yield from (f"{name} is left out: {reason}." for name, reason in result["left_out"].items())
+    if (correlation := result["rank_correlation"]) is not None:
+        yield f"Rank correlation of the search's estimates with the results: {correlation:.2f}"
+    yield result["verdict"]
+
+
+def presets(result: Result) -> Lines:
+    width = max(map(len, result["presets"]))
+    yield from (f"{name:<{width}}  {purpose}" for name, purpose in result["presets"].items())
+    yield "\n`reid-nas config PRESET` lists its keys, with their values and meanings."
+
+
+def keys(result: Result) -> Lines:
+    from reid_nas.config_files import as_written
+
+    for key, about in result["keys"].items():
+        yield f"{key + '=' + as_written(about['value']):<36}  {about['meaning']}"
+
+
+def benchmark(result: Result) -> Lines:
+    yield f"{result['work']}: {result['description']}"
+    yield f"{result['hardware']}; {result['threads']} threads; {result['rounds']} interleaved rounds"
+    rows = [["", "median s", "fastest s", "slowest s", "peak MB"]]
+    for name, of in result["contenders"].items():
+        times = [f"{of[key]:#.3g}" for key in ("median", "fastest", "slowest")]
+        rows.append([name, *times, f"{of['peak_bytes'] / 1e6:.0f}" if of["peak_bytes"] else "-"])
+    yield from _table(*rows)
+    yield from _table(*([name, f"{value:.3f}"] for name, value in result["figures"].items()))

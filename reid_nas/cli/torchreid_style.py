@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from reid_nas.cli import printing
 from reid_nas.system.errors import InputError, did_you_mean
 
 log = logging.getLogger("reid_nas")
@@ -117,7 +118,6 @@ def is_meant(words: Sequence[str]) -> bool:
 
 
 def run(words: Sequence[str]) -> None:
-    from reid_nas.cli.training import print_search
     from reid_nas.config_files import read_request
     from reid_nas.jobs.run import run_job
 
@@ -126,7 +126,8 @@ def run(words: Sequence[str]) -> None:
     overrides, usual = translate(settings), translate(_DEFAULTS)
     # Each of the user's keys is translated for both stages, and the training's wait in config.yaml.
     given = [key for key in overrides if key.startswith("search.") and overrides[key] not in (usual[key], [])]
-    print_search(run_job(read_request("osnet_ain", overrides), out, trains=False, given=given))
+    result = run_job(read_request("osnet_ain", overrides), out, trains=False, given=given)
+    printing.show(result, printing.searched)
     log.info(f"To train it and score the targets: reid-nas run --config {out}/config.yaml --out {out}")
 
 
