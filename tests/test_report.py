@@ -201,6 +201,10 @@ def test_the_verdict_of_a_fine_tuned_model_has_its_score_before(own_run):
     scores = read_json(own_run / "metrics.json")["datasets"]["people"]
     changed(own_run / "metrics.json", before={"people": scores | {"mAP": 0.123}})
     assert cli("report", own_run).status == 0 and "before this training: 12.3" in opening(own_run)
+    held_out = {"tracks": 40, "before": 0.5, "statistics": 0.6, "after": 0.7, "gain_interval": [0.1, 0.3]}
+    changed(own_run / "metrics.json", site={"cameras": ["door"], "threshold": None, "held_out": held_out})
+    assert cli("report", own_run).status == 0
+    assert "before adapting: 12.3" in opening(own_run) and "from 50.0 to 70.0" in opening(own_run)
 
 
 PLUGIN = """

@@ -111,6 +111,18 @@ def trained(result: Result) -> Lines:
 
 
 def _site(site: Result) -> Lines:
+    if scores := site.get("held_out"):
+        low, high = (100 * end for end in scores["gain_interval"])
+        verdict = "It helped" if low > 0 else "It did harm" if high < 0 else "No clear change"
+        yield (
+            f"mAP on {scores['tracks']:,} tracks that were not trained on: {scores['before']:.1%} before, "
+            f"{scores['statistics']:.1%} with the statistics alone, {scores['after']:.1%} after.\n"
+            f"{verdict}: the gain's 95% interval is {low:+.1f} to {high:+.1f} points.\n"
+            "This score finds a track's own crops in its own camera. It says nothing of other cameras or "
+            "visits, and the same people may have been trained on. For that, give a labelled --target."
+        )
+    elif "held_out" in site:
+        yield "Too few tracks have several crops to show whether it helped. Give a labelled --target."
     if len(site["cameras"]) > 1:
         yield f"Give --camera to embed, query and export, for the statistics of: {', '.join(site['cameras'])}"
     if site["threshold"] is None:
