@@ -1,23 +1,30 @@
 """The architecture's logits, and the gates that they give."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from reid_nas.arch import CUT, INPUT, Architecture
+from reid_nas.arch import INPUT, Architecture, parse_size
 from reid_nas.layers import segment_softmax
 from reid_nas.models.cell import Gate
 
 T = TypeVar("T")
 _HEAD_START = 2.0
-"""A pretrained cell's first candidate begins this far ahead, so that most draws leave the network whole."""
 
 
 def gumbel_noise(count: int, generator: torch.Generator | None = None) -> Tensor:
     # rand can return exactly 0, but never 1.
     return -(-torch.rand(count, generator=generator).clamp_min(1e-20).log()).log()
+
+
+def _first_logit(space: Architecture, choice: str, candidate: str) -> float:
+    """Most early draws leave a pretrained network whole, and take an input as large as the limits allow."""
+    if choice == INPUT:
+        return _HEAD_START * math.log(math.prod(parse_size(candidate)) / math.prod(space.size))
+    return _HEAD_START * (bool(space.stem.backbone) and candidate == space.choices()[choice][0])
 
 
 class Choices(nn.Module):
@@ -33,12 +40,8 @@ class Choices(nn.Module):
         super().__init__()
         self.candidates, self.sampled = space.choices(), sampled
         self.sizes = [len(names) for names in self.candidates.values()]
-        favoured = [
-            bool(space.stem.backbone) and choice not in (INPUT, CUT) and name == names[0]
-            for choice, names in self.candidates.items()
-            for name in names
-        ]
-        self.logits = nn.Parameter(_HEAD_START * torch.tensor(favoured))
+        first = [_first_logit(space, choice, name) for choice, of in self.candidates.items() for name in of]
+        self.logits = nn.Parameter(torch.tensor(first))
         owner = [number for number, size in enumerate(self.sizes) for _ in range(size)]
         self.register_buffer("owner", torch.tensor(owner), persistent=False)
 

@@ -18,7 +18,7 @@ from reid_nas.training.teacher import open_teacher
 
 Limits = Mapping[str, float]
 """They are named after the cost: `params`, `macs` or `latency_ms`."""
-_USUAL_MINUTES, _ALLOWANCE = 8.0, 1.1
+_USUAL_MINUTES, _ALLOWANCE = 9.0, 1.1
 
 
 class PathFinder:
