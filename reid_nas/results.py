@@ -116,7 +116,7 @@ class Metrics(Cost):
     before: NotRequired[dict[str, Result]]
     """By dataset, the scores of the model that was fine-tuned or adapted."""
     site: NotRequired[Result]
-    """An adapted model's `cameras`, `threshold` and `camera_threshold`."""
+    """An adapted model's `cameras`, `threshold`, `camera_threshold`, and its scores on `held_out` tracks."""
     original: NotRequired[Result]
     """The teacher's `latency_ms` and scores, at its own input size."""
     speedup: NotRequired[float]

@@ -5,19 +5,22 @@ import re
 import shutil
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+import torchreid
 from safetensors.numpy import load_file
 from scipy.cluster.hierarchy import fcluster, linkage
-from sklearn.metrics import adjusted_rand_score
-from support import cli, interrupted
+from sklearn.metrics import adjusted_rand_score, average_precision_score
+from support import cli, interrupted, read_json
 from test_thresholds import dressed
 
 import reid_nas
-from reid_nas.footage.adaptation import SiteLabeller
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.footage.adaptation import likely_tracks, sample_site
 from reid_nas.footage.association import Tracks, associate, sharing_a_frame
-from reid_nas.footage.labelling import people_of
 from reid_nas.retrieval.centres import unit
 
 QUIET = ("threads=1", "device=cpu", "precision=fp32")
@@ -122,6 +125,70 @@ def test_an_adapted_model_stores_its_threshold_and_differs_by_camera(finished, p
     assert linked.json()["unknown_cameras"] == ["roof"] and "does not know these cameras: roof" in linked.err
 
 
+def test_adapt_scores_tracks_that_it_did_not_train_on(finished, people, site, tmp_path, monkeypatch):
+    """The training here wrecks the network, so only the statistics are to be kept."""
+    monkeypatch.setattr("reid_nas.footage.adaptation._FEWEST_TO_TRAIN", 0)
+    monkeypatch.setattr("reid_nas.footage.adaptation._SHARE_HELD_OUT", 0.4)
+    trained_on = []
+
+    def wrecking_loop(trainer, _):
+        data = trainer.batches.data
+        trained_on.extend(data.crops[row] for row in data.rows)
+        for weight in trainer.network.parameters():
+            weight.data.normal_(0, 10)
+        return SimpleNamespace(run=lambda: {"steps": 1, "epochs": 1.0, "seconds": 1.0})
+
+    monkeypatch.setattr("reid_nas.footage.adaptation.TrainingLoop", wrecking_loop)
+    outcome = cli("adapt", finished, "--data", site, "--out", tmp_path / "run", *QUIET)
+    scores = read_json(tmp_path / "run/metrics.json")["site"]["held_out"]
+    rows = [
+        row
+        for row in csv.DictReader(site.read_text().splitlines())
+        if row["path"] not in {c.path for c in trained_on}
+    ]
+    assert scores["tracks"] == len(rows) / 2 == 24 and min(int(row["track"]) for row in rows) > 11
+
+    def mean_precision(model, named):
+        precisions = []
+        for camera in "123":
+            own = [row for row in rows if row["camid"] == camera]
+            features = unit(
+                reid_nas.Embedder.load(model, camera=camera if named else None)([row["path"] for row in own])
+            )
+            for n, query in enumerate(own):
+                hits = np.delete([row["track"] == query["track"] for row in own], n)
+                precisions.append(average_precision_score(hits, np.delete(features @ features[n], n)))
+        return np.mean(precisions)
+
+    assert scores["before"] == pytest.approx(mean_precision(finished, False))
+    assert scores["after"] == scores["statistics"] == pytest.approx(mean_precision(tmp_path / "run", True))
+    assert scores["gain_interval"][0] <= scores["after"] - scores["before"] <= scores["gain_interval"][1]
+    assert "only the statistics are kept" in outcome.err and f"{scores['before']:.1%} before" in outcome.out
+
+
+def test_of_a_large_site_only_stretches_of_every_camera_are_used(monkeypatch):
+    monkeypatch.setattr("reid_nas.footage.adaptation._MOST_LABELLED", 640)
+    tracks = np.arange(16_000) // 4
+    frames = np.stack([tracks % 3200] * 2, axis=1).astype(float)
+    names = tuple(map(str, range(4000)))
+    data = TrainingSet(None, np.arange(16_000), tracks, tracks // 3200, ("busy", "quiet"), names, frames)
+    sample = sample_site(data)
+    assert np.bincount(sample.camids) == pytest.approx([320, 320], rel=0.15)
+    assert (np.bincount(sample.pids) == 4).all()
+    begun = np.unique(sample.spans[sample.camids == 0, 0])
+    assert (np.diff(begun) > 1).sum() == 7 and begun[-1] > 2800
+
+
+def test_a_torchreid_checkpoint_adapts(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("reid_nas.jobs.run.write_onnx", lambda *_: {"latency_ms": 1.0})  # OSNet's takes long
+    torch.save(
+        torchreid.models.build_model("osnet_x0_25", 7, pretrained=False).state_dict(), tmp_path / "m.pt"
+    )
+    small = {"data.height": 64, "data.width": 32, "threads": 1}
+    result = reid_nas.adapt(tmp_path / "m.pt", site, out=tmp_path / "run", overrides=small)
+    assert result["site"]["cameras"] == ["1", "2", "3"] and result["site"]["held_out"]["tracks"] == 60
+
+
 def test_adapt_refuses_a_batch_in_pieces(finished, site, tmp_path):
     outcome = cli("adapt", finished, "--data", site, "--out", tmp_path / "run", "train.accumulate=2")
     assert outcome.refused("train.accumulate", "train.batch_size")
@@ -177,15 +244,14 @@ def test_look_alikes_stay_apart_when_training_has_parted_the_known_strangers():
     assert len(set(associate(tracks)[0])) == 24
 
 
-def test_few_false_links_are_taught_on_a_small_site():
-    """Of 40 strangers, the first 20 are in view together and the rest pass one by one."""
-    rng, merged = np.random.default_rng(0), []
-    frames = np.maximum(np.arange(40.0), 19)
-    for _ in range(20):
-        features, spans = rng.normal(size=(40, 8)), np.stack([frames, frames], axis=1)
-        people = people_of(features, np.arange(40), np.zeros(40, int), spans, SiteLabeller().false_links)
-        merged.append(sum(a == b for a, b in combinations(people, 2)) / (40 * 39 / 2))
-    assert np.mean(merged) < 0.01
+def test_bare_crops_are_joined_only_where_people_have_several():
+    rng, never = np.random.default_rng(0), np.tile([-np.inf, np.inf], (300, 1))
+    cameras, people = np.arange(300) // 150, dressed(300, rng)
+    tracks = likely_tracks(people, cameras, never)
+    assert np.mean(np.bincount(tracks)[tracks] == 1) >= 0.9
+    truth = np.arange(300) // 3
+    tracks = likely_tracks(people[truth] + rng.normal(size=people.shape), cameras, never)
+    assert adjusted_rand_score(truth, tracks) > 0.9
 
 
 def test_with_no_shared_frames_linking_is_average_linkage():
@@ -209,6 +275,9 @@ def test_pairs_that_share_a_frame_are_all_found():
 @pytest.mark.parametrize("columns", [4, 2], ids=["tracks", "bare crops"])
 def test_adapting_guesses_people_and_resumes_exactly(finished, site, tmp_path, monkeypatch, columns):
     monkeypatch.setattr("reid_nas.footage.adaptation._FEWEST_TO_TRAIN", 0)
+    monkeypatch.setattr(
+        "reid_nas.footage.adaptation._ACROSS_CAMERAS", (2.0, 2.0)
+    )  # this model shows no recurrence
     data = tmp_path / "site.csv"
     data.write_text("".join(",".join(line.split(",")[:columns]) + "\n" for line in site.read_text().split()))
     command = ("adapt", finished, "--data", data, "train.steps=8", "train.batch_size=32", *QUIET, "--out")

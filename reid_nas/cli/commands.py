@@ -180,6 +180,7 @@ def adapt(
     config: Annotated[Path | None, Option(help="A YAML file, which builds on the `adapt` preset.")] = None,
     targets: o.Targets = None,
     out: o.Out = None,
+    torchreid: o.Torchreid = None,
     as_json: o.Json = False,
 ) -> None:
     """Fit a trained model to a site's cameras, with no labels."""

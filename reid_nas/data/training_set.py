@@ -116,13 +116,13 @@ class TrainingSet:
         if not names:
             return self, None
         aside = np.array([name in names for name in self.people])[self.pids]
-        return self._subset(~aside), self._subset(aside)
+        return self.subset(~aside), self.subset(aside)
 
     def first_people(self, images: int) -> "TrainingSet":
         """Whole identities, at least two, until there are about this many images."""
-        return self._subset(self.pids < max(2, np.searchsorted(np.cumsum(np.bincount(self.pids)), images)))
+        return self.subset(self.pids < max(2, np.searchsorted(np.cumsum(np.bincount(self.pids)), images)))
 
-    def _subset(self, keep: np.ndarray) -> "TrainingSet":
+    def subset(self, keep: np.ndarray) -> "TrainingSet":
         pids, spans = self.pids[keep].tolist(), None if self.spans is None else self.spans[keep]
         people = tuple(self.people[pid] for pid in dict.fromkeys(pids))
         return replace(

@@ -1,34 +1,60 @@
 """Fitting a model to a site's cameras, with no labels."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from sklearn.cluster import HDBSCAN
 from torch import Tensor
 
 from reid_nas.config import Config
 from reid_nas.data.dataset import encode
 from reid_nas.data.images import normalise
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.footage.calibration import calibrated, latest_tracks
+from reid_nas.footage.association import Tracks, associate
+from reid_nas.footage.calibration import HeldOut
 from reid_nas.footage.labelling import people_of
 from reid_nas.models.network import Network, reestimate_batch_norm
 from reid_nas.models.parts import batch_norms, frozen_statistics
 from reid_nas.models.site import Site, read_statistics, write_statistics
 from reid_nas.results import Length
-from reid_nas.retrieval.centres import evenly_chosen, mean_features, unit
+from reid_nas.retrieval.centres import evenly_chosen, mean_features
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
 from reid_nas.training.loop import TrainingLoop
 from reid_nas.training.trainer import Runtime, Trainer
 
-_BATCH, _MOST_FOR_STATISTICS = 128, 2048
-_SITE_PRIOR = 16
+_BATCH, _FEWEST_IN_BATCH, _MOST_FOR_STATISTICS = 128, 16, 2048
+_SITE_PRIOR = 64
 """A camera's own statistics count for half once it has this many crops."""
-_CROPS_PER_TRACK = 8
-_FEWEST_TO_TRAIN = 500
+_CROPS_PER_TRACK, _MOST_LABELLED, _STRETCHES = 4, 16_000, 8
+_FEWEST_TO_TRAIN, _MOST_PASSES = 500, 12
+_SHARE_HELD_OUT, _MAP_TOLERANCE = 0.15, 0.01
+_WITHIN_CAMERA, _ACROSS_CAMERAS = (0.03, 0.3), (0.2, 2.0)
+"""Strangers allowed. Fewer than in `link`: a false link that is taught is confirmed in every later round."""
+
+
+def _moments(data: TrainingSet) -> np.ndarray:
+    """Return, for each crop, the share of its camera's tracks that began before its own."""
+    first, shares = np.unique(data.pids, return_index=True)[1], np.empty(data.num_identities)
+    for camera in np.unique(data.camids[first]):
+        own = first[data.camids[first] == camera]
+        own = own if data.spans is None else own[np.argsort(data.spans[own, 0], kind="stable")]
+        shares[data.pids[own]] = np.arange(len(own)) / len(own)
+    return shares[data.pids]
+
+
+def sample_site(data: TrainingSet) -> TrainingSet:
+    """Return a few stretches of a large site. Unlike tracks drawn at random, they keep people's returns."""
+    counts = np.bincount(data.camids[evenly_chosen(data.pids, _CROPS_PER_TRACK)])
+    if data.spans is None or counts.sum() <= _MOST_LABELLED:
+        return data
+    sample = data.subset(_moments(data) * _STRETCHES % 1 * counts[data.camids] < _MOST_LABELLED / len(counts))
+    log.info(
+        f"Of {data.num_identities:,} tracks, {sample.num_identities:,} are used, from {_STRETCHES} stretches."
+    )
+    return sample
 
 
 def _shuffled_batches(rows: np.ndarray) -> list[np.ndarray]:
@@ -65,23 +91,26 @@ def features_by_camera(network: Network, data: TrainingSet, rows: np.ndarray) ->
         for camera in np.unique(data.camids[rows]):
             for batch in _shuffled_batches(np.flatnonzero(data.camids[rows] == camera)):
                 for norm in batch_norms(network):
-                    norm.train(len(batch) >= _SITE_PRIOR)
+                    norm.train(len(batch) >= _FEWEST_IN_BATCH)
                 features[batch] = network(_images(network, data, rows[batch])).cpu()
     network.train(was_training)
     return features
 
 
-def likely_tracks(features: np.ndarray, cameras: np.ndarray) -> np.ndarray:
-    """For bare crops: the clusters within each camera. A crop that is in none stands alone."""
-    tracks = -1 - np.arange(len(features))
+def _linked(tracks: Tracks) -> np.ndarray:
+    return associate(tracks, strangers=_ACROSS_CAMERAS)[0]
+
+
+def likely_tracks(features: np.ndarray, cameras: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Join bare crops within each camera, as far as the camera shows that people recur."""
+    tracks = np.arange(len(features))
+    frames = np.where(
+        np.isfinite(spans), spans, -1 - tracks[:, None]
+    )  # without frames, any two may be joined
     for camera in np.unique(cameras):
         rows = np.flatnonzero(cameras == camera)
-        if len(rows) > 2:
-            points = unit(features[rows])
-            clusters = HDBSCAN(2, 2, metric="precomputed", copy=False).fit_predict(
-                (1 - points @ points.T).clip(0).astype(float)
-            )
-            tracks[rows[clusters >= 0]] = camera * len(features) + clusters[clusters >= 0]
+        crops = Tracks.of_crops(features[rows], np.arange(len(rows)), cameras[rows], frames[rows])
+        tracks[rows] = rows[associate(crops, strangers=_WITHIN_CAMERA)[0]]
     return encode(tracks.tolist())
 
 
@@ -92,40 +121,67 @@ def _has_tracks(data: TrainingSet) -> bool:
 @dataclass(frozen=True)
 class SiteLabeller:
     moments: Sequence[float] = (0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875)
-    false_links: float = 3.0
 
     def __call__(self, network: Network, data: TrainingSet, scale: float) -> tuple[np.ndarray, np.ndarray]:
         assert data.spans is not None
-        chosen = evenly_chosen(data.pids, _CROPS_PER_TRACK)
+        chosen = np.sort(evenly_chosen(data.pids, _CROPS_PER_TRACK))
         features, tracks = features_by_camera(network, data, chosen), data.pids
         if not _has_tracks(data):  # so each crop is an identity of its own, and all are chosen
-            tracks = likely_tracks(features, data.camids[chosen])[np.argsort(chosen)]
-        people = people_of(
-            features, tracks[chosen], data.camids[chosen], data.spans[chosen], self.false_links
-        )[tracks]
+            tracks = likely_tracks(features, data.camids, data.spans)
+        people = people_of(features, tracks[chosen], data.camids[chosen], data.spans[chosen], _linked)[tracks]
         log.info(
             f"The {'tracks' if _has_tracks(data) else 'crops'} are taken for {people.max() + 1:,} people."
         )
         return people, mean_features(features, people[chosen])
 
 
-def adapt_to_site(
+def _held_out(data: TrainingSet) -> np.ndarray:
+    """Mark the crops of each camera's latest tracks. Unlike a random draw, those share frames."""
+    return (_moments(data) >= 1 - _SHARE_HELD_OUT - 1e-9) & (data.spans is not None and _has_tracks(data))
+
+
+def without_held_out(data: TrainingSet) -> TrainingSet:
+    return data.subset(~_held_out(data))
+
+
+def train_on_site(
     network: Network, data: TrainingSet, config: Config, runtime: Runtime, folder: RunFolder
 ) -> Length:
-    calibration = data
-    length: Length = {"steps": 0, "epochs": 0.0, "seconds": 0.0}
+    """Train with pseudo-labels that are drawn anew as it goes."""
     if len(data.pids) < _FEWEST_TO_TRAIN:
         log.info(f"With under {_FEWEST_TO_TRAIN} crops, training would do harm: only statistics are fitted.")
-    else:
-        # Training pushes its own strangers apart, so a threshold set on them would let in too many others.
-        seen, unseen = data.set_aside(latest_tracks(data) if _has_tracks(data) else ())
-        length = TrainingLoop(Trainer(network, seen, config, runtime, labeller=SiteLabeller()), folder).run()
-        calibration = unseen or data
+        return {"steps": 0, "epochs": 0.0, "seconds": 0.0}
+    if (most := _MOST_PASSES * len(data.pids) // config.train.batch_size + 1) < (config.train.steps or 0):
+        log.info(
+            f"train.steps is cut to {most}, since more would overfit so few crops. train.epochs is not cut."
+        )
+        config = config.changed(train={"steps": most})
+    trainer = Trainer(network, data, config, runtime, labeller=SiteLabeller())
+    return TrainingLoop(trainer, folder).run()
 
-    def fit() -> tuple[Site, Tensor]:
-        network.site = Site(fit_statistics(network, data))
-        return calibrated(network, calibration), read_statistics(network)
 
-    network.site, statistics = runtime.dist_env.on_rank0(fit)
-    write_statistics(network, statistics)
-    return length
+def fit_to_site(network: Network, start: Network | None, data: TrainingSet, trained: bool) -> Network:
+    """Give the network the site's statistics, thresholds and scores; or `start`, if training did harm."""
+    network.site = Site(fit_statistics(network, data))
+    if not _has_tracks(data) and (data.spans is None or np.isinf(data.spans).any()):
+        return network  # of bare crops with no frames, any two may be one person
+    # Training pushes its own strangers apart, so a threshold set on them would let in too many others.
+    is_unseen = _held_out(data) if trained else np.ones(len(data.pids), bool)
+    held_out = HeldOut(data.subset(is_unseen) if is_unseen.any() else data)
+    after, scores = held_out.features(network), None
+    if start and is_unseen.any():
+        plain, alone = network, after
+        if trained:
+            plain = copy.deepcopy(start)
+            plain.site = Site(fit_statistics(plain, data))
+            alone = held_out.features(plain)
+        features = {"before": held_out.features(start), "statistics": alone, "after": after}
+        scores = held_out.scores(features)
+        if scores and scores["after"] < scores["statistics"] - _MAP_TOLERANCE:
+            log.info("Training lowered the score on the held-out tracks, so only the statistics are kept.")
+            network, after, scores = plain, alone, held_out.scores(features | {"after": alone})
+    together = held_out.threshold(held_out.features(network, by_camera=False))
+    network.site = replace(
+        network.site, threshold=together, camera_threshold=held_out.threshold(after), held_out=scores
+    )
+    return network

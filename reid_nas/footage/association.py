@@ -13,14 +13,16 @@ from reid_nas.retrieval.thresholds import NEIGHBOURS, Tail
 
 MAX_TRACKS = 1_000_000
 _CANDIDATES = 16
-_FEWEST_STRANGERS, _MOST_STRANGERS = 0.03, 5.0
-"""Of a track's strangers, how many may reach its threshold. Average linkage turns most of them down."""
+_STRANGERS = (0.03, 5.0)
+"""How many of a track's strangers may reach its threshold: if nobody recurs, and if people clearly do.
+Average linkage turns most of them down."""
+_KNOWN_STRANGERS = 0.005
 _CLEAR_RECURRENCE = 0.6
 _FEWEST_KNOWN_PAIRS = 10
 _MOST_PAIRS = 2_000_000
 _CAMERA_PRIOR = 10
 """A camera's mean feature counts for half once it has this many tracks."""
-_LEAST_COSINE = 0.3
+LEAST_COSINE = 0.3
 """Training on a site drives the cosines of its known strangers to 0, but not those of its other strangers."""
 
 
@@ -44,11 +46,9 @@ class Tracks:
             means[own] -= means[own].sum(0) / (own.sum() + _CAMERA_PRIOR)
         return cls(unit(means), cameras, spans[first])
 
-    def threshold(self, false_links: float, most_false_accepts: float) -> float | None:
-        """The cosine that a track's strangers pass `false_links` times. None if no two share a frame."""
-        cosines = cosines_of(self.features, sharing_a_frame(self.cameras, self.spans))
-        rate = min(most_false_accepts, false_links / len(self.cameras))
-        return max(_LEAST_COSINE, float(np.quantile(cosines, 1 - rate))) if len(cosines) else None
+    def known_strangers(self) -> np.ndarray:
+        """Return the cosines of the pairs that share a frame."""
+        return cosines_of(self.features, sharing_a_frame(self.cameras, self.spans))
 
     def overlap(self, some: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Say whether tracks share a frame. The two arrays of numbers are broadcast together."""
@@ -77,7 +77,9 @@ def cosines_of(features: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return np.concatenate([np.einsum("nd,nd->n", features[one], features[other]) for one, other in blocks])
 
 
-def associate(tracks: Tracks, threshold: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+def associate(
+    tracks: Tracks, threshold: float | None = None, strangers: tuple[float, float] = _STRANGERS
+) -> tuple[np.ndarray, np.ndarray]:
     """Return a person for each track, numbered from 0 by first appearance, and each track's threshold.
 
     This is average linkage along the edges of a nearest-neighbour graph, the strongest first. scikit-learn's
@@ -94,8 +96,8 @@ def associate(tracks: Tracks, threshold: float | None = None) -> tuple[np.ndarra
         tail = Tail.fit(distances)
         if (known := np.isfinite(tail.exponent)).any():  # one row's is noisy
             tail = tail._replace(exponent=np.median(tail.exponent[known]))
-        thresholds = tail.cosine(_strangers_allowed((margins(tail.cosine(1)) >= 0).any(1)))
-        thresholds = np.fmin(thresholds, _beyond_known_strangers(tracks)).clip(_LEAST_COSINE)
+        thresholds = tail.cosine(_strangers_allowed((margins(tail.cosine(1)) >= 0).any(1), *strangers))
+        thresholds = np.fmin(thresholds, _beyond_known_strangers(tracks)).clip(LEAST_COSINE)
     else:
         thresholds = np.full(len(person), threshold)
     margin = margins(thresholds)
@@ -126,7 +128,7 @@ def _candidates(tracks: Tracks) -> tuple[np.ndarray, np.ndarray]:
     return np.sort(distances), np.take_along_axis(nearest, order, 1)
 
 
-def _strangers_allowed(has_partner: np.ndarray) -> float:
+def _strangers_allowed(has_partner: np.ndarray, fewest: float, most: float) -> float:
     """Be as lenient as the site shows that people recur.
 
     `has_partner` says whether each track has one at the cosine that one of its strangers should reach.
@@ -135,8 +137,8 @@ def _strangers_allowed(has_partner: np.ndarray) -> float:
     alone, chance, count = 1 - has_partner.mean(), math.exp(-1), len(has_partner)
     error = math.sqrt(2 * chance * (1 - chance) / count)
     recurrence = np.clip((1 - (alone + error) / chance) / _CLEAR_RECURRENCE, 0, 1)
-    most = min(_MOST_STRANGERS, math.sqrt(count) / 6)
-    return float(_FEWEST_STRANGERS * (most / _FEWEST_STRANGERS) ** recurrence)
+    most = min(most, math.sqrt(count) / 6)
+    return float(fewest * (most / fewest) ** recurrence)
 
 
 def _beyond_known_strangers(tracks: Tracks) -> float:
@@ -144,8 +146,8 @@ def _beyond_known_strangers(tracks: Tracks) -> float:
 
     It serves a site of a few people, where most of a track's neighbours are not strangers.
     """
-    distances = np.sort(1 - cosines_of(tracks.features, sharing_a_frame(tracks.cameras, tracks.spans)))
+    distances = np.sort(1 - tracks.known_strangers())
     if len(distances) < _FEWEST_KNOWN_PAIRS:
         return math.nan
-    share = _FEWEST_STRANGERS / 6 / len(tracks.cameras)
+    share = _KNOWN_STRANGERS / len(tracks.cameras)
     return float(Tail.fit(distances[None, :NEIGHBOURS]).cosine(share * len(distances))[0])

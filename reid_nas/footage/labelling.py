@@ -1,6 +1,6 @@
 """People from tracks or from bare crops, by the features of the network in training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,28 +8,37 @@ import numpy as np
 from reid_nas.data.batches import scaled_size
 from reid_nas.data.dataset import encode
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.footage.association import Tracks, associate
+from reid_nas.footage.association import LEAST_COSINE, Tracks, associate
 from reid_nas.models.network import Network
 from reid_nas.retrieval.centres import evenly_chosen, mean_features
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.system.progress import log
 
 _CROPS_PER_IDENTITY = 3
-_MOST_FALSE_ACCEPTS = 0.01
-"""Stricter than `link`: a network that is taught a false link confirms it in every later round."""
+_FALSE_LINKS_PER_TRACK, _MOST_FALSE_ACCEPTS = 25, 0.01
 
 
 def people_of(
-    features: np.ndarray, identities: np.ndarray, cameras: np.ndarray, spans: np.ndarray, false_links: float
+    features: np.ndarray,
+    identities: np.ndarray,
+    cameras: np.ndarray,
+    spans: np.ndarray,
+    link: Callable[[Tracks], np.ndarray],
 ) -> np.ndarray:
-    """For each identity, from one row for each crop. A labelled person, whose span is NaN, stays apart."""
+    """Return a person for each identity, from one row for each crop. One whose span is NaN stays apart."""
     people, rows = np.arange(identities.max() + 1), ~np.isnan(spans[:, 0])
     numbers, own = np.unique(identities[rows], return_inverse=True)
     if len(numbers) > 1:
-        tracks = Tracks.of_crops(features[rows], own, cameras[rows], spans[rows])
-        if (threshold := tracks.threshold(false_links, _MOST_FALSE_ACCEPTS)) is not None:
-            people[numbers] = len(people) + associate(tracks, threshold)[0]
+        people[numbers] = len(people) + link(Tracks.of_crops(features[rows], own, cameras[rows], spans[rows]))
     return encode(people.tolist())
+
+
+def _linked_leniently(tracks: Tracks) -> np.ndarray:
+    """Link at a fixed rate of false pairs. A network early in training shows too little for `link`'s rule."""
+    if not len(cosines := tracks.known_strangers()):
+        return np.arange(len(tracks.cameras))
+    rate = min(_MOST_FALSE_ACCEPTS, _FALSE_LINKS_PER_TRACK / len(tracks.cameras))
+    return associate(tracks, max(LEAST_COSINE, float(np.quantile(cosines, 1 - rate))))[0]
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,6 @@ class TrackLabeller:
     """Learn within each camera, associate across cameras and visits, and learn again."""
 
     moments: Sequence[float] = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
-    false_links: float = 25.0
 
     def __call__(self, network: Network, data: TrainingSet, scale: float) -> tuple[np.ndarray, np.ndarray]:
         assert data.spans is not None
@@ -45,7 +53,7 @@ class TrackLabeller:
         embedder = embedder_of(network, size, next(network.parameters()).device)
         features = embedder([data.images[row] for row in data.rows[chosen]])
         people = people_of(
-            features, data.pids[chosen], data.camids[chosen], data.spans[chosen], self.false_links
+            features, data.pids[chosen], data.camids[chosen], data.spans[chosen], _linked_leniently
         )
         log.info(f"{len(people):,} tracks are taken for {people.max() + 1:,} people.")
         return people[data.pids], mean_features(features, people[data.pids[chosen]])

@@ -14,7 +14,7 @@ from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.graphs import timing_graph
 from reid_nas.export.latency import latencies_ms
 from reid_nas.export.writer import write_onnx
-from reid_nas.footage.adaptation import adapt_to_site
+from reid_nas.footage.adaptation import fit_to_site, sample_site, train_on_site, without_held_out
 from reid_nas.footage.labelling import TrackLabeller
 from reid_nas.jobs.opening import Run, given_start, open_run, starting_network, working_in
 from reid_nas.jobs.resolve import network_of
@@ -22,6 +22,7 @@ from reid_nas.jobs.settings import Locations, listed
 from reid_nas.models.cost import cost_of
 from reid_nas.models.file import describe_model, load_model, save_model
 from reid_nas.models.network import Network
+from reid_nas.models.site import Site
 from reid_nas.nas import search as nas
 from reid_nas.report.page import refresh_page
 from reid_nas.results import Length, Metrics, Result, Validation
@@ -186,6 +187,8 @@ def fit(
     """Trains `config`'s architecture, going on from any checkpoint in `folder`."""
     everyone = TrainingSet.join(run.inputs.sources, network_of(config).size)
     data, validation = everyone.set_aside(run.plan.identities.validation if validates else ())
+    if config.train.adapt:
+        data = without_held_out(site := sample_site(data))
     kind = "people" if data.spans is None else "tracks" if data.num_identities < len(data.pids) else "crops"
     of_whom = "with no labels" if kind == "crops" else f"of {data.num_identities:,} {kind}"
     log.info(f"Training on {len(data.pids):,} images {of_whom}.")
@@ -204,9 +207,11 @@ def fit(
     if trainer:
         length = TrainingLoop(trainer, folder, validate).run()
     else:
-        length = adapt_to_site(network, data, config, runtime, folder)
+        length = train_on_site(network, data, config, runtime, folder)
     if config.train.keep_start:
         _move_towards(network, starting_network(config, 0, given_start(config)), config.train.keep_start)
+    if config.train.adapt:
+        network = _fitted_to_site(network, site, config, runtime, trained=length["steps"] > 0)
     return network.eval(), length, runtime.dist_env.on_rank0(validate) if validate else None
 
 
@@ -217,6 +222,23 @@ def _move_towards(network: Network, start: Network, share: float) -> None:
     for key, value in start.state_dict().items():
         if value.is_floating_point():
             own[key].lerp_(value.to(own[key]), share)
+
+
+def _fitted_to_site(
+    network: Network, data: TrainingSet, config: Config, runtime: Runtime, trained: bool
+) -> Network:
+    """Rank 0 decides for all. The model that it began with is scored as it was, if it is still there."""
+
+    def fitted() -> tuple[Site, dict[str, torch.Tensor]]:
+        start, path = None, given_start(config)
+        if path and path.exists():
+            start = starting_network(config, 0, path).to(runtime.device).eval()
+        chosen = fit_to_site(network, start, data, trained)
+        return chosen.site, {key: value.cpu() for key, value in chosen.state_dict().items()}
+
+    network.site, state = runtime.dist_env.on_rank0(fitted)
+    network.load_state_dict(state, strict=False)  # the start has no classifier
+    return network
 
 
 def _searched_weights(run: Run) -> Path | None:

@@ -25,6 +25,8 @@ class Site:
     """Under the network's own statistics, which are those of all cameras together."""
     camera_threshold: float | None = None
     """Under each camera's statistics."""
+    held_out: Mapping[str, object] | None = None
+    """What `adapt` scored on tracks that it did not train on. It goes into `metrics.json` only."""
 
 
 def _buffers(network: nn.Module) -> list[Tensor]:
