@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo demo-lowest gpu-figures gpu-figures-long test lint format docs
+.PHONY: run demo demo-lowest gpu-figures gpu-figures-long test lint format docs
+
+run: $(READY)
+	$(BIN)/reid-nas run --data "$(DATA)"
 
 demo: $(READY)
 	$(BIN)/reid-nas run

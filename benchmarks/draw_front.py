@@ -1,31 +1,38 @@
-"""Draws the shipped survey, for the README."""
+"""Draw the README's picture from front.csv, where latency is a multiple of market_10min's.
+
+Rows of the kind `searched` are joined by a line, and a row with a name is labelled.
+"""
+
+import csv
+from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from reid_nas.nas.costs import reference_network
-from reid_nas.nas.survey import read_survey
+ROOT = Path(__file__).parent.parent
+COLOURS, MARKERS = ("#0072b2", "#d55e00", "#009e73", "#555555", "#cc79a7"), "oDs^v"
 
-rows = sorted(read_survey("shipped"), key=lambda row: (row.latency, -row.val_mAP))
-front = [row for n, row in enumerate(rows) if all(row.val_mAP > quicker.val_mAP for quicker in rows[:n])]
-widths = [reference_network().widened(width) for width in (0.5, 1)]
-groups = (
-    (rows, "a measured network", {"color": "#aab0b8", "linestyle": "", "marker": "o", "markersize": 4}),
-    (front, "the front", {"color": "#0072b2", "marker": "o", "drawstyle": "steps-post"}),
-    (
-        [row for row in rows if row.arch in widths],
-        "market_10min, at half and full width",
-        {"color": "#d55e00", "linestyle": "", "marker": "D"},
-    ),
-)
-with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "front", "font.size": 10}):
+
+def main() -> None:
+    rows = list(csv.DictReader((ROOT / "benchmarks/front.csv").read_text("utf-8").splitlines()))
     figure = Figure(figsize=(7, 3.2), layout="constrained")
-    axes = figure.add_subplot(xscale="log", xlabel="latency, as a multiple of market_10min's")
-    for group, label, style in groups:
-        axes.plot([row.latency for row in group], [100 * row.val_mAP for row in group], label=label, **style)
+    axes = figure.add_subplot(xscale="log")
+    for number, kind in enumerate(dict.fromkeys(row["kind"] for row in rows)):
+        own = sorted((float(r["latency"]), float(r["mAP"]), r["name"]) for r in rows if r["kind"] == kind)
+        latencies, scores, _ = zip(*own, strict=True)
+        style = MARKERS[number] + "-" * (kind == "searched")
+        axes.plot(latencies, scores, style, color=COLOURS[number], label=kind)
+        for latency, score, name in own:
+            axes.annotate(name, (latency, score), (0, 7), textcoords="offset points", ha="center", size=9)
     axes.set_xticks([0.25, 0.5, 1, 2, 4], ["0.25", "0.5", "1", "2", "4"])
     axes.minorticks_off()
-    axes.set_ylabel("validation mAP (%)")
+    axes.margins(0.12)
+    axes.set(xlabel="latency, as a multiple of market_10min's", ylabel="test mAP on Market-1501 (%)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
-    figure.savefig("docs/front.svg", metadata={"Date": None, "Creator": None})
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "front"}):
+        figure.savefig(ROOT / "docs/front.svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
