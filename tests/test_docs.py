@@ -31,8 +31,9 @@ MANUAL = [page for page in PAGES if page not in (CHANGELOG, KEYS)]
 
 OURS = ("reid-nas ", "python main.py ")
 TRAINING = "train.steps=2 train.batch_size=16 threads=1 device=cpu precision=fp32"
+SEARCH = "search.steps=2 data.height=64 data.width=32"
 APPENDED = {
-    **dict.fromkeys(("run", "search", "compress"), f"search.steps=2 {TRAINING}"),
+    **dict.fromkeys(("run", "search", "compress"), f"{SEARCH} {TRAINING}"),
     **dict.fromkeys(("train", "adapt"), TRAINING),
     "compare": "--random 1 --seeds 1 --without pruned train.steps=2",
     "--config-file": "train.max_epoch 1 data.height 32 data.width 16",
