@@ -35,7 +35,7 @@ SEARCH = "search.steps=2 data.height=64 data.width=32"
 APPENDED = {
     **dict.fromkeys(("run", "search", "compress"), f"{SEARCH} {TRAINING}"),
     **dict.fromkeys(("train", "adapt"), TRAINING),
-    "compare": "--random 1 --seeds 1 --without pruned train.steps=2",
+    "compare": "--random 1 --seeds 1 --without pruned --without hand_cut train.steps=2",
     "--config-file": "train.max_epoch 1 data.height 32 data.width 16",
 }
 """By a command's first word, what makes it brief. The last value of a key or flag wins."""
@@ -116,6 +116,7 @@ def folder(people, tmp_path_factory):
         patch.chdir(folder)
         patch.setattr(timm, "create_model", partial(without_download, timm.create_model))
         patch.setattr("reid_nas.jobs.run.write_onnx", write_quickly)
+        patch.setattr("reid_nas.jobs.run.refresh_page", lambda _: None)  # test_report.py covers the page
         patch.setattr(sys, "path", sys.path.copy())
         follow(README, folder)
         yield folder
@@ -140,7 +141,9 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", PAGES[target], re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w ]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
 
 
 @each([page for page in MANUAL if page.stem != "torchreid"])
