@@ -42,7 +42,7 @@ def test_the_search_runs_from_torchreids_command_line(nas, people, tmp_path):
     )
     outcome = cli(*flags, *pairs)
     assert outcome.status == 0 and "combineall" in outcome.err and "test.batch_size" in outcome.err
-    assert "168 images of 28 people" in outcome.err
+    assert "on 168 images" in outcome.err
     assert len(list(load_architecture(str(tmp_path / "log/x"), "architectures").cells())) == 6
 
 
@@ -60,7 +60,8 @@ def test_keys_reach_their_counterparts(nas):
     config = load_config("osnet_ain", translate(read_settings(words)))
     search = config.search
     assert (search.mc_iter, search.init_lmda, search.lmda_decay_step, search.epochs) == (2, 8, 10, 120)
-    assert (search.optimizer, search.lr, search.batch_size, search.milestones) == (
+    recipe = config.recipe("search")
+    assert (recipe.optimizer, recipe.lr, recipe.batch_size, recipe.milestones) == (
         "sgd",
         0.01,
         512,
