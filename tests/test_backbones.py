@@ -127,16 +127,17 @@ def test_two_heads_is_small_and_reads_two_stages():
     assert [one.shape[2:] for one in network.trunk(images(1, (256, 128)), {})[0]] == [(16, 8), (32, 16)]
 
 
-@pytest.mark.parametrize("name", ["test_convnext", "test_vit", "test_byobnet"])
-def test_a_whole_model_has_its_size_and_its_depth_searched(name, people, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    # The transformer is made for one size, and the smaller ones leave ConvNeXt a single position.
+    [("test_byobnet", {"cut", "input"}), ("test_vit", {"cut"}), ("test_convnext", {"cut"})],
+)
+def test_a_whole_model_has_its_size_and_its_depth_searched(name, wanted, people, tmp_path):
     words = (*BLOCKS, f"model.backbone={name}", "search.steps=4", "train.steps=1", "train.lr=1e-9")
     assert cli("run", "--data", people, "--out", tmp_path, *words).status == 0
     supernet, model = load_network(tmp_path / "supernet.safetensors"), load_network(tmp_path)
     choices = supernet.arch.choices()
-    assert (
-        choices.keys() == ({"cut"} if name == "test_vit" else {"cut", "input"})
-        and model.arch.stem.kind == "timm"
-    )
+    assert choices.keys() == wanted and model.arch.stem.kind == "timm"
     sizes = set()
     for cut in choices["cut"]:
         network = derive(supernet, path := supernet.arch.first_path() | {"cut": cut}).eval()

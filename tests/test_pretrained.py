@@ -158,10 +158,10 @@ def test_it_searches_trains_and_exports_from_a_local_file(people, tmp_path, monk
     assert cli(*words).status == 0
     start, trained = torch.load(file), load_file(run / "model.safetensors")
     assert torch.equal(trained["trunk.stem.1.weight"], start["conv_stem.weight"])  # the stem is frozen
-    later = load_file(run / "supernet.safetensors")["trunk.stages.2.cells.0.block.full.conv_pw.weight"]
+    later = load_file(run / "supernet.safetensors")["trunk.stages.2.cells.0.block.full.conv_pwl.weight"]
     assert (
         0.5
-        < torch.cosine_similarity(later.flatten(), start["blocks.2.0.conv_pw.weight"].flatten(), 0)
+        < torch.cosine_similarity(later.flatten(), start["blocks.2.0.conv_pwl.weight"].flatten(), 0)
         < 0.9999
     )
     probes = sorted(people.glob("query/*"))[:3]

@@ -208,7 +208,7 @@ def fit(
         length = TrainingLoop(trainer, folder, validate).run()
     else:
         length = train_on_site(network, data, config, runtime, folder)
-    if config.train.keep_start:
+    if config.train.keep_start and config.train.start_from:
         _move_towards(network, starting_network(config, 0, given_start(config)), config.train.keep_start)
     if config.train.adapt:
         network = _fitted_to_site(network, site, config, runtime, trained=length["steps"] > 0)
