@@ -229,7 +229,8 @@ class Architecture(Frozen):
         return part in ("attention", "inner") and picks.get(f"{cell}.operation") == SKIP
 
     def derive(self, picks: Picks) -> "Architecture":
-        content = self.model_dump() | {"input": self.size_of(picks), "inputs": (), "cuts": ()}
+        content: dict[str, Any] = self.model_dump()
+        content |= {"input": self.size_of(picks), "inputs": (), "cuts": ()}
         content["stem"]["norm"] = picks.get(STEM_NORM, self.stem.norm)
         for s, stage in enumerate(content["stages"]):
             for c, cell in enumerate(stage["cells"]):

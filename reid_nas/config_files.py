@@ -108,7 +108,7 @@ def dotted(content: Mapping[Any, Any]) -> dict[str, Any]:
             return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in value]
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in content.items():
         if key in _SECTIONS and isinstance(value, Mapping | None):  # None has every line commented out
             values |= {f"{key}.{name}": plain(one) for name, one in (value or {}).items()}

@@ -200,7 +200,7 @@ def search_result(content: Content | None, folder: Path) -> Content | None:
     if not paths:
         return None
     best = max(paths, key=lambda path: path["val_mAP"])
-    stopped = {key: best[key] for key in ("params", "macs", "latency_ms", "val_mAP")} | {
+    stopped: Content = {key: best[key] for key in ("params", "macs", "latency_ms", "val_mAP")} | {
         "version": RESULTS_VERSION,
         "winner": best["name"],
         "steps": record["trial_steps"] * len(paths),

@@ -130,7 +130,7 @@ class Trunk(nn.Module):
         """Returns the stem and the pretrained blocks before the third halving of the maps."""
         parts, halvings = [], 0
         for part in self.pretrained_parts() if self.arch.stem.kind == "blocks" else ():
-            halvings += len(strided_layers(part)) if part is self.stem else part.is_strided  # type: ignore[operator]
+            halvings += len(strided_layers(part)) if part is self.stem else bool(part.is_strided)
             parts += [part] * (halvings < 3)
         return parts
 

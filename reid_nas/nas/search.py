@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -181,9 +181,9 @@ def _write_result(
         "near_ties": ties,
         "warnings": list(_warnings(space, picks, is_within(winner, limits))),
         "limits": {
-            f"search.max_{key}": {"limit": limit, "measured": dict(winner)[key]}
+            f"search.max_{key}": {"limit": limit, "measured": cast(Result, winner)[key]}
             for key, limit in limits.items()
-        },  # type: ignore[dict-item]
+        },
         "paths": paths,
     }
     for warning in result["warnings"]:

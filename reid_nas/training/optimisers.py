@@ -21,7 +21,7 @@ class Optimisers:
     """These act as one: Muon for the matrices, a standard one for the rest, and Adam for the logits."""
 
     def __init__(self, network: Network, recipe: Recipe, config: Config):
-        self._names = {weight: name for name, weight in network.named_parameters()}
+        self._names: dict[Tensor, str] = {weight: name for name, weight in network.named_parameters()}
         matrices, others = _groups(network, recipe, config)
         self.members: list[Optimizer] = [_standard(others, recipe)]
         if matrices:
