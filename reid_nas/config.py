@@ -110,7 +110,9 @@ class LossConfig(Frozen):
     teacher: str | None = _key(
         None, "A model that teaches; `compress` sets this. `#NAME` after it gives its --input or --torchreid."
     )
-    distill: float = _key(1.0, "Weight of the distillation loss.", ge=0)
+    distill: Annotated[float, Field(ge=0)] | Auto = _key(
+        "auto", "The teacher's weight; `auto` is 1 with no labels, 0 from 150 labelled people up, else 0.3."
+    )
 
 
 class Length(Frozen):

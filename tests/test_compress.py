@@ -1,5 +1,6 @@
 import copy
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +12,13 @@ from torch import nn
 
 import reid_nas
 from reid_nas.arch import load_architecture
+from reid_nas.config import Config, DataConfig
 from reid_nas.config_files import read_stored_config
+from reid_nas.data.inputs import open_dataset
+from reid_nas.data.tracks import with_lone_crops, with_tracks
 from reid_nas.jobs import compress as job
 from reid_nas.jobs.opening import starting_network
-from reid_nas.jobs.resolve import resolve_config
+from reid_nas.jobs.resolve import resolve_config, with_validation
 from reid_nas.models.file import save_model
 from reid_nas.models.torchreid_zoo import build_torchreid_model
 from reid_nas.retrieval.embedder import Embedder
@@ -72,7 +76,7 @@ def test_a_limit_is_needed_and_must_be_within_reach(original, bare, tmp_path):
     assert cli(*words, "--speedup", 1e6, *TINY).refused("a speed-up of 1e+06")
 
 
-def test_the_start_is_the_models_own_unless_too_little_would_be_left(original, bare, tmp_path, monkeypatch):
+def test_the_start_is_the_models_own_where_that_is_better(original, bare, people, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "run_job", lambda request, out: resolve_config(request.config(), CPU.device))
     osnet = build_torchreid_model("osnet_x0_25", 3)
     torch.save(osnet.state_dict(), checkpoint := tmp_path / "osnet_x0_25.pth")
@@ -81,7 +85,9 @@ def test_the_start_is_the_models_own_unless_too_little_would_be_left(original, b
     assert any(torch.equal(weight, osnet.conv5.conv.weight) for weight in weights)
     assert reid_nas.compress(original, bare, speedup=3, out=tmp_path).train.inherit == str(original)
     usual = load_architecture("mobile", "spaces").stem.backbone
-    assert reid_nas.compress(checkpoint, bare, speedup=10, out=tmp_path).model.space.stem.backbone == usual
+    for data, speedup in ((bare, 10), (people, 3)):
+        config = reid_nas.compress(checkpoint, data, speedup=speedup, out=tmp_path)
+        assert config.model.space.stem.backbone == usual
 
 
 def test_the_teacher_embeds_a_batch_once_and_a_resumed_step_is_the_same(original, people, monkeypatch):
@@ -96,6 +102,14 @@ def test_the_teacher_embeds_a_batch_once_and_a_resumed_step_is_the_same(original
     assert shown == [(128, 64)] * 32 and first.batches.data.size == SIZE
     resumed.load_state_dict(copy.deepcopy(first.state_dict()))
     assert resumed.take_step(40, 0.5, 0)["loss"] == first.take_step(40, 0.5, 0)["loss"]
+
+
+def test_the_teacher_counts_less_as_the_labels_say_more(people):
+    few = open_dataset(people, DataConfig())
+    many = replace(few, train=[few.train[0]._replace(pid=str(number // 2)) for number in range(300)])
+    sources = [with_lone_crops(many), with_tracks(many), few, many]
+    assert [with_validation(Config(), [one]).loss.distill for one in sources] == [1, 0.3, 0.3, 0]
+    assert with_validation(Config().changed(loss={"distill": 2}), [many]).loss.distill == 2
 
 
 def test_agreement_is_the_mean_average_precision_of_the_teachers_neighbours():

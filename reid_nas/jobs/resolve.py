@@ -21,6 +21,7 @@ from reid_nas.system.hardware import has_fast_bf16
 from reid_nas.system.parsing import validate
 
 _VALIDATION, _FEWEST_TO_VALIDATE, _VALIDATE_EVERY = 0.1, 20, 0.1
+_ENOUGH_WITHOUT_TEACHER = 150
 
 
 def network_of(config: Config) -> Architecture:
@@ -164,7 +165,7 @@ def precision_for(device: torch.device, arch: Architecture) -> str:
 
 
 def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
-    """Resolves the two keys that follow the data."""
+    """Resolves the keys that follow the data."""
     share, every = config.data.validation, config.train.validate_every
     has_own = any(source.validation for source in sources)
     if every == "auto":
@@ -174,4 +175,15 @@ def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
         share = _VALIDATION if every or (enough and not config.train.arch) else 0.0
     if every and not share:
         raise InputError("train.validate_every needs people to validate on. Raise data.validation above 0.")
-    return config.changed(data={"validation": share}, train={"validate_every": every})
+    distill = _teachers_weight(sources) if config.loss.distill == "auto" else config.loss.distill
+    return config.changed(
+        data={"validation": share}, train={"validate_every": every}, loss={"distill": distill}
+    )
+
+
+def _teachers_weight(sources: Sequence[Dataset]) -> float:
+    """With enough labels a student soon passes its teacher, which then holds it back."""
+    if all(one.tracks and len(identities(one.train)) == len(one.train) for one in sources):
+        return 1.0
+    people = sum(len(identities(one.train)) for one in sources if not one.tracks)
+    return 0.3 if people < _ENOUGH_WITHOUT_TEACHER else 0.0

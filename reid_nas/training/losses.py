@@ -75,19 +75,9 @@ def contrastive_loss(
     return (F.softplus(negatives - logits) * matches).sum() / matches.sum().clamp_min(1)
 
 
-def distillation_loss(features: Tensor, teachers: Tensor) -> Tensor:
-    """The student ranks the batch as the teacher does, whatever the two's dimensions and identities."""
-    student, teacher = (
-        (_SCALE * _cosines(of)).masked_fill(_diagonal(of), _EXCLUDED).log_softmax(1)
-        for of in (features, teachers)
-    )
-    return F.kl_div(student, teacher, log_target=True, reduction="batchmean")
-
-
-def imitation_loss(features: Tensor, targets: Tensor) -> Tensor:
-    """Each image's features also point where its target does, which says more than one batch's ranking."""
-    apart = 1 - F.cosine_similarity(features.float(), targets).mean()
-    return distillation_loss(features, targets) + _SCALE * apart
+def distillation_loss(features: Tensor, targets: Tensor) -> Tensor:
+    """Each image's features point where its teacher's do. Matching the batch's rankings too adds nothing."""
+    return _SCALE * (1 - F.cosine_similarity(features.float(), targets).mean())
 
 
 Batch = dict[str, Tensor]
@@ -163,7 +153,11 @@ class ReidObjective:
         compared, batch = whole(self.compared(output)) if self.compares_images else (output.features, piece)
         features, raw = compared[:, : sum(widths)], compared[:, sum(widths) :]
         summed = weights.balance * sum(routing.balance_loss for routing in output.routes.values())
-        taught = weights.distill * imitation_loss(features, batch["teacher"]) if "teacher" in batch else 0
+        taught = (
+            float(weights.distill) * distillation_loss(features, batch["teacher"])
+            if "teacher" in batch
+            else 0
+        )
         if not self.has_labels:
             nearest = (features.float() @ F.normalize(batch["teacher"]).T).argmax(1)
             is_right = nearest == torch.arange(len(nearest), device=nearest.device)

@@ -108,6 +108,8 @@ class Trainer:
         if config.loss.teacher and config.loss.distill:
             self.teacher = Teacher(config.loss.teacher, data, network.head.dim, runtime.device)
             runtime.dist_env.wait_for_all()
+        elif config.loss.teacher:
+            log.info("The labels alone teach here. For the teacher's loss too, set loss.distill=0.3.")
         self._labels = (
             None if data.spans is None or self.only_imitates else PseudoLabels(data, runtime.device)
         )
