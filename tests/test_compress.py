@@ -104,6 +104,20 @@ def test_the_teacher_embeds_a_batch_once_and_a_resumed_step_is_the_same(original
     assert resumed.take_step(40, 0.5, 0)["loss"] == first.take_step(40, 0.5, 0)["loss"]
 
 
+def test_a_fine_tuning_moves_part_of_the_way_back(original, people, tmp_path, monkeypatch):
+    monkeypatch.setattr("reid_nas.jobs.run.write_onnx", lambda *_: {"latency_ms": 1.0})
+    for name, words in {"usual": [], "whole": ["train.keep_start=0"]}.items():
+        command = ("train", "--from", original, "--data", people, "--out", tmp_path / name)
+        assert cli(*command, "train.steps=2", "train.batch_size=8", "threads=1", *words).status == 0
+    start, usual, whole = (
+        reid_nas.load_network(path).state_dict()
+        for path in (original, tmp_path / "usual", tmp_path / "whole")
+    )
+    for key in (key for key, value in start.items() if value.is_floating_point()):
+        torch.testing.assert_close(usual[key], 0.4 * start[key] + 0.6 * whole[key])
+    assert not torch.equal(usual["trunk.stem.conv.weight"], whole["trunk.stem.conv.weight"])
+
+
 def test_the_teacher_counts_less_as_the_labels_say_more(people):
     few = open_dataset(people, DataConfig())
     many = replace(few, train=[few.train[0]._replace(pid=str(number // 2)) for number in range(300)])

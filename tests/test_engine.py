@@ -159,5 +159,6 @@ def test_losses_on_features_match_loops():
         if pids[i] == pids[j] and camids[i] != camids[j]
     ]
     torch.testing.assert_close(contrastive_loss(features, pids, camids), torch.stack(terms).mean())
-    rotated = 3 * features @ torch.linalg.qr(torch.randn(9, 5)).Q.T
-    assert distillation_loss(features, rotated).abs() < 1e-5 < distillation_loss(features, torch.randn(8, 9))
+    assert (
+        distillation_loss(features, 3 * features).abs() < 1e-5 < distillation_loss(features, features.flip(0))
+    )

@@ -21,7 +21,7 @@ from reid_nas.data.training_set import TrainingSet, draw_identities
 from reid_nas.models.initialise import new_network
 from reid_nas.run_folder import RunFolder
 from reid_nas.training import loop
-from reid_nas.training.losses import contrastive_loss, distillation_loss
+from reid_nas.training.losses import contrastive_loss
 from reid_nas.training.trainer import Trainer
 from reid_nas.training.validation import validation_scores
 
@@ -165,7 +165,9 @@ def test_a_student_moves_towards_its_teacher_which_sees_whole_images(finished, p
         for step in range(60):
             trainer.take_step(step, step / 60, 0)
         images = trainer.batches.at(0)["img"]
-        return distillation_loss(network(images).features, embed(teacher, images)), images
+        own, theirs = network(images).features, embed(teacher, images)
+        cosines = (torch.cosine_similarity(of[:, None], of, dim=2) for of in (own, theirs - theirs.mean(0)))
+        return torch.dist(*cosines).square(), images
 
     (taught, first), (alone, _) = distance(f"loss.teacher={finished}", "loss.distill=10"), distance()
     assert taught < 0.6 * alone and first.shape[2:] == SIZE
