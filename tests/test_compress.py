@@ -24,7 +24,14 @@ from reid_nas.models.torchreid_zoo import build_torchreid_model
 from reid_nas.retrieval.embedder import Embedder
 from reid_nas.training.teacher import agreement
 
-QUICK = (*TINY[3:], "search.steps=6")
+QUICK = (
+    "search.steps=6",
+    "train.steps=40",
+    "train.batch_size=16",
+    "threads=1",
+    "device=cpu",
+    "precision=fp32",
+)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +52,9 @@ def original(tmp_path_factory):
 
 def test_bare_crops_are_enough_and_some_are_held_out(original, bare, tmp_path):
     words = ("compress", original, "--data", bare, "--speedup", 1.5, "--out", tmp_path, *QUICK)
-    outcome, metrics = cli(*words), read_json(tmp_path / "metrics.json")
+    outcome = cli(*words)
+    assert outcome.status == 0, outcome.err
+    metrics = read_json(tmp_path / "metrics.json")
     assert "Training on 108 images with no labels" in outcome.err and "instances" not in outcome.err
     assert metrics["speedup"] == pytest.approx(metrics["original"]["latency_ms"] / metrics["latency_ms"])
     assert metrics["agreement"] > 0.75 and "mAP" not in metrics["original"]  # by chance it is 0.57

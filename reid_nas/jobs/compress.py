@@ -24,6 +24,7 @@ _MOST_FROM_OWN_WEIGHTS = 4.5
 """A greater speed-up would leave them less than half of each side."""
 _MOST_FROM_OSNET_WITH_LABELS = 2.0
 """At half its size OSNet follows its teacher better than the default start, but learns labels worse."""
+_NAME_A_START = ("model.", "train.arch", "train.inherit", "train.start_from", "data.height", "data.width")
 _AREAS = (1.0, 1.3, 0.85, 0.7, 0.5, 0.3)
 """These are shares of the pixels that would give the speed-up, if time went with them alone."""
 
@@ -64,7 +65,7 @@ def compress(
     asked = Request(preset or "compress", values).config()
     if not (asked.search.speedup or asked.search.max_latency_ms):
         raise InputError("Say how quick the result must be, with --speedup or search.max_latency_ms.")
-    names_start = preset or any(key.startswith(("model.", "train.arch", "train.start")) for key in values)
+    names_start = preset or any(key.startswith(_NAME_A_START) for key in values)
     if not (names_start or folder_for(asked, out).read_config()):
         factor = asked.search.speedup or 1.0
         if original.module and (limit := asked.search.max_latency_ms):
