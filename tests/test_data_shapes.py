@@ -403,6 +403,11 @@ def test_the_training_folder_is_found(tmp_path, folders):
     assert len(open_dataset(tmp_path, DataConfig()).train) == len(TRAIN)
 
 
+def test_a_split_that_the_layout_leaves_out_is_named(tmp_path):
+    tree(tmp_path, lambda split, p, c, n: f"{'test' if p == 6 else split}/{name(p, c, n)}")
+    assert "'test' is left out" in warnings_of(tmp_path)
+
+
 def test_folders_that_the_names_overrule_are_named(tmp_path):
     tree(tmp_path, lambda split, p, c, n: f"{'train' if split == 'train' else 'test'}/p{p}/{n + 1}_c{c}.bmp")
     assert any("'p1'" in text for text in concerns(open_dataset(tmp_path, DataConfig())))

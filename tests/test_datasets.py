@@ -193,6 +193,8 @@ def test_manifests_as_spreadsheets_save_them(people, tmp_path, dialect):
         ("path,pid\na.jpg,1\na.jpg,2\n", ["line 3", "again"]),
         ("where,who\na.jpg,1\n", ["header"]),
         ("path,pid\na.jpg,1\n\nb.jpg,2,3\n", ["line 4", "more cells"]),
+        ('path,pid\na.jpg,"Ann" \nb.jpg,"Bob\nc.jpg,Eve\n', ["line 3", "quotes"]),
+        ('path,pid,note\na.jpg,1,"tall\nb.jpg,2,\nc.jpg,3,"short\n', ["line 2", "quotes"]),
         ("path,pid\n", ["no images"]),
     ],
 )

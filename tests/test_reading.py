@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -13,9 +14,9 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support import SIZE
+from support import SIZE, STORED
 
-from reid_nas import InputError, inspect_data
+from reid_nas import InputError, inspect_data, query
 from reid_nas.config import DataConfig
 from reid_nas.data import files, images
 from reid_nas.data.batches import IdentitySampler
@@ -62,18 +63,27 @@ def test_a_depth_that_the_file_declares_is_followed(tmp_path, magic, channels):
     assert read_image(str(tmp_path / "a.pnm"))[0].tolist() == [[25] * 3, [100] * 3]
 
 
-def test_a_dataset_of_12_bits_stored_as_16_is_refused_and_a_dark_image_is_not(tmp_path):
-    def save(n, gain):
-        cv2.imwrite(str(tmp_path / f"{n // 2}_c{n % 2}.png"), RAMP.astype(np.uint16) * gain + n)
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_16_bit_files_are_read_at_the_depth_of_their_whole_dataset(tmp_path, bits):
+    def saved(folder, kind, gain):
+        (tmp_path / folder).mkdir()
+        for n in range(8):
+            samples = (RAMP // (1 if n == 7 else 16) + n % 7).astype(kind) * gain
+            cv2.imwrite(str(tmp_path / folder / f"{n // 2}_c{n % 2}.png"), samples)
+        return tmp_path / folder
 
-    for n in range(8):
-        save(n, 15)
-    with pytest.raises(InputError, match="use at most 12"):
-        open_inputs(DataConfig(sources=str(tmp_path)))
-    assert "use at most 12" in inspect_data(tmp_path)["problems"][0]
-    for n in range(1, 8):
-        save(n, 256)
-    assert open_inputs(DataConfig(sources=str(tmp_path))).scored
+    def pixels(folder):
+        crops = pickle.loads(pickle.dumps(open_inputs(DataConfig(sources=str(folder))).sources[0].crops))
+        return decoded([crop.path for crop in crops], SIZE)
+
+    def cosines(folder):
+        found = query(STORED / "v1/finished/model.onnx", f"{folder}/0_c0.png", folder)["matches"]
+        return {Path(match["path"]).name: match["cosine"] for match in found}
+
+    plain, deep = saved("plain", np.uint8, 1), saved("deep", np.uint16, 2 ** (bits - 8))
+    for _ in ("first", "from the cache"):
+        np.testing.assert_array_equal(pixels(deep), pixels(plain))
+    assert cosines(deep) == cosines(plain)
 
 
 @pytest.mark.parametrize("values", [(-2.1, 2.6), (0, 3), (0, np.nan), (0, 1e6)])
@@ -114,6 +124,7 @@ def test_a_damaged_store_is_made_again(people, tmp_path, monkeypatch, damage):
 def test_decoded_copies_go_with_their_source(people, own_people, tmp_path, monkeypatch, change):
     monkeypatch.setenv("REID_NAS_CACHE", str(tmp_path))
     decoded(sorted(map(str, people.glob("query/*")))[:2], SIZE)
+    (tmp_path / "decoded/mine.json").write_text("{}")
     others, paths = set(tmp_path.glob("decoded/*")), sorted(map(str, own_people.glob("query/*")))
     decoded(paths, SIZE)
     own = set(tmp_path.glob("decoded/*")) - others

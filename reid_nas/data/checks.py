@@ -10,49 +10,40 @@ from typing import Any
 from reid_nas.data.dataset import MIN_GAP, TRACKS_PER_CAMERA, Crop, Dataset, identities
 from reid_nas.data.files import checksum, content_digest, find_images, sampled
 from reid_nas.data.folders import instead_of_people, is_named, parse_name
-from reid_nas.data.images import in_parallel, leaves_top_bits_unused, read_image
+from reid_nas.data.images import DeepPath, at_depth, deep_peak, in_parallel
 from reid_nas.system.errors import InputError
-from reid_nas.system.files import cache_folder
+from reid_nas.system.files import cache_folder, write_text
 from reid_nas.system.progress import log
 
 
-def _fault(path: str) -> str | None:
+def _peak_or_fault(path: str) -> int | str:
     try:
-        read_image(path)
+        return deep_peak(path)
     except InputError as error:
         return str(error)
-    return None
 
 
-def find_unreadable(paths: Sequence[str]) -> dict[str, str]:
-    """Each file that is not an image, with the reason. Content that passed once is not decoded again."""
-    passed = cache_folder("checked") / content_digest(paths)
-    if passed.exists():
-        return {}
-    paths = sorted(paths)  # the boxes of a frame together
-    faults = {path: fault for path, fault in zip(paths, in_parallel(_fault, paths), strict=True) if fault}
-    if not faults:
-        passed.touch()
-    return faults
+def _read_through(*groups: Sequence[str]) -> tuple[dict[str, str], int]:
+    """Return each file's fault, and the largest `deep_peak`. A group that passed is not read again."""
+    faults, peaks = {}, [0]
+    for paths in groups:
+        passed = cache_folder("checked") / f"{content_digest(paths)}.peak"
+        if passed.exists():
+            peaks.append(int(passed.read_text()))
+            continue
+        paths = sorted(paths)  # the boxes of a frame together
+        found = list(in_parallel(_peak_or_fault, paths))
+        own = {path: fault for path, fault in zip(paths, found, strict=True) if isinstance(fault, str)}
+        peaks.append(max((peak for peak in found if isinstance(peak, int)), default=0))
+        faults |= own
+        if not own:
+            write_text(passed, str(peaks[-1]))
+    return faults, max(peaks)
 
 
-def _unreadable_in(dataset: Dataset, every_file: bool) -> dict[str, str]:
-    faults: dict[str, str] = {}
-    for crops in dataset.splits().values():
-        paths = [crop.path for crop in crops]
-        faults |= find_unreadable(paths if every_file else sampled(paths))
-    return faults
-
-
-def _why_too_dark(dataset: Dataset) -> str | None:
-    crops = dataset.crops
-    probed = [crop.path for crop in crops[:: len(crops) // 16 + 1]]
-    if probed and all(not _fault(path) and leaves_top_bits_unused(path) for path in probed):
-        return (
-            "the images have 16 bits but use at most 12, so they are nearly black. "
-            "Scale them to the whole range, or save them in 8 bits."
-        )
-    return None
+def _read_splits(dataset: Dataset, every_file: bool) -> tuple[dict[str, str], int]:
+    splits = ([crop.path for crop in crops] for crops in dataset.splits().values())
+    return _read_through(*(splits if every_file else map(sampled, splits)))
 
 
 def _accept_unreadable(faults: dict[str, str], skip: bool) -> None:
@@ -69,19 +60,18 @@ def _training_on(dataset: Dataset, train: Sequence[Crop]) -> Dataset:
 
 
 def without_unreadable(dataset: Dataset, skip: bool) -> Dataset:
-    """A large split is checked by a sample, unless its unreadable files are to be skipped."""
-    faults = _unreadable_in(dataset, every_file=skip)
+    """Check the files, and give them one depth. Without `skip`, a large split is checked by a sample."""
+    faults, peak = _read_splits(dataset, every_file=skip)
     _accept_unreadable(faults, skip)
     if faults:
-        train, query, gallery = (
-            [crop for crop in crops if crop.path not in faults] for crops in dataset.splits().values()
-        )
-        dataset = replace(_training_on(dataset, train), query=query, gallery=gallery).noting(
-            f"{len(faults):,} unreadable files are left out, such as {min(faults)}."
-        )
-    if reason := _why_too_dark(dataset):
-        raise InputError(f"{dataset.root}: {reason}")
-    return dataset
+        dataset = dataset.noting(f"{len(faults):,} unreadable files are left out, such as {min(faults)}.")
+    elif not peak:
+        return dataset
+    train, query, gallery = (
+        [Crop(at_depth(crop.path, peak), *crop[1:]) for crop in crops if crop.path not in faults]
+        for crops in dataset.splits().values()
+    )
+    return replace(_training_on(dataset, train), query=query, gallery=gallery)
 
 
 def _test_images_in(train: Iterable[Crop], dataset: Dataset) -> set[Crop]:
@@ -220,9 +210,9 @@ def describe(dataset: Dataset) -> dict[str, Any]:
 def inspect(dataset: Dataset) -> dict[str, Any]:
     """What was found and what is wrong with it, without stopping at a fault."""
     dataset = without_test_images(dataset, [dataset])
-    faults, doubts = _unreadable_in(dataset, every_file=True), concerns(dataset)
-    refusals = [_why_too_dark(dataset), why_unscorable(dataset) if dataset.labelled else None]
-    problems = [*faults.values(), *filter(None, refusals), *doubts]
+    faults, doubts = _read_splits(dataset, every_file=True)[0], concerns(dataset)
+    refusal = why_unscorable(dataset) if dataset.labelled else None
+    problems = [*faults.values(), *filter(None, [refusal]), *doubts]
     return describe(dataset) | {
         "unreadable": list(faults),
         "problems": problems,
@@ -235,8 +225,14 @@ def readable_images(locations: Sequence[Path], skip_unreadable: bool) -> list[st
     paths = [
         path for place in locations for path in (find_images(place) if os.path.isdir(place) else [str(place)])
     ]
-    faults = find_unreadable(paths)
+    faults, peak = _read_through(paths)
     _accept_unreadable(faults, skip_unreadable)
     if len(faults) == len(set(paths)):
         raise InputError(f"There are no images in {', '.join(map(str, locations))}. Check the path.")
-    return [path for path in paths if path not in faults]
+    return [at_depth(path, peak) for path in paths if path not in faults]
+
+
+def at_depth_of(gallery_path: str, query_path: str) -> str:
+    """Return the query's path, to be read at the depth of its gallery, if that holds it."""
+    white = 2**gallery_path.bits - 1 if isinstance(gallery_path, DeepPath) else 0
+    return at_depth(query_path, max(white, deep_peak(query_path)))

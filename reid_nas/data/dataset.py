@@ -154,13 +154,7 @@ class Labels(NamedTuple):
 
     def matched(self) -> np.ndarray:
         """For each query, whether the gallery has a match that counts."""
-        if self.footage:
-            return np.array([len(self.matches(*row)) > 0 for row in enumerate(self.people())], bool)
-        cameras: dict[int, set[int]] = {}
-        for pid, camid in zip(self.gallery_pids.tolist(), self.gallery_camids.tolist(), strict=True):
-            cameras.setdefault(pid, set()).add(camid)
-        queries = zip(self.query_pids.tolist(), self.query_camids.tolist(), strict=True)
-        return np.array([any(c != camid for c in cameras.get(pid, ())) for pid, camid in queries], bool)
+        return np.array([len(self.matches(*row)) > 0 for row in enumerate(self.people())], bool)
 
     def why_no_match(self) -> str | None:
         """The reason and the remedy, if not one query can be scored."""

@@ -129,6 +129,10 @@ def generate(
                 folder = "bounding_box_train" if pid <= train else "bounding_box_test" if shot else "query"
                 encoded = cv2.imencode(".jpg", _photograph(person, camera, rng, crowded))[1]
                 (root / folder / f"{pid:04d}_c{camera}s1_{shot:06d}_00.jpg").write_bytes(encoded.tobytes())
+    mark_generated(root)
+
+
+def mark_generated(root: Path) -> None:
     (root / GENERATED_MARK).write_text("These pedestrians were drawn by reid-nas. None is a real person.\n")
 
 

@@ -25,20 +25,82 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def decode(raw: bytes, max_pixels: int) -> np.ndarray:
-    """uint8 [H, W, 3]. An error's message leaves the file for the caller to name."""
+class DeepPath(str):
+    """The path of an image in a set of 16-bit files, with the bits that the whole set uses.
+
+    Cameras write 10 or 12 bits into 16 without saying so, and one file cannot tell that from darkness.
+    """
+
+    bits: int
+
+
+def at_depth(path: str, peak: int) -> str:
+    """Mark a path with the least depth that holds `peak`, the largest `deep_peak` in its set."""
+    if not peak:
+        return path
+    marked = DeepPath(path)
+    marked.bits = next(bits for bits in (8, 10, 12, 16) if peak < 2**bits)
+    return marked
+
+
+def deep_peak(path: str) -> int:
+    """Return the brightest value of a 16-bit image, which is at least 1, and 0 for any other image."""
+    samples = _read_samples(path)
+    return 0 if samples.dtype == np.uint8 else max(1, int(samples.max()))
+
+
+def read_image(path: str) -> np.ndarray:
+    """Return upright 8-bit RGB [H, W, 3]: the whole image, or the box that `path` names in it."""
+    samples, bits = _read_samples(path), path.bits if isinstance(path, DeepPath) else 16
+    return samples if samples.dtype == np.uint8 else (samples >> (bits - 8)).clip(max=255).astype(np.uint8)
+
+
+def _read_samples(path: str) -> np.ndarray:
+    file, box = split_box(path)
+    if box is None:
+        return _read_whole(file)
+    frame = _read_frame(file, stamp(file))
+    crop = frame[box.y : box.y + box.height, box.x : box.x + box.width]
+    if not crop.size:
+        raise InputError(
+            f"{path}: the box lies outside the image's {frame.shape[1]}x{frame.shape[0]} pixels "
+            "(if the files are crops already, remove the manifest's box columns)"
+        )
+    return crop.copy()
+
+
+@lru_cache(maxsize=16)
+def _read_frame(file: str, _stamp: int) -> np.ndarray:
+    """A frame is decoded once for all its boxes, if they are read in the order of their paths."""
+    return _read_whole(file)
+
+
+def _read_whole(file: str) -> np.ndarray:
+    """Return uint8 or uint16. Floats run to 1 or to 255."""
+    raw = read_again(file)
     try:
-        pixels = _samples(raw, max_pixels)
+        pixels = _decode(raw)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(f"more than the limit of {max_pixels:,} pixels") from None
+        raise InputError(f"{file}: more than the limit of {MAX_PIXELS:,} pixels") from None
     except Exception:  # decoders raise many kinds of error on damaged files
-        raise InputError("not a readable image") from None
-    return pixels if pixels.dtype == np.uint8 else _in_8_bits(pixels)
+        raise InputError(f"{file}: not a readable image") from None
+    if pixels.dtype == np.uint8:
+        return pixels
+    low, peak = float(pixels.min()), float(pixels.max())
+    if pixels.dtype.kind != "f":
+        if low >= 0 and peak < 2**16:
+            return pixels.astype(np.uint16)
+    # Resampling leaves floats a little outside their range. A peak between the two could mean either.
+    elif low >= -peak / 4 and (peak <= 1.25 or 16 <= peak <= 1.25 * 255):
+        return (pixels * (255 if peak < 16 else 1)).round().clip(0, 255).astype(np.uint8)
+    raise InputError(
+        f"{file}: its values, from {low:g} to {peak:g}, are not levels of light; save it in 8 bits"
+    )
 
 
-def _samples(raw: bytes, max_pixels: int) -> np.ndarray:
+def _decode(raw: bytes) -> np.ndarray:
     header, (width, height) = _header(raw)
-    if width * height > max_pixels:
+    if width * height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if header is None or not _needs_pillow(header):
         image = cv2.imdecode(np.frombuffer(raw, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
@@ -76,57 +138,10 @@ def _needs_pillow(header: Image.Image) -> bool:
     return header.format in ("AVIF", "PPM", "JPEG2000")
 
 
-def _in_8_bits(pixels: np.ndarray) -> np.ndarray:
-    """Whole numbers run to 65,535, however dark the image. Floats run to 1 or to 255."""
-    low, peak = float(pixels.min()), float(pixels.max())
-    if pixels.dtype.kind != "f":
-        if low >= 0 and peak < 2**16:
-            return (pixels // 256).astype(np.uint8)
-    # Resampling leaves floats a little outside their range. A peak between the two could mean either.
-    elif low >= -peak / 4 and (peak <= 1.25 or 16 <= peak <= 1.25 * 255):
-        return (pixels * (255 if peak < 16 else 1)).round().clip(0, 255).astype(np.uint8)
-    raise InputError(f"its values, from {low:g} to {peak:g}, are not levels of light; save it in 8 bits")
-
-
-def leaves_top_bits_unused(path: str) -> bool:
-    """Whether a readable 16-bit file stays within 12 bits, as those of some cameras do."""
-    samples = _samples(read_again(split_box(path)[0]), MAX_PIXELS)
-    return samples.dtype.kind in "ui" and samples.itemsize > 1 and samples.max() < 2**12
-
-
 @cache
 def _supported_formats() -> list[str]:
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
-
-
-def read_image(path: str) -> np.ndarray:
-    """Upright 8-bit RGB [H, W, 3]: the whole image, or the box that `path` names in it."""
-    file, box = split_box(path)
-    if box is None:
-        return _read_whole(file)
-    frame = _read_frame(file, stamp(file))
-    crop = frame[box.y : box.y + box.height, box.x : box.x + box.width]
-    if not crop.size:
-        raise InputError(
-            f"{path}: the box lies outside the image's {frame.shape[1]}x{frame.shape[0]} pixels "
-            "(if the files are crops already, remove the manifest's box columns)"
-        )
-    return crop.copy()
-
-
-def _read_whole(file: str) -> np.ndarray:
-    raw = read_again(file)
-    try:
-        return decode(raw, MAX_PIXELS)
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-
-
-@lru_cache(maxsize=16)
-def _read_frame(file: str, _stamp: int) -> np.ndarray:
-    """Decoded once for all its boxes, if they are read in the order of their paths."""
-    return _read_whole(file)
 
 
 def resize(image: np.ndarray, size: Size) -> np.ndarray:

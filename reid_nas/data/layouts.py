@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from reid_nas.config import DataConfig
 from reid_nas.data.dataset import (
@@ -45,12 +46,39 @@ _OFFICIAL = (
 _PLAIN_NAME = r"\d+_c\d+_\d+\."
 _CUHK03_COUNTS = (7_365, 1_400, 5_332)
 _MAX_SPLIT_BYTES = 50_000_000
-_CUHK01_NAME = re.compile(r"(\d{4})(00[1-4])\.\w+", re.ASCII)
-_CUHK03_NAME = re.compile(r"(\d_\d{3})_([12])_\d\d\.\w+", re.ASCII)
-_CUHK02_NAME = re.compile(r"(\d+)_\d+\.\w+", re.ASCII)
-_VIPER_NAME = re.compile(r"(\d{3})_\d{1,3}\.bmp", re.ASCII | re.IGNORECASE)
 _CUHK03_FOLDERS = ("images_detected", "images_labeled")
-_CUHK02_PAIRS = ["P1", "P2", "P3", "P4", "P5"]
+
+
+class _Layout(NamedTuple):
+    """One of torchreid's datasets, whose file names and folders give the people and the cameras."""
+
+    folder: str
+    """A pattern for the name of the dataset's folder."""
+    views: Sequence[str]
+    """The folders in it that hold the images."""
+    name: str
+    """A pattern for the images' names."""
+    labels: Callable[[str, re.Match[str]], tuple[str, str]]
+    """The person and the camera, from the view and the name."""
+
+
+_TORCHREID = {
+    "CUHK01": _Layout(
+        "campus", [""], r"(\d{4})(00[1-4])\.\w+", lambda _, n: (unpadded(n[1]), "1" if n[2] < "003" else "2")
+    ),
+    "CUHK02": _Layout(
+        "Dataset",
+        [f"P{pair}/cam{camera}" for pair in "12345" for camera in "12"],
+        r"(\d+)_\d+\.\w+",
+        lambda view, n: (f"{view[:2]}-{n[1]}", view.replace("/", "-")),  # each pair numbers its people anew
+    ),
+    "CUHK03": _Layout(
+        "|".join(_CUHK03_FOLDERS), [""], r"(\d_\d{3})_([12])_\d\d\.\w+", lambda _, n: (n[1], n[2])
+    ),
+    "VIPeR": _Layout(
+        ".*", ["cam_a", "cam_b"], r"(\d{3})_\d{1,3}\.(?i:bmp)", lambda view, n: (unpadded(n[1]), view)
+    ),
+}
 
 
 def dataset_name(folder: Path) -> str:
@@ -96,12 +124,17 @@ def _read_named(
 ) -> Dataset:
     train, query, gallery = names
     sources = {"train": [inside[train]] if train in inside else _other_training_folders(folder)}
-    val = [path for name, path in inside.items() if SPLIT_WORDS.get(name) == "val" and path.is_dir()]
-    notes = []
+    others = {
+        path: SPLIT_WORDS.get(name) for name, path in inside.items() if name not in names and path.is_dir()
+    }
     if train == "train":
-        sources["val"] = val
-    elif train != "train_all":  # which holds its val already
-        notes += [f"The folder '{path.name}' is left out, as this layout has none." for path in val]
+        sources["val"] = [path for path, split in others.items() if split == "val"]
+    held = ("train", "val") if train == "train_all" else ()
+    notes = [
+        f"The folder '{path.name}' is left out, as this layout has none."
+        for path, split in others.items()
+        if split and split not in held and path not in sources.get(split, ())
+    ]
     if query in inside or gallery in inside:
         sources |= {
             "query": [_require(folder, inside, query)],
@@ -184,66 +217,37 @@ def _read_msmt17(folder: Path, inside: dict[str, Path], combine_all: bool) -> Da
 
 
 def recognise_torchreid(folder: Path) -> Reader | None:
-    inside = [path.name for path in subfolders(folder)]
-    for images in (folder, *(folder / name for name in _CUHK03_FOLDERS if name in inside)):
-        if images.name in _CUHK03_FOLDERS and _has_names(images, _CUHK03_NAME):
-            return partial(_read_cuhk03, images, chosen=images == folder)
-    if folder.name == "campus" and _has_names(folder, _CUHK01_NAME):
-        return partial(_read_cuhk01, folder)
-    if inside == ["cam_a", "cam_b"] and _has_names(folder / "cam_a", _VIPER_NAME):
-        return partial(_read_viper, folder)
-    if folder.name == "Dataset" and inside == _CUHK02_PAIRS and (folder / "P5" / "cam1").is_dir():
-        return partial(_read_cuhk02, folder)
+    for place in (folder, *(folder / name for name in _CUHK03_FOLDERS)):
+        for title, (pattern, views, name, _) in _TORCHREID.items():
+            is_there = re.fullmatch(pattern, place.name) and all(
+                os.path.isdir(place / view) for view in views
+            )
+            if is_there and any(re.fullmatch(name, Path(path).name) for path in images_in(place / views[0])):
+                return partial(_read_torchreid, place, title, is_chosen=place == folder)
     return None
 
 
-def _has_names(folder: Path, pattern: re.Pattern[str]) -> bool:
-    return any(pattern.fullmatch(os.path.basename(path)) for path in images_in(folder))
-
-
-def _crops(
-    folder: Path, pattern: re.Pattern[str], labels: Callable[[re.Match[str]], tuple[str, str]]
-) -> list[Crop]:
-    crops = []
-    for path in images_in(folder):
-        match = pattern.fullmatch(os.path.basename(path))
-        if match is None:
-            raise InputError(f"{path}: the name is unlike the others of its dataset. Rename or remove it.")
-        crops.append(Crop(path, *labels(match)))
-    return crops
-
-
-def _read_cuhk01(folder: Path) -> Dataset:
-    crops = _crops(folder, _CUHK01_NAME, lambda name: (unpadded(name[1]), "1" if name[2] < "003" else "2"))
-    return _as_split(Dataset(folder.parent.name, folder, "CUHK01", crops), "splits.json")
-
-
-def _read_cuhk02(folder: Path) -> Dataset:
-    def view(pair: str, camera: str) -> list[Crop]:
-        # Each pair of cameras numbers its people anew.
-        return _crops(folder / pair / camera, _CUHK02_NAME, lambda n: (f"{pair}-{n[1]}", f"{pair}-{camera}"))
-
-    *trained, tested = _CUHK02_PAIRS
-    train = in_order(crop for pair in trained for camera in ("cam1", "cam2") for crop in view(pair, camera))
-    query, gallery = in_order(view(tested, "cam1")), in_order(view(tested, "cam2"))
-    return Dataset(folder.parent.name, folder, "CUHK02", train, query, gallery)
-
-
-def _read_cuhk03(folder: Path, chosen: bool) -> Dataset:
+def _read_torchreid(folder: Path, title: str, is_chosen: bool) -> Dataset:
+    layout, crops = _TORCHREID[title], []
+    for view in layout.views:
+        for path in images_in(folder / view):
+            if not (name := re.fullmatch(layout.name, os.path.basename(path))):
+                raise InputError(
+                    f"{path}: the name is unlike the others of its dataset. Rename or remove it."
+                )
+            crops.append(Crop(path, *layout.labels(view, name)))
+    dataset = Dataset(folder.name if title == "VIPeR" else folder.parent.name, folder, title, crops)
+    if title == "CUHK02":
+        tested = {"P5-cam1": "query", "P5-cam2": "gallery"}
+        return from_parts(
+            dataset, {s: [c for c in crops if tested.get(c.camid, "train") == s] for s in SPLITS}
+        )
+    if title != "CUHK03":
+        return _as_split(dataset, "splits.json")
     boxes = folder.name.removeprefix("images_")
-    crops = _crops(folder, _CUHK03_NAME, lambda name: (name[1], name[2]))
-    dataset = Dataset(f"{folder.parent.name}-{boxes}", folder, "CUHK03", crops)
-    if not chosen and boxes == "detected" and (other := folder.with_name("images_labeled")).is_dir():
+    if not is_chosen and boxes == "detected" and (other := folder.with_name("images_labeled")).is_dir():
         dataset = dataset.noting(f"The detected boxes are read. For the labeled ones, give {other}.")
-    return _as_split(dataset, f"splits_new_{boxes}.json")
-
-
-def _read_viper(folder: Path) -> Dataset:
-    def view(camera: str) -> list[Crop]:
-        return _crops(folder / camera, _VIPER_NAME, lambda name: (unpadded(name[1]), camera))
-
-    dataset = Dataset(folder.name, folder, "VIPeR", view("cam_a") + view("cam_b"))
-    return _as_split(dataset, "splits.json")
+    return _as_split(replace(dataset, name=f"{dataset.name}-{boxes}"), f"splits_new_{boxes}.json")
 
 
 def _as_split(dataset: Dataset, name: str) -> Dataset:

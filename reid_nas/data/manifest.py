@@ -107,24 +107,30 @@ def _positions(header: Sequence[str], source: Path) -> dict[str, int]:
     return {name: found[name][0] for name in (*_NAMED, *box) if found[name]}
 
 
-def _rows(text: str, delimiter: str, source: Path) -> Iterator[tuple[int, list[str]]]:
-    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # a quarter of StringIO's memory
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _rows(text: str, delimiter: str, source: Path, after: int) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows after a line, with their lines. Quotes must close, or they would swallow rows."""
+    content = re.sub(rf'"[^\S\r\n{delimiter}]+(?=[\r\n{delimiter}]|$)', '"', text).encode()
+    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")  # a quarter of StringIO's memory
+    rows = csv.reader(islice(lines, after, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = after
     try:
-        for row in reader:
-            yield reader.line_num, row
+        for row in rows:
+            yield (line := after + rows.line_num), row
     except csv.Error as error:
-        raise InputError(f"{source}, line {reader.line_num}: {error}. Check its quotes.") from None
+        raise InputError(f"{source}, line {line + 1}: {error}. Check its quotes.") from None
 
 
-def _find_header(text: str, source: Path, needs_labels: bool) -> tuple[str, int, list[str]] | None:
+def _find_header(text: str, needs_labels: bool) -> tuple[str, int, list[str]] | None:
     """The delimiter, the header's line and its names. Titles and a `sep=` line may stand above it."""
     for labelled, delimiter in product((True, needs_labels), ",;\t|"):
-        for line, row in islice(_rows(text[:_HEADER_WITHIN_BYTES], delimiter, source), _HEADER_WITHIN_ROWS):
+        rows = csv.reader(
+            io.StringIO(text[:_HEADER_WITHIN_BYTES], newline=""), delimiter=delimiter, skipinitialspace=True
+        )
+        for row in islice(rows, _HEADER_WITHIN_ROWS):
             names = [clean(cell).lower() for cell in row]
             path, pid, track = (candidates(name, _NAMED[name], names) for name in ("path", "pid", "track"))
             if path and (pid or track or not labelled):
-                return delimiter, line, names
+                return delimiter, rows.line_num, names
     return None
 
 
@@ -135,8 +141,8 @@ def is_manifest(path: Path, by_alias: bool = True, needs_labels: bool = True) ->
     try:
         with path.open("rb") as file:
             start = file.read(_HEADER_WITHIN_BYTES)
-        header = _find_header(start.decode(encoding_of(start) or "utf-8", "replace"), path, needs_labels)
-    except (OSError, InputError):
+        header = _find_header(start.decode(encoding_of(start) or "utf-8", "replace"), needs_labels)
+    except OSError:
         return False
     if not header or by_alias:
         return bool(header)
@@ -174,7 +180,7 @@ class _Table:
 
 def _read_table(path: Path, needs_labels: bool) -> _Table:
     text = read_text(path, MAX_BYTES)
-    header = _find_header(text, path, needs_labels)
+    header = _find_header(text, needs_labels)
     if header is None:
         wanted = "columns 'path' and 'pid' (or 'track')" if needs_labels else "column 'path'"
         raise NoLabels(
@@ -189,10 +195,10 @@ def _read_table(path: Path, needs_labels: bool) -> _Table:
     table = _Table(path, delimiter, [], {name: [] for name in positions}, {})
     filled = {position for position, name in enumerate(names) if name}
     cleaned = lru_cache(100_000)(clean)  # equal cells then share their memory
-    for line, row in _rows(text, delimiter, path):
+    for line, row in _rows(text, delimiter, path, after=header_line):
         cells = [*map(cleaned, row), *[""] * (len(names) - len(row))]
         is_header = cells[0].lower() == names[0] and [cell.lower() for cell in cells] == names
-        if line <= header_line or is_header or not any(cells):
+        if is_header or not any(cells):
             continue
         table.lines.append(line)
         if any(cells[len(names) :]):

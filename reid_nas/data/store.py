@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from reid_nas.data.files import content_digest, is_large, split_box, stamp
-from reid_nas.data.images import in_parallel, read_image, resize
+from reid_nas.data.images import DeepPath, in_parallel, read_image, resize
 from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import cache_folder, replacing, write_text
@@ -21,6 +22,7 @@ from reid_nas.system.progress import Progress
 
 _MAX_CACHED_BYTES = 20 * 2**30
 _SEAL_BYTES = 4
+_OWN_FILE = re.compile(r"(\.partial-\d+-)?[0-9a-f]{32}-\d+x\d+(-\d+)?\.(u8|json)")
 
 
 class LazyImages:
@@ -57,7 +59,8 @@ def decoded(paths: Sequence[str], size: Size) -> Images:
     if is_large(paths):
         return source
     folder, digest = cache_folder("decoded"), content_digest(paths)
-    store = folder / f"{digest}-{size[0]}x{size[1]}.u8"
+    depths = zlib.crc32(bytes(path.bits for path in paths if isinstance(path, DeepPath)))
+    store = folder / f"{digest}-{size[0]}x{size[1]}-{depths}.u8"
     # Checked outside the lock first, so that ranks do not take turns at it.
     if (images := _mapped(store, source.shape)) is not None:
         return images
@@ -113,7 +116,7 @@ def prune_cache() -> None:
 
 def _prune(folder: Path) -> None:
     """Keep only whole stores of unchanged files, and of those the most recently used that fit."""
-    kept, total = {"lock"}, 0
+    kept, total = set(), 0
     for store in sorted(folder.glob("[!.]*.u8"), key=lambda path: -path.stat().st_mtime):
         sources = store.with_suffix(".json")
         with suppress(OSError, ValueError):
@@ -121,6 +124,6 @@ def _prune(folder: Path) -> None:
                 total += store.stat().st_size
                 kept |= {store.name, sources.name} if total <= _MAX_CACHED_BYTES else set()
     for path in folder.iterdir():
-        if path.name not in kept:
+        if path.name not in kept and _OWN_FILE.fullmatch(path.name):  # the folder may be a user's own
             with suppress(OSError):  # Windows will not delete a store that another run has mapped
                 path.unlink()

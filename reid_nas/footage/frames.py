@@ -12,15 +12,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from reid_nas.data.files import is_image_name, read_bytes
+from reid_nas.data.files import is_image_name
 from reid_nas.data.folders import images_in
-from reid_nas.data.images import decode
+from reid_nas.data.images import at_depth, deep_peak, read_image
 from reid_nas.data.manifest import number_of
 from reid_nas.system.errors import InputError, first_line
 from reid_nas.system.files import read_text
 
-_MAX_PIXELS = 80_000_000
-_MAX_FAILED_GRABS = 10_000
+_MAX_FAILED_GRABS, _AT_STATED_END = 10_000, 100
 """OpenCV fails alike at a damaged frame and at the end, so only a long run of failures is the end."""
 _MAX_FPS, _USUAL_FPS = 500, 30.0
 """A header with a higher rate gives its clock's, as in a browser's recording."""
@@ -62,10 +61,8 @@ class _Video(Frames):
             raise InputError(
                 f"{path} is not a video that can be decoded. Give an MP4 or AVI file, or a folder of frames."
             )
-        self.count, self._rate = (
-            max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT))),
-            capture.get(cv2.CAP_PROP_FPS),
-        )
+        self.count = self._stated_end = max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT)))
+        self._rate = capture.get(cv2.CAP_PROP_FPS)
         self.fps = fps or (self._rate if 0 < self._rate <= _MAX_FPS else _USUAL_FPS)
         self.rotation = round(capture.get(cv2.CAP_PROP_ORIENTATION_META)) % 360
         self._at, self._stamp, self._start = 1, 0.0, capture.get(cv2.CAP_PROP_POS_MSEC)
@@ -80,7 +77,8 @@ class _Video(Frames):
         return self._at == frame and self._is_intact
 
     def _advance(self) -> None:
-        lost = next((n for n in range(_MAX_FAILED_GRABS) if self._capture.grab()), None)
+        tries = _AT_STATED_END if self._at == self._stated_end else _MAX_FAILED_GRABS
+        lost = next((n for n in range(tries) if self._capture.grab()), None)
         if lost is None:
             self.count, self._has_ended = self._at, True
             return
@@ -88,9 +86,8 @@ class _Video(Frames):
         by_stamp, self._has_failed = round(stamp * self._rate) + 1, self._has_failed or lost > 0
         if not self._has_failed:
             self._is_steady &= by_stamp == self._at + 1
-        elif (
-            self._is_steady
-        ):  # a decoder may fail once for several frames, and before it has passed on others
+        elif self._is_steady:
+            # A decoder may fail once for several frames, and before it has passed on others.
             lost = max(0, by_stamp - self._at - 1)
         self._at += 1 + lost
         self.count = max(self.count, self._at)
@@ -112,6 +109,7 @@ class _Folder(Frames):
     def __init__(self, folder: Path, fps: float):
         self.files, self.fps = _in_sequence(folder), fps
         self._file, self.count = self.files[0], len(self.files)
+        self._peak = deep_peak(self._file) and max(map(deep_peak, self.files[:: self.count // 16 + 1]))
         height, width = self.pixels().shape[:2]
         self.size = width, height
 
@@ -121,11 +119,10 @@ class _Folder(Frames):
         return 1 <= frame <= self.count
 
     def _decode(self) -> np.ndarray:
-        raw = read_bytes(self._file)
         try:
-            image = decode(raw, _MAX_PIXELS)
+            image = read_image(at_depth(self._file, self._peak))
         except InputError as error:
-            raise InputError(f"{self._file}: {error}. Replace that frame.") from None
+            raise InputError(f"{error}. Replace that frame.") from None
         if self._file != self.files[0] and image.shape[1::-1] != self.size:
             raise InputError(f"{self._file} differs in size from the first frame. Give one camera's frames.")
         return cv2.cvtColor(image, cv2.COLOR_RGB2BGR)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from reid_nas.config_files import Overrides
-from reid_nas.data.checks import readable_images, without_unreadable
+from reid_nas.data.checks import at_depth_of, readable_images, without_unreadable
 from reid_nas.data.dataset import Crop, Dataset, encode
 from reid_nas.data.files import split_box
 from reid_nas.data.images import read_image
@@ -79,8 +79,8 @@ def query(
         if camera is not None and camera not in (known := known_cameras(embedder)):
             remedy = f"Its cameras are: {', '.join(known)}." if known else "It has not been adapted."
             raise InputError(f"--camera: {model} has no statistics for '{camera}'. {remedy}")
-        wanted = embed_crops(embedder, [image], [camera or ""])[0]
         crops, features, root = _open_gallery(Path(gallery), embedder, camera, settings.data.skip_unreadable)
+        wanted = embed_crops(embedder, [at_depth_of(crops[0].path, image)], [camera or ""])[0]
         cosines = cosines_to(wanted, features)
         ranked = nearest(wanted, features, settings.evaluation.metric, len(crops))
     groups = encode(crop.pid or row for row, crop in enumerate(crops))
