@@ -117,6 +117,22 @@ def test_the_later_columns_as_each_kind_of_file_means_them(cut, person, other, l
     assert dropped(cut(rows, "--every", 0)) == lost
 
 
+def test_a_column_that_is_named_visibility_counts_without_classes(cut):
+    rows = [("frame", "id", "x", "y", "w", "h", "visibility"), *((*row, row[0] / 20) for row in WALK)]
+    assert dropped(cut(rows, "--every", 0)) == {"covered": 13}
+
+
+def test_frames_of_12_bits_give_the_same_crops(cut, street, tmp_path):
+    deep = tmp_path / "deep"
+    deep.mkdir()
+    for frame in (street / "frames").iterdir():
+        cv2.imwrite(str(deep / frame.name), cv2.imread(str(frame)).astype(np.uint16) * 16)
+    cut(WALK, "--fps", 10, source="frames")
+    cut(WALK, "--fps", 10, source=deep)
+    both = crops_in(tmp_path / "out")
+    assert len(both) == 14 and both[:7] == both[7:]
+
+
 def test_boxes_on_some_frames_only_are_thinned_alike(cut, tmp_path):
     cut([(frame, 1, 5 * frame, 20, 30, 70) for frame in range(3, 21, 3)])
     assert [row["frame"] for row in listed(tmp_path / "out")] == ["3", "6", "9", "12", "15", "18"]
@@ -128,10 +144,11 @@ def test_the_preview_shows_the_boxes_on_their_frames(cut):
     assert tuple(preview[60, 14]) == (0, 255, 0) and preview[60, 30] == pytest.approx(colour(1), abs=8)
 
 
-def test_tracks_share_a_frame_even_where_one_gives_no_crop(cut, finished, tmp_path):
+def test_tracks_share_a_frame_even_where_one_gives_no_crop(cut, tmp_path):
     tiny_at_first = [(frame, 2, 150, 20, 30, 70 if frame > 12 else 10) for frame in range(8, 21)]
     cut(WALK[:10] + tiny_at_first)
-    assert reid_nas.link(finished, tmp_path / "out", tmp_path / "people.csv", threshold=-1)["people"] == 2
+    model = STORED / "v1/finished/model.onnx"
+    assert reid_nas.link(model, tmp_path / "out", tmp_path / "people.csv", threshold=-1)["people"] == 2
 
 
 def test_someone_who_stands_still_is_thinned_further(cut, tmp_path):
@@ -330,28 +347,28 @@ def test_no_crop_outlives_a_change_late_in_the_footage(cut, street, tmp_path):
 def test_a_manifest_that_would_be_too_long_is_refused_before_any_crop(cut, monkeypatch):
     monkeypatch.setattr("reid_nas.footage.crop_folder.MAX_ROWS", 14)
     assert cut(WALK).status == cut(WALK, "--camera", "hall").status == cut(WALK, "--replace").status == 0
-    monkeypatch.delattr(CameraCrops, "save")
+    monkeypatch.delattr(CameraCrops, "add")
     assert cut(WALK, "--camera", "yard").refused("7 more crops", "limit of 14", "--every")
 
 
 def test_an_interrupted_run_loses_nothing(cut, street, tmp_path, monkeypatch):
-    out, saved, save = tmp_path / "out", [], CameraCrops.save
+    out, saved, add = tmp_path / "out", [], CameraCrops.add
     cut(WALK[:15])
     before = listed(out)
     (tmp_path / "all.txt").write_text("".join(",".join(map(str, row)) + "\n" for row in WALK))
 
-    def interrupted(self, track, frame, image):
+    def interrupted(self, track, frame, *rest):
         saved.append(frame)
         if len(saved) == 4:
             raise KeyboardInterrupt
-        save(self, track, frame, image)
+        add(self, track, frame, *rest)
 
-    monkeypatch.setattr(CameraCrops, "save", interrupted)
+    monkeypatch.setattr(CameraCrops, "add", interrupted)
     with pytest.raises(KeyboardInterrupt):
         reid_nas.crops(street / "door.avi", tmp_path / "all.txt", out, replace=True)
     assert listed(out) == before and files_in(out) > {row["path"] for row in before}
     reid_nas.crops(street / "door.avi", tmp_path / "all.txt", out, replace=True)
-    assert saved == [1, 4, 7, 10, 10, 13, 16, 19] and len(listed(out)) == len(files_in(out)) == 7
+    assert [int(row["frame"]) for row in listed(out)] == [1, 4, 7, 10, 13, 16, 19] and len(files_in(out)) == 7
 
 
 def test_the_demo_is_a_dataset_that_is_scored_with_a_gap(tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ background while time passes, or moves while time stands. A box on the ground ga
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import cv2
@@ -32,6 +33,8 @@ _WINDOW, _HORIZON = 400, 10_000
 _THUMBNAIL_SIDE, _MIN_PIXELS = 320, 6
 _BODY, _OUTLINE = (0.6, 0.8), (1.25, 1)
 """The sampled points are spread over these shares of a box: clear of the background, or out to its sides."""
+_BANDS = np.tile(np.kron(np.eye(6).repeat(2, 0), np.eye(3)) / 8, (4, 1)).astype(np.float32)
+"""This averages 4 by 12 points into the colours of six bands, which change little as a person walks."""
 _MIN_MOVE = 0.3
 """A box tells something if it moves against the background by this share of its width."""
 _FITS, _FAILS = 0.5, 0.25
@@ -131,7 +134,8 @@ class Evidence:
             return
         self._camera[slot] = 0
         if self._last is not None:
-            last, points = self._thumbnails[self._last], (_grid(8, 6) * self._shape).astype(np.float32)
+            last = self._thumbnails[self._last]
+            points = ([*product(_centres(8), _centres(6))] * self._shape).astype(np.float32)
             moved, found, _ = cv2.calcOpticalFlowPyrLK(last, image, points, None, winSize=(11, 11))
             flow = np.median((moved - points) * found.reshape(-1, 1), 0)
             self._camera[slot] = self._camera[self._last] + flow
@@ -145,13 +149,17 @@ class Evidence:
         tells = (self.wanted[slots] == pairs[..., FRAME]).all(1) & (first[:, 2:].max(1) >= _MIN_PIXELS)
         tells &= np.hypot(*(second - first - drift)[:, :2].T) >= _MIN_MOVE * first[:, 2:].min(1)
         boxes = np.stack([first, second, first + drift, second - drift])[:, tells, None]
-        points = boxes[..., :2] + ((_grid(4, 12) - 0.5) * part + 0.5) * boxes[..., 2:]
-        x, y = points.clip(0, self._shape - 1).astype(int).transpose(3, 0, 1, 2)
-        colours = self._thumbnails[slots[tells].T[[0, 1, 1, 0], :, None], y, x]
-        # The mean colours of six bands change little as a person walks.
-        before, after, staying, early = colours.reshape(4, -1, 4, 6, 2, 3).sum(2, np.int16).sum(3) / 8
-        controls = np.minimum(abs(before - staying).mean((1, 2)), abs(after - early).mean((1, 2)))
-        return pairs[tells], controls - abs(before - after).mean((1, 2))
+        x, y = (
+            (boxes[..., n] + ((_centres(count) - 0.5) * part[n] + 0.5) * boxes[..., 2 + n])
+            .clip(0, self._shape[n] - 1)
+            .astype(int)
+            for n, count in enumerate((4, 12))
+        )
+        rows = slots[tells].T[[0, 1, 1, 0], :, None] * self._shape[1] + y
+        colours = self._thumbnails.reshape(-1, 3).take(rows[:, :, None] * self._shape[0] + x[..., None], 0)
+        before, after, staying, early = colours.reshape(4, -1, len(_BANDS)) @ _BANDS
+        controls = np.minimum(abs(before - staying).mean(1), abs(after - early).mean(1))
+        return pairs[tells], controls - abs(before - after).mean(1)
 
     def score(self, reading: Reading, pairs: np.ndarray | None = None) -> float:
         """The body finds the person, and the outline tells readings apart that are a few pixels off."""
@@ -169,8 +177,8 @@ class Evidence:
         )
 
 
-def _grid(across: int, down: int) -> np.ndarray:
-    return (np.indices((across, down)).reshape(2, -1).T + 0.5) / (across, down)
+def _centres(count: int) -> np.ndarray:
+    return (np.arange(count) + 0.5) / count
 
 
 def find_reading(tracks: Tracks, frames: Frames, given: Reading) -> tuple[Reading, bool]:
@@ -198,9 +206,8 @@ def find_reading(tracks: Tracks, frames: Frames, given: Reading) -> tuple[Readin
         best = _best_reading(evidence, [*_near_changes(*frames.size), *strides, *offsets])
         if best != given and (found := evidence.verdict(best)).following >= _FITS:
             # Among so many first frames, a track or two may meet another passer-by by chance.
-            is_near = abs(best.first_frame - 1) <= frames.fps and evidence.score(best) > 3 * evidence.score(
-                given
-            )
+            is_clear = evidence.score(best) > 3 * evidence.score(given)
+            is_near = is_clear and abs(best.first_frame - 1) <= frames.fps
             is_timed = best.first_frame in (1, best.stride) or found.tracks >= 3 or is_near
             if is_timed and best.rotate in (0, frames.rotation):
                 tracks.warnings.append(f"The tracks did not fit, and were mended: {best}.")
@@ -235,16 +242,16 @@ def _near_changes(width: int, height: int) -> list[dict[str, Any]]:
 
 def _best_reading(evidence: Evidence, changes: Sequence[dict[str, Any]]) -> Reading:
     """Make the best change, and others while they gain, since faults may come together."""
-    best = Reading()
+    best, score = Reading(), cache(evidence.score)
     for _ in range(3):
-        changed = max((replace(best, **change) for change in changes), key=evidence.score)
+        changed = max((replace(best, **change) for change in changes), key=score)
         if changed.stride == 1 and changed.first_frame != best.first_frame:
             nudged = (replace(changed, first_frame=changed.first_frame + n) for n in range(-4, 5))
-            changed = max(nudged, key=evidence.score)
-        if evidence.score(changed) <= _STEP_MARGIN * evidence.score(best):
+            changed = max(nudged, key=score)
+        if score(changed) <= _STEP_MARGIN * score(best):
             break
         best = changed
-    return best if evidence.score(best) > _MARGIN * evidence.score(Reading()) else Reading()
+    return best if score(best) > _MARGIN * score(Reading()) else Reading()
 
 
 def require_fit_throughout(evidence: Evidence, tracks: Tracks) -> None:

@@ -8,7 +8,6 @@ import csv
 import hashlib
 import io
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -78,7 +77,7 @@ class CameraCrops:
         self._place = self._home + _digest(work)
         self.folder = root / self._place
         self._rows: list[tuple[int, int, float]] = []
-        self._may_resume, self.room = False, 0
+        self._is_new, self.room = False, 0
 
     def _is_own(self, cells: Sequence[str]) -> bool:
         return cells[0].startswith(self._home) or unguard(cells[2]) == self.camera
@@ -114,7 +113,7 @@ class CameraCrops:
                     f"The rows or crops of the camera '{self.camera}' in {manifest.path} are not known to be "
                     "untouched. Give another --camera or --out, or add --overwrite to lose any edits."
                 )
-        self._may_resume = not counts[True, True] and self.folder not in receipts
+        self._is_new = not counts[True, True] and self.folder not in receipts
         self.room = MAX_ROWS - counts[False, False]
         require_writable(self.folder)
         return manifest
@@ -134,18 +133,11 @@ class CameraCrops:
     def _name(self, track: int, frame: int) -> str:
         return f"{self._place}/{track:04d}_{frame:07d}.jpg"
 
-    def has(self, track: int, frame: int) -> bool:
-        """Tell whether an interrupted run has cut it already."""
-        file = os.path.join(self._root, self._name(track, frame))
-        return self._may_resume and os.path.exists(file) and os.path.getsize(file) > 0
-
-    def save(self, track: int, frame: int, image: np.ndarray) -> None:
+    def add(self, track: int, frame: int, seconds: float, image: np.ndarray) -> None:
         partial = self.folder / ".partial"
         # Not synced one by one, which would take longer than decoding the video.
         partial.write_bytes(cv2.imencode(".jpg", image, _JPEG)[1].tobytes())
         partial.replace(self._root / self._name(track, frame))
-
-    def add_row(self, track: int, frame: int, seconds: float) -> None:
         self._rows.append((track, frame, round(seconds, 4)))
 
     def __len__(self) -> int:
@@ -185,7 +177,7 @@ class CameraCrops:
                 f"Another process is adding the camera '{self.camera}' to {self._root}. Wait for it."
             ) from None
         except InputError:
-            if self._may_resume:  # refused work leaves no pictures of people behind
+            if self._is_new:  # refused work leaves no pictures of people behind
                 _clear(self.folder)
             raise
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,9 +44,18 @@ class Tracks:
     warnings: list[str]
 
 
+class _Table(NamedTuple):
+    numbers: np.ndarray
+    """Each box has MOTChallenge's ten, with -1 for those that the file lacks."""
+    class_names: dict[int, str]
+    names_visibility: bool = False
+
+
 def read_tracks(path: Path, frames: Frames, camera: str, person_class: int | None) -> Tracks:
     warnings: list[str] = []
-    table, names = _read_labels(path, frames) if path.is_dir() else _read_table(path, warnings)
+    table, names, has_visibility = (
+        _read_labels(path, frames) if path.is_dir() else _read_table(path, warnings)
+    )
     table = _without_camera_column(table, path, camera)
     frame, track, score = table[:, FRAME], table[:, TRACK], table[:, 6]
     if track.max() < 0 or (np.ptp(track) == 0 and len(table) > 1.5 * len(np.unique(frame))):
@@ -62,10 +72,9 @@ def read_tracks(path: Path, frames: Frames, camera: str, person_class: int | Non
     person_class = _person_class(table[~ignored], names, path, person_class)
     other = ~ignored & (person_class is not None) & ~np.isin(table[:, 7], (-1, person_class or 0))
     untracked = ~ignored & ~other & (track < 0)
-    # Only ground truth has visibility there. Files with COCO's classes have a confidence or an index.
-    has_visibility = (
-        person_class and table[:, 7].all() and (table[:, 9] == -1).all() and table[:, 8].max() <= 1
-    )
+    # Without a header, only ground truth has visibility there. With COCO's classes it is a score or an index.
+    if person_class and table[:, 7].all() and (table[:, 9] == -1).all() and table[:, 8].max() <= 1:
+        has_visibility = True
     table[:, VISIBILITY] = abs(table[:, 8]) if has_visibility else 1
     people = table[~(ignored | other | untracked), : VISIBILITY + 1]
     rows = _without_repeats(people, path)
@@ -150,8 +159,7 @@ def _numbers(lines: Sequence[str], delimiter: str, columns: Sequence[int]) -> np
     )
 
 
-def _read_table(path: Path, warnings: list[str]) -> tuple[np.ndarray, dict[int, str]]:
-    """Return ten numbers for each box, with -1 for those that the file lacks, and the classes' names."""
+def _read_table(path: Path, warnings: list[str]) -> _Table:
     lines = [line.strip("\ufeff") for line in read_text(path, MAX_BYTES).splitlines()]
     found = (
         (delimiter, number)
@@ -169,9 +177,10 @@ def _read_table(path: Path, warnings: list[str]) -> tuple[np.ndarray, dict[int, 
     is_blank = re.compile(r'[\s,;|"]*(#|$)').match
     body = [line for line in lines[start:] if line != header and not is_blank(line)]
     if header:
-        table, names = _read_by_header(body, header, delimiter, path, warnings)
+        table, names, has_visibility = _read_by_header(body, header, delimiter, path, warnings)
     else:
-        table, names, labels = _numbers(body, delimiter, range(_COLUMNS)), {}, path.with_name("labels.txt")
+        table, names, has_visibility = _Table(_numbers(body, delimiter, range(_COLUMNS)), {})
+        labels = path.with_name("labels.txt")
         if labels != path and labels.is_file() and (table[:, 7] > 0).all():  # CVAT numbers its lines from 1
             names = dict(enumerate(map(clean, read_text(labels, MAX_BYTES).splitlines()), 1))
     table[:, _REQUIRED:][np.isnan(table[:, _REQUIRED:])] = -1
@@ -183,7 +192,7 @@ def _read_table(path: Path, warnings: list[str]) -> tuple[np.ndarray, dict[int, 
         if (abs(table[:, 1:5]) <= 1).all():
             remedy = "It looks like Ultralytics' labels, which have no frame. Give their folder"
         raise InputError(f"{path}, line {lines.index(line) + 1}: {line!r:.80} is not a box. {remedy}.")
-    return table, names
+    return _Table(table, names, has_visibility)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -192,7 +201,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _read_by_header(
     body: Sequence[str], header: str, delimiter: str, path: Path, warnings: list[str]
-) -> tuple[np.ndarray, dict[int, str]]:
+) -> _Table:
     titles = _cells(header.lower(), delimiter)
     at = {name: next(iter(candidates(name, column, titles)), -1) for name, column in _NAMED.items()}
     has_corners = min(at["right"], at["bottom"]) >= 0  # beside them, a width and height may be the frame's
@@ -210,10 +219,11 @@ def _read_by_header(
         table[:, 4:6] -= table[:, 2:4]
     firsts = zip(*np.unique(table[:, 7], return_index=True), strict=True) if at["name"] >= 0 else ()
     cells = {int(number): _cells(body[row], delimiter) for number, row in firsts if np.isfinite(number)}
-    return table, {number: row[at["name"]] for number, row in cells.items() if len(row) > at["name"]}
+    names = {number: row[at["name"]] for number, row in cells.items() if len(row) > at["name"]}
+    return _Table(table, names, at["visibility"] >= 0)
 
 
-def _read_labels(folder: Path, frames: Frames) -> tuple[np.ndarray, dict[int, str]]:
+def _read_labels(folder: Path, frames: Frames) -> _Table:
     """Ultralytics' file of a frame has the class, centre and size as shares, perhaps a score, and the id."""
     numbers = {Path(file).stem: number for number, file in enumerate(frames.files, 1)}
     clips: dict[str, list[tuple[int, str]]] = {}
@@ -236,4 +246,4 @@ def _read_labels(folder: Path, frames: Frames) -> tuple[np.ndarray, dict[int, st
     table[:, FRAME], table[:, TRACK] = [frame for frame, _ in own], np.where(last.round() == last, last, -1)
     table[:, BOX] = np.hstack([cells[:, 1:3] - cells[:, 3:5] / 2, cells[:, 3:5]]) * np.tile(frames.size, 2)
     table[:, 7] = cells[:, 0]
-    return table, {}
+    return _Table(table, {})

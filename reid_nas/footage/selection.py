@@ -51,12 +51,11 @@ class Selector:
         """The first and last frame of each track."""
         self.last_kept: dict[int, tuple[float, list[float]]] = {}
         """The time and box of each track's last crop."""
-        self._interval, self._starts_interval = -1, False
+        self._interval = -1
 
     def select(self, rows: np.ndarray, seconds: float) -> dict[int, Box]:
         """Return the pixels to keep of one frame, by track."""
         before, self._interval = self._interval, int((seconds + _STAMP_ERROR) / max(self._step, 1e-6))
-        self._starts_interval = self._interval > before
         kept = {}
         for row, covered in zip(rows.tolist(), covered_shares(rows[:, BOX]), strict=True):
             frame, track, (x, y, width, height, visibility) = int(row[0]), int(row[1]), row[2:]
@@ -73,22 +72,20 @@ class Selector:
                 self.dropped["cut_off"] += 1
             elif max(covered, 1 - visibility) > most_hidden:
                 self.dropped["covered"] += 1
-            elif not self._is_due(track, row[BOX], seconds):
+            elif not self._is_due(track, row[BOX], seconds, self._interval > before):
                 self.dropped["thinned"] += 1
             else:
                 left, top, right, bottom = map(round, (left, top, right, bottom))
-                kept[track], self.last_kept[track] = (
-                    Box(left, top, right - left, bottom - top),
-                    (seconds, row[BOX]),
-                )
+                kept[track] = Box(left, top, right - left, bottom - top)
+                self.last_kept[track] = seconds, row[BOX]
         return kept
 
-    def _is_due(self, track: int, box: list[float], seconds: float) -> bool:
+    def _is_due(self, track: int, box: list[float], seconds: float, starts_interval: bool) -> bool:
         if track not in self.last_kept or not self._step:
             return True
         then, last = self.last_kept[track]
         # All tracks are cut from the same frames, so the manifest still shows who was there together.
-        if not self._starts_interval or 2 * (seconds - then + _STAMP_ERROR) < self._step:
+        if not starts_interval or 2 * (seconds - then + _STAMP_ERROR) < self._step:
             return False
         shift = max(abs(now - before) for now, before in zip(box, last, strict=True))
         return shift >= _STILL_SHIFT * box[3] or self._interval % _STILL_STEPS == 0

@@ -12,6 +12,7 @@ import numpy as np
 
 from reid_nas.data.dataset import GENERATED_MARK
 from reid_nas.data.files import Box
+from reid_nas.data.generated import mark_generated
 from reid_nas.data.manifest import clean
 from reid_nas.footage import alignment
 from reid_nas.footage.alignment import BOX_FORMS, Evidence, Reading
@@ -22,7 +23,7 @@ from reid_nas.footage.mot import BOX, FRAME, Tracks, read_tracks
 from reid_nas.footage.selection import Rules, Selector, by_frame
 from reid_nas.results import Result
 from reid_nas.system.errors import InputError
-from reid_nas.system.files import PathLike, write_text
+from reid_nas.system.files import PathLike
 from reid_nas.system.outputs import require_replaceable, write_output
 from reid_nas.system.progress import Progress, log
 
@@ -89,12 +90,7 @@ def crops(
         ("--min-height", min_height, min_height >= 1, "at least 1 pixel"),
         ("--max-hidden", max_hidden, 0 <= max_hidden <= 1, "a share from 0 to 1"),
         ("--boxes", boxes, boxes in BOX_FORMS, " or ".join(BOX_FORMS)),
-        (
-            "--scale",
-            scale,
-            len(factors) == 2 and all(0 < n < 1e6 for n in factors),
-            "one or two factors above 0",
-        ),
+        ("--scale", scale, len(factors) == 2 and all(0 < n < 1e6 for n in factors), "1 or 2 factors above 0"),
         ("--rotate", rotate, rotate in (0, 90, 180, 270), "0, 90, 180 or 270"),
         ("--stride", stride, 1 <= stride <= 1000, "from 1 to 1000"),
         ("--first-frame", first_frame, abs(first_frame) < 1e9, "a frame's number"),
@@ -234,9 +230,7 @@ def _stream(
             evidence.look(frames, frame)
             kept = selector.select(rows, frames.seconds)
             for track, (x, y, width, height) in kept.items():
-                if not folder.has(track, frame):
-                    folder.save(track, frame, frames.pixels()[y : y + height, x : x + width])
-                folder.add_row(track, frame, frames.seconds)
+                folder.add(track, frame, frames.seconds, frames.pixels()[y : y + height, x : x + width])
             if kept and len(previews) < _PREVIEW_FRAMES * done / len(tracks.rows):
                 previews.append(_preview(frames.pixels(), frame, rows, kept))
             progress.update(done / len(tracks.rows), f"{len(folder):,} crops")
@@ -248,10 +242,8 @@ def _preview(image: np.ndarray, frame: int, rows: np.ndarray, kept: Mapping[int,
     shrink = min(1, _PREVIEW_WIDTH / image.shape[1])
     picture = cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
     for track, box in zip(rows[:, 1].astype(int).tolist(), rows[:, BOX] * shrink, strict=True):
-        colour, (x, y, width, height) = (
-            _GREEN if track in kept else _GREY,
-            box.clip(-1e5, 1e5).astype(int).tolist(),
-        )
+        colour = _GREEN if track in kept else _GREY
+        x, y, width, height = box.clip(-1e5, 1e5).astype(int).tolist()
         cv2.rectangle(picture, (x, y, width, height), colour)
         cv2.putText(picture, str(track), (x + 2, y + 13), cv2.FONT_HERSHEY_PLAIN, 1, colour)
     return cv2.putText(picture, f"frame {frame}", (4, len(picture) - 6), cv2.FONT_HERSHEY_PLAIN, 1, _GREEN)
@@ -262,14 +254,10 @@ def _cut_demo(job: _Job) -> Result:
     require_replaceable(people, "demo", job.overwrite)
     total, *others = (_cut_camera(recording, job) for recording in recordings)
     for result in others:
-        total |= {
-            key: total[key] + result[key]
-            for key in ("boxes", "crops", "tracks", "cameras", "previews", "warnings")
-        }
+        for key in ("boxes", "crops", "tracks", "cameras", "previews", "warnings"):
+            total[key] += result[key]
         total["dropped"] = {why: count + result["dropped"][why] for why, count in total["dropped"].items()}
     write_output(people, recordings[0].video.with_name(PEOPLE_FILE).read_bytes(), "demo")
     if {cells[2] for _, cells in Manifest(job.out)} == set(total["cameras"]):
-        write_text(
-            job.out / GENERATED_MARK, "These pedestrians were drawn by reid-nas. None is a real person.\n"
-        )
+        mark_generated(job.out)
     return total | {"footage": str(recordings[0].video.parent)}
