@@ -1,4 +1,4 @@
-"""Every setting. The defaults are the `cpu` preset; docs/configuration.md is generated from here."""
+"""Every setting, at the value that presets build on. docs/configuration.md is generated from here."""
 
 from typing import Annotated, Any, Literal, Self
 

@@ -3,4 +3,4 @@ version: 3
 input: [128, 64]
 stem: {kind: template, backbone: mobilenetv3_large_100.ra_in1k}
 stages: [&stage {cells: [{operation: skip}]}, *stage, *stage]
-head: {channels: 256, pool: max, stripes: 4, features: 256, groups: 4}
+head: {channels: 256, pool: max, stripes: 4, features: 256, groups: 2}

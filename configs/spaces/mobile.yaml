@@ -8,4 +8,4 @@ stages:  # for the blocks at a stride of up to 4, of 8, and of 16
   - cells: [{block: [keep, skip], operation: skip}]
   - cells: [{block: [keep, skip], operation: skip}]
   - cells: [{block: [keep, skip, stride_1x2, stride_1], operation: skip}]
-head: {channels: 256, pool: max, stripes: 4, features: 256, groups: 4}
+head: {channels: 256, pool: max, stripes: 4, features: 256, groups: 2}
