@@ -96,7 +96,8 @@ def associate(
         tail = Tail.fit(distances)
         if (known := np.isfinite(tail.exponent)).any():  # one row's is noisy
             tail = tail._replace(exponent=np.median(tail.exponent[known]))
-        thresholds = tail.cosine(_strangers_allowed((margins(tail.cosine(1)) >= 0).any(1), *strangers))
+        has_partner = np.count_nonzero(margins(tail.cosine(1)) >= 0, axis=1) > 0
+        thresholds = tail.cosine(_strangers_allowed(has_partner, *strangers))
         thresholds = np.fmin(thresholds, _beyond_known_strangers(tracks)).clip(LEAST_COSINE)
     else:
         thresholds = np.full(len(person), threshold)

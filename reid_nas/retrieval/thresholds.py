@@ -102,8 +102,8 @@ def query_threshold(cosines: np.ndarray, gallery: np.ndarray) -> float | None:
         return None
     # A large gallery of bare crops has many of each person, so the fit begins further out.
     nearest = np.sort(1 - cosines)[: max(NEIGHBOURS, 8 * math.isqrt(len(cosines)))]
-    # Half the rate leaves room for the error of the fit.
-    fitted = Tail.fit(nearest[None]).cosine(FALSE_ALARMS / 2)[0]
+    # A quarter of the rate leaves room for the error of the fit.
+    fitted = Tail.fit(nearest[None]).cosine(FALSE_ALARMS / 4)[0]
     # Where one person fills the gallery, anyone else in it stands out from them, and would pass.
     sample = unit(gallery[:: math.ceil(len(gallery) / 256)])
     return float(max(fitted, np.quantile(sample @ sample.T, 0.75)))
