@@ -25,7 +25,7 @@ def _peak_or_fault(path: str) -> int | str:
 
 def _read_through(*groups: Sequence[str]) -> tuple[dict[str, str], int]:
     """Return each file's fault, and the largest `deep_peak`. A group that passed is not read again."""
-    faults, peaks = {}, [0]
+    faults, peaks = dict[str, str](), [0]
     for paths in groups:
         passed = cache_folder("checked") / f"{content_digest(paths)}.peak"
         if passed.exists():

@@ -116,7 +116,7 @@ def prune_cache() -> None:
 
 def _prune(folder: Path) -> None:
     """Keep only whole stores of unchanged files, and of those the most recently used that fit."""
-    kept, total = set(), 0
+    kept, total = set[str](), 0
     for store in sorted(folder.glob("[!.]*.u8"), key=lambda path: -path.stat().st_mtime):
         sources = store.with_suffix(".json")
         with suppress(OSError, ValueError):

@@ -135,7 +135,7 @@ class Evidence:
         self._camera[slot] = 0
         if self._last is not None:
             last = self._thumbnails[self._last]
-            points = ([*product(_centres(8), _centres(6))] * self._shape).astype(np.float32)
+            points = np.multiply([*product(_centres(8), _centres(6))], self._shape).astype(np.float32)
             moved, found, _ = cv2.calcOpticalFlowPyrLK(last, image, points, None, winSize=(11, 11))
             flow = np.median((moved - points) * found.reshape(-1, 1), 0)
             self._camera[slot] = self._camera[self._last] + flow
