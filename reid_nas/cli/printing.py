@@ -147,7 +147,7 @@ def _against_original(result: Result) -> Lines:
         yield f"Agreement with the original's ranking of held-out crops: {result['agreement']:.1%}."
     if not original["datasets"]:
         yield "With no labels, the cost in accuracy is unknown. Score both models with `reid-nas evaluate`."
-    yield "Its features cannot be compared with the original's: embed galleries and set thresholds anew."
+    yield "Its features do not match the original's: embed galleries again, and set thresholds anew."
 
 
 def searched(result: Result) -> Lines:
