@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--limits", type=float, nargs="+", default=[0.35, 0.6, 0.9], help="Of market_10min's.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=1000, help="In all.")
-    parser.add_argument("--search-steps", type=int, default=200)
+    parser.add_argument("--search-steps", type=int, default=150)
     asked = parser.parse_args()
     keep_freed_memory()
     unit, results = unit_ms(asked.out), {}
