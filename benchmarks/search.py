@@ -34,7 +34,9 @@ def contest(data: str, out: Path, limit_ms: float, seed: int, steps: int, search
     lengths = {"search.steps": searching, "train.steps": steps - searching, "search.max_latency_ms": limit_ms}
     searched = reid_nas.run(data, out=out / "searched", overrides=common | lengths)
     search = json.loads((out / "searched/search.json").read_text())
-    height, width = next(one for one in search["paths"] if one["name"] == search["hand_cut"])["input"].split("x")
+    height, width = next(one for one in search["paths"] if one["name"] == search["hand_cut"])["input"].split(
+        "x"
+    )
     own = {"train.steps": steps, "data.height": int(height), "data.width": int(width)}
     by_hand = reid_nas.train(data, arch="hand_cut", out=out / "hand_cut", overrides=common | own)
     return {"searched": searched, "hand-cut": by_hand}
@@ -44,7 +46,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="A dataset folder or manifest.")
     parser.add_argument("out", type=Path, help="A folder for the runs.")
-    parser.add_argument("--limits", type=float, nargs="+", default=[0.35, 0.6, 0.9], help="Of market_10min's.")
+    parser.add_argument(
+        "--limits", type=float, nargs="+", default=[0.35, 0.6, 0.9], help="Of market_10min's."
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=1000, help="In all.")
     parser.add_argument("--search-steps", type=int, default=150)

@@ -12,6 +12,8 @@ from reid_nas.system.parsing import Frozen, parse_json
 
 Result = dict[str, Any]
 """This is what a public function returns, and `--json` prints."""
+MAP_TOLERANCE = 0.01
+"""Two scores that are nearer than this do not show which model is better."""
 _MAX_BYTES = 200_000_000
 
 
@@ -191,6 +193,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def is_within(costs: Mapping[str, Any], limits: Mapping[str, float]) -> bool:
     return all(costs[key] <= limit for key, limit in limits.items())
+
+
+def best_scored(paths: Sequence[ScoredPath], limits: Mapping[str, float]) -> ScoredPath | None:
+    """Of the paths that tie for the best score within the limits, the largest gains most from training.
+
+    Without validation identities there are no scores, and the logits' favourite is taken.
+    """
+    within = [path for path in paths if is_within(path, limits)]
+    best = max((path["val_mAP"] or 0 for path in within), default=0)
+    tied = [path for path in within if (path["val_mAP"] or 0) >= best - MAP_TOLERANCE]
+    return max(tied, key=lambda path: (not best and path["name"] == "favourite", path["macs"]), default=None)
 
 
 def front_of(paths: Sequence[ScoredPath]) -> list[ScoredPath]:

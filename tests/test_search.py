@@ -33,6 +33,7 @@ from reid_nas.models.cost import PathCosts
 from reid_nas.models.initialise import mup_scalings, new_network
 from reid_nas.models.network import Network, inherit
 from reid_nas.nas.limits import PathFinder
+from reid_nas.results import best_scored
 from reid_nas.training.optimisers import Optimisers
 
 pytestmark = pytest.mark.usefixtures("untimed")
@@ -273,3 +274,13 @@ def test_mup_takes_a_network_of_any_size_that_can_be_built():
         network = Network(arch_of({}, {}, width=3000))
     scalings = mup_scalings(network, InitConfig(mup=True))
     assert scalings["trunk.stages.1.cells.0.operation.residual.1.weight"].role == "hidden"
+
+
+def test_of_finalists_that_tie_the_largest_within_the_limits_wins():
+    def winner(*finalists):
+        paths = [{"name": name, "val_mAP": score, "macs": macs} for name, score, macs in finalists]
+        return best_scored(paths, {"macs": 30})["name"]
+
+    assert winner(("small", 0.605, 10), ("large", 0.6, 20), ("over", 0.7, 40)) == "large"
+    assert winner(("small", 0.62, 10), ("large", 0.6, 20)) == "small"
+    assert winner(("favourite", None, 10), ("large", None, 20)) == "favourite"

@@ -18,7 +18,7 @@ from reid_nas.footage.labelling import people_of
 from reid_nas.models.network import Network, reestimate_batch_norm
 from reid_nas.models.parts import batch_norms, frozen_statistics
 from reid_nas.models.site import Site, read_statistics, write_statistics
-from reid_nas.results import Length
+from reid_nas.results import MAP_TOLERANCE, Length
 from reid_nas.retrieval.centres import evenly_chosen, mean_features
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
@@ -30,7 +30,7 @@ _SITE_PRIOR = 64
 """A camera's own statistics count for half once it has this many crops."""
 _CROPS_PER_TRACK, _MOST_LABELLED, _STRETCHES = 4, 16_000, 8
 _FEWEST_TO_TRAIN, _MOST_PASSES = 500, 12
-_SHARE_HELD_OUT, _MAP_TOLERANCE = 0.15, 0.01
+_SHARE_HELD_OUT = 0.15
 _WITHIN_CAMERA, _ACROSS_CAMERAS = (0.03, 0.3), (0.2, 2.0)
 """Strangers allowed. Fewer than in `link`: a false link that is taught is confirmed in every later round."""
 
@@ -177,7 +177,7 @@ def fit_to_site(network: Network, start: Network | None, data: TrainingSet, trai
             alone = held_out.features(plain)
         features = {"before": held_out.features(start), "statistics": alone, "after": after}
         scores = held_out.scores(features)
-        if scores and scores["after"] < scores["statistics"] - _MAP_TOLERANCE:
+        if scores and scores["after"] < scores["statistics"] - MAP_TOLERANCE:
             log.info("Training lowered the score on the held-out tracks, so only the statistics are kept.")
             network, after, scores = plain, alone, held_out.scores(features | {"after": alone})
     together = held_out.threshold(held_out.features(network, by_camera=False))

@@ -25,7 +25,7 @@ from reid_nas.models.network import Network
 from reid_nas.models.site import Site
 from reid_nas.nas import search as nas
 from reid_nas.report.page import refresh_page
-from reid_nas.results import Length, Metrics, Result, Validation
+from reid_nas.results import MAP_TOLERANCE, Length, Metrics, Result, Validation
 from reid_nas.retrieval.embedder import Embedder, embedder_for, embedder_of
 from reid_nas.retrieval.loader import Model
 from reid_nas.retrieval.scoring import cameras_used, features_of, query_details, scores_of
@@ -38,7 +38,6 @@ from reid_nas.training.teacher import MOST_COMPARED, agreement, evenly, open_tea
 from reid_nas.training.trainer import Runtime, Trainer
 from reid_nas.training.validation import imprint_classifier, validation_scores
 
-MAP_TOLERANCE = 0.01
 LATENCY_TOLERANCE = 1.1
 
 

@@ -1,6 +1,6 @@
 """The search: train a supernet, score and time its most promising paths, and choose among them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ from reid_nas.models.file import load_model, save_model
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network, inherit
 from reid_nas.nas.limits import PathFinder, finder_of, plan_limits
-from reid_nas.results import Length, Plan, Result, ScoredPath, SearchResult, is_within
+from reid_nas.results import Length, Plan, Result, ScoredPath, SearchResult, best_scored, is_within
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import Progress, log
@@ -139,12 +139,6 @@ def _stored(
         "val_mAP": scores["mAP"],
         "val_rank1": scores["rank1"],
     }
-
-
-def best_scored(paths: Sequence[ScoredPath], limits: Mapping[str, float]) -> ScoredPath | None:
-    """Without validation identities there are no scores, and the logits' favourite is taken."""
-    within = [path for path in paths if is_within(path, limits)]
-    return max(within, key=lambda path: (path["val_mAP"] or 0, path["name"] == "favourite"), default=None)
 
 
 def _write_result(
