@@ -12,6 +12,7 @@ from reid_nas.system.parsing import Frozen, parse_json
 
 Result = dict[str, Any]
 """This is what a public function returns, and `--json` prints."""
+HAND_CUT = "hand_cut"
 MAP_TOLERANCE = 0.01
 """Two scores that are nearer than this do not show which model is better."""
 _MAX_BYTES = 200_000_000
@@ -196,14 +197,15 @@ def is_within(costs: Mapping[str, Any], limits: Mapping[str, float]) -> bool:
 
 
 def best_scored(paths: Sequence[ScoredPath], limits: Mapping[str, float]) -> ScoredPath | None:
-    """Of the paths that tie for the best score within the limits, the largest gains most from training.
+    """Of the paths that tie for the best score within the limits, takes a hand-cut one, and the largest.
 
-    Without validation identities there are no scores, and the logits' favourite is taken.
+    A short search underrates large networks. Without scores, the logits' favourite is taken.
     """
     within = [path for path in paths if is_within(path, limits)]
     best = max((path["val_mAP"] or 0 for path in within), default=0)
     tied = [path for path in within if (path["val_mAP"] or 0) >= best - MAP_TOLERANCE]
-    return max(tied, key=lambda path: (not best and path["name"] == "favourite", path["macs"]), default=None)
+    preferred = HAND_CUT if best else "favourite"
+    return max(tied, key=lambda path: (path["name"].startswith(preferred), path["macs"]), default=None)
 
 
 def front_of(paths: Sequence[ScoredPath]) -> list[ScoredPath]:

@@ -276,11 +276,12 @@ def test_mup_takes_a_network_of_any_size_that_can_be_built():
     assert scalings["trunk.stages.1.cells.0.operation.residual.1.weight"].role == "hidden"
 
 
-def test_of_finalists_that_tie_the_largest_within_the_limits_wins():
+def test_of_finalists_that_tie_a_hand_cut_one_wins_and_then_the_largest():
     def winner(*finalists):
         paths = [{"name": name, "val_mAP": score, "macs": macs} for name, score, macs in finalists]
         return best_scored(paths, {"macs": 30})["name"]
 
     assert winner(("small", 0.605, 10), ("large", 0.6, 20), ("over", 0.7, 40)) == "large"
     assert winner(("small", 0.62, 10), ("large", 0.6, 20)) == "small"
+    assert winner(("hand_cut_1", 0.6, 10), ("large", 0.605, 20)) == "hand_cut_1"
     assert winner(("favourite", None, 10), ("large", None, 20)) == "favourite"

@@ -14,7 +14,7 @@ from reid_nas.models.file import load_model, save_model
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network, inherit
 from reid_nas.nas.limits import PathFinder, finder_of, plan_limits
-from reid_nas.results import Length, Plan, Result, ScoredPath, SearchResult, best_scored, is_within
+from reid_nas.results import HAND_CUT, Length, Plan, Result, ScoredPath, SearchResult, best_scored, is_within
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import Progress, log
@@ -23,7 +23,6 @@ from reid_nas.training.loop import Checkpoints, TrainingLoop
 from reid_nas.training.trainer import Runtime, Trainer
 from reid_nas.training.validation import path_of, validation_scores
 
-HAND_CUT = "hand_cut"
 NEAR_TIE = 0.1
 _STEPS_PER_FINALIST, _MOST_AT_THE_LIMIT, _MOST_RUNGS = 30, 16, 10
 """Scoring a path takes about as long as ten steps, so a short search scores few."""
