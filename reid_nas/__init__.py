@@ -14,18 +14,16 @@ from reid_nas.system.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
     from reid_nas.config_files import describe_config
-    from reid_nas.jobs.adapt import adapt
     from reid_nas.jobs.compare import compare_run
     from reid_nas.jobs.compress import compress
     from reid_nas.jobs.crops import crops
     from reid_nas.jobs.datasets import inspect_data
     from reid_nas.jobs.evaluate import embed, evaluate
     from reid_nas.jobs.export import export_model
-    from reid_nas.jobs.link import link
-    from reid_nas.jobs.query import query
     from reid_nas.jobs.resolve import build_supernet
     from reid_nas.jobs.run import run, search, train
     from reid_nas.jobs.runs import derive, front, tabulate_runs, write_report
+    from reid_nas.jobs.sites import adapt, link, query
     from reid_nas.models.operations import register_operation
     from reid_nas.retrieval.embedder import Embedder, load_network
     from reid_nas.training.engine import ImageSoftmaxNASEngine

@@ -13,8 +13,7 @@ from reid_nas import load_network
 from reid_nas.arch import load_architecture
 from reid_nas.models.network import Network
 from reid_nas.nas.limits import PathFinder
-from reid_nas.nas.rivals import rivals_of
-from reid_nas.nas.verdict import rank_correlation, verdict
+from reid_nas.nas.rivals import rank_correlation, rivals_of, verdict
 from reid_nas.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("untimed")

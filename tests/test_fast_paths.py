@@ -14,13 +14,12 @@ from torch import nn
 from reid_nas.config import AugmentConfig
 from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_augmentation
 from reid_nas.data.images import normalise
+from reid_nas.models.batch_norm import fold_batch_norm
 from reid_nas.models.cell import NormChoice
-from reid_nas.models.depthwise import WideDepthwise
-from reid_nas.models.folding import fold_batch_norm
+from reid_nas.models.convolutions import Conv3x3, WideDepthwise, winograd_conv2d
 from reid_nas.models.norm import InstanceNorm
-from reid_nas.models.switch import Switch
-from reid_nas.models.winograd import Conv3x3, winograd_conv2d
-from reid_nas.training.muon import Muon, orthogonalised
+from reid_nas.models.operations import Switch
+from reid_nas.training.optimisers import Muon, orthogonalised
 
 
 def assert_same_function(fast, plain, inputs, **tolerances):

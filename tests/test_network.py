@@ -12,11 +12,12 @@ from reid_nas.config import InitConfig
 from reid_nas.config_files import load_config
 from reid_nas.export.graphs import to_onnx
 from reid_nas.models import operations
+from reid_nas.models.batch_norm import reestimate_batch_norm
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.cost import PathCosts, cost_of
 from reid_nas.models.head import Branch
 from reid_nas.models.initialise import new_network
-from reid_nas.models.network import Network, derive, inherit, reestimate_batch_norm
+from reid_nas.models.network import Network, derive, inherit
 from reid_nas.models.shapes import checked
 from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.system import torchreid_parts as torchreid

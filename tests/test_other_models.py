@@ -15,8 +15,8 @@ from support import STORED, cli, images
 from torchvision.transforms.functional import normalize
 
 from reid_nas import Embedder, InputError, export_model, load_network
-from reid_nas.models.torchreid_zoo import fitting_names, make_portable
-from reid_nas.models.weights_io import read_torch_file, torchreid_name
+from reid_nas.models.torchreid_zoo import fitting_names, make_portable, torchreid_name
+from reid_nas.models.weights_io import read_torch_file
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.system.torchreid_parts import models
 

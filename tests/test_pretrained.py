@@ -73,7 +73,7 @@ def outputs_within(model, x):
 
 @pytest.mark.parametrize(
     ("name", "layer"),
-    zip(FAMILIES, ["blocks.4", "blocks.3", "blocks", "layer4", "conv5"], strict=True),
+    list(zip(FAMILIES, ["blocks.4", "blocks.3", "blocks", "layer4", "conv5"], strict=True)),
 )
 @torch.no_grad()
 def test_the_first_path_gives_the_librarys_own_maps(pair, name, layer):

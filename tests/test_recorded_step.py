@@ -13,7 +13,7 @@ from reid_nas.config import InitConfig
 from reid_nas.data.augment import apply_with_torch
 from reid_nas.models.initialise import new_network
 from reid_nas.training.cuda_graph import WARM_UP_STEPS
-from reid_nas.training.muon import TF32_ROUNDS, orthogonalised
+from reid_nas.training.optimisers import TF32_ROUNDS, orthogonalised
 
 aten = torch.ops.aten
 

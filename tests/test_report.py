@@ -20,7 +20,7 @@ from reid_nas import Embedder
 from reid_nas.arch import Architecture
 from reid_nas.models import operations
 from reid_nas.report.figure import draw_architecture
-from reid_nas.report.published import published_scores
+from reid_nas.report.page import published_scores
 
 MARKUP = "<script>$x^$ & \"é'"
 
@@ -183,7 +183,9 @@ def test_the_report_opens_with_the_verdict_and_then_its_contents(own_run):
     paths = [first | {"name": "a", "val_mAP": 0.614, "latency_ms": 0.51}]
     paths += [first | {"name": "b", "val_mAP": 0.577, "latency_ms": 0.48}]
     changed(own_run / "search.json", paths=paths, winner="a", hand_cut="b", warnings=["It collapsed."])
-    changed(own_run / "metrics.json", latency_ms=0.5, original={"mAP": 0.823, "latency_ms": 2}, agreement=0.9)
+    scores = read_json(own_run / "metrics.json")["datasets"]["people"] | {"mAP": 0.823}
+    original = scores | {"latency_ms": 2, "datasets": {"people": scores}}
+    changed(own_run / "metrics.json", latency_ms=0.5, original=original, agreement=0.9)
     assert cli("report", own_run).status == 0
     text, page = opening(own_run), (own_run / "report.html").read_text(encoding="utf-8")
     assert f"{100 * read_json(own_run / 'metrics.json')['mAP']:.1f}mAP on peoplethe original: 82.3" in text

@@ -21,7 +21,7 @@ import reid_nas
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.footage.adaptation import likely_tracks, sample_site
 from reid_nas.footage.association import Tracks, associate, sharing_a_frame
-from reid_nas.retrieval.centres import unit
+from reid_nas.retrieval.distances import unit
 
 QUIET = ("threads=1", "device=cpu", "precision=fp32")
 
@@ -79,7 +79,7 @@ def test_the_page_of_links_holds_no_pictures_unless_asked(finished, site, tmp_pa
 
 
 def test_too_many_tracks_are_refused_before_any_crop_is_read(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr("reid_nas.jobs.link.MAX_TRACKS", 2)
+    monkeypatch.setattr("reid_nas.jobs.sites.MAX_TRACKS", 2)
     (tmp_path / "m.csv").write_text("path,track,camid\na.jpg,1,1\nb.jpg,2,1\nc.jpg,3,1\n")
     outcome = cli("link", finished, "--data", tmp_path / "m.csv", "--out", tmp_path / "people.csv")
     assert outcome.refused("3 tracks", "limit")

@@ -11,7 +11,7 @@ from support import STORED, cli
 
 from reid_nas.data.dataset import Crop, labels_of
 from reid_nas.retrieval import thresholds
-from reid_nas.retrieval.centres import unit
+from reid_nas.retrieval.distances import unit
 from reid_nas.retrieval.features import Features
 from reid_nas.retrieval.scoring import scores_of
 

@@ -6,6 +6,7 @@ from support import cli
 from reid_nas.arch import load_architecture
 from reid_nas.cli.torchreid_style import read_settings, translate
 from reid_nas.config_files import load_config
+from reid_nas.data.generated import generate
 
 pytestmark = pytest.mark.usefixtures("untimed")
 NAS = """
@@ -25,8 +26,8 @@ def nas(tmp_path):
 
 
 def test_the_search_runs_from_torchreids_command_line(nas, people, tmp_path):
-    for name in ("market1501/Market-1501-v15.09.15", "dukemtmc-reid/DukeMTMC-reID"):
-        shutil.copytree(people, tmp_path / name)
+    shutil.copytree(people, tmp_path / "market1501/Market-1501-v15.09.15")
+    generate(tmp_path / "dukemtmc-reid/DukeMTMC-reID", train=2, test=3, seed=1)
     flags = ("--config-file", nas, "--root", tmp_path, "-s", "market1501", "-t", "dukemtmcreid")
     pairs = (
         "train.max_epoch",

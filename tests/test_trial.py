@@ -162,8 +162,8 @@ def test_a_student_moves_towards_its_teacher_which_sees_whole_images(finished, p
     def distance(*words):
         network = new_network(ARCH, data.num_identities, InitConfig(), 0)
         trainer = trainer_of(network, data, *words)
-        for step in range(60):
-            trainer.take_step(step, step / 60, 0)
+        for step in range(120):
+            trainer.take_step(step, step / 120, 0)
         images = trainer.batches.at(0)["img"]
         own, theirs = network(images).features, embed(teacher, images)
         cosines = (torch.cosine_similarity(of[:, None], of, dim=2) for of in (own, theirs - theirs.mean(0)))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from reid_nas.export.inputs import with_input
-from reid_nas.models.folding import fold_batch_norm
+from reid_nas.models.batch_norm import fold_batch_norm
 from reid_nas.models.shapes import with_fixed_shapes
 from reid_nas.preprocessing import Size
 

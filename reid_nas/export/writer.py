@@ -16,7 +16,7 @@ from reid_nas.export.graphs import quietly, to_onnx, to_pt2, with_metadata
 from reid_nas.export.inputs import with_input, without_input
 from reid_nas.export.int8 import is_quantised, quantised
 from reid_nas.export.latency import latencies_ms, quickest_ms
-from reid_nas.models.metadata import input_metadata
+from reid_nas.models.file import input_metadata
 from reid_nas.models.network import Network
 from reid_nas.preprocessing import InputKind, Size
 from reid_nas.retrieval.loader import Model, own_model

@@ -1,7 +1,7 @@
-"""Fitting a model to a site's cameras, with no labels."""
+"""Fitting a model to a site's cameras with no labels, and judging that on held-out tracks."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,19 +12,29 @@ from reid_nas.config import Config
 from reid_nas.data.dataset import encode
 from reid_nas.data.images import normalise
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.footage.association import Tracks, associate
-from reid_nas.footage.calibration import HeldOut
+from reid_nas.footage.association import Tracks, associate, cosines_of, sharing_a_frame
 from reid_nas.footage.labelling import people_of
-from reid_nas.models.network import Network, reestimate_batch_norm
-from reid_nas.models.parts import batch_norms, frozen_statistics
-from reid_nas.models.site import Site, read_statistics, write_statistics
-from reid_nas.results import MAP_TOLERANCE, Length
-from reid_nas.retrieval.centres import evenly_chosen, mean_features
+from reid_nas.models.batch_norm import (
+    batch_norms,
+    frozen_statistics,
+    read_statistics,
+    reestimate_batch_norm,
+    write_statistics,
+)
+from reid_nas.models.network import Network, Site
+from reid_nas.results import MAP_TOLERANCE, Length, Result
+from reid_nas.retrieval.distances import evenly_chosen, mean_features, unit
+from reid_nas.retrieval.embedder import embed_crops, embedder_of
+from reid_nas.retrieval.features import Features
+from reid_nas.retrieval.thresholds import threshold_at
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
 from reid_nas.training.loop import TrainingLoop
 from reid_nas.training.trainer import Runtime, Trainer
 
+_FALSE_ACCEPTS = 0.01
+_SCORED_PER_TRACK, _MOST_CROPS = 12, 6000
+_FEWEST_SCORED = 5
 _BATCH, _FEWEST_IN_BATCH, _MOST_FOR_STATISTICS = 128, 16, 2048
 _SITE_PRIOR = 64
 """A camera's own statistics count for half once it has this many crops."""
@@ -33,6 +43,45 @@ _FEWEST_TO_TRAIN, _MOST_PASSES = 500, 12
 _SHARE_HELD_OUT = 0.15
 _WITHIN_CAMERA, _ACROSS_CAMERAS = (0.03, 0.3), (0.2, 2.0)
 """Strangers allowed. Fewer than in `link`: a false link that is taught is confirmed in every later round."""
+
+
+class HeldOut:
+    """A few crops of each of some tracks."""
+
+    def __init__(self, tracks: TrainingSet):
+        chosen = evenly_chosen(
+            tracks.pids, max(2, min(_SCORED_PER_TRACK, _MOST_CROPS // tracks.num_identities))
+        )
+        self._data = tracks.subset(np.isin(np.arange(len(tracks.pids)), chosen))
+
+    def features(self, network: Network, by_camera: bool = True) -> np.ndarray:
+        data = self._data
+        embedder = embedder_of(network, data.size, next(network.parameters()).device)
+        cameras = [data.camera_names[camera] if by_camera else "" for camera in data.camids]
+        return embed_crops(embedder, list(data.images[data.rows]), cameras)
+
+    def threshold(self, features: np.ndarray) -> float | None:
+        """Return the cosine that lets in 1% of the pairs that share a frame, and so are different people."""
+        data = self._data
+        if data.spans is None:
+            return None
+        pairs = sharing_a_frame(data.camids, data.spans)
+        pairs = pairs[:, data.pids[pairs[0]] != data.pids[pairs[1]]]
+        cosine = threshold_at(cosines_of(unit(features), pairs), _FALSE_ACCEPTS)
+        return cosine and min(1.0, cosine)
+
+    def scores(self, features: Mapping[str, np.ndarray]) -> Result | None:
+        """Return the mAP of each set of features, and a 95% interval of the gain from first to last."""
+        labels, pids = self._data.labels_against_itself(), self._data.pids
+        if (scored := len(set(pids[labels.matched()]))) < _FEWEST_SCORED:
+            return None
+        rankings = {name: Features(own, own, labels).ranking() for name, own in features.items()}
+        first, *_, last = rankings.values()
+        gain = replace(last, average_precision=last.average_precision - first.average_precision)
+        return {name: float(ranking.average_precision.mean()) for name, ranking in rankings.items()} | {
+            "gain_interval": gain.interval(pids),
+            "tracks": scored,
+        }
 
 
 def _moments(data: TrainingSet) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from reid_nas.data.dataset import encode
-from reid_nas.retrieval.centres import mean_features, unit
+from reid_nas.retrieval.distances import mean_features, unit
 from reid_nas.retrieval.rerank import nearest_neighbours
 from reid_nas.retrieval.thresholds import NEIGHBOURS, Tail
 

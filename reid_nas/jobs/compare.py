@@ -22,8 +22,7 @@ from reid_nas.models.cost import cost_of
 from reid_nas.models.file import load_model
 from reid_nas.models.network import Network
 from reid_nas.nas.limits import finder_of
-from reid_nas.nas.rivals import HAND_DESIGNED, Rival, rivals_of
-from reid_nas.nas.verdict import rank_correlation, verdict
+from reid_nas.nas.rivals import HAND_DESIGNED, Rival, rank_correlation, rivals_of, verdict
 from reid_nas.report.page import write_page
 from reid_nas.results import Comparison, Identities, Plan, Result, TrialResult
 from reid_nas.retrieval.embedder import embedder_of

@@ -78,7 +78,7 @@ def compress(
 
 def _own_start(model: Model, speedup: float, data: DataConfig) -> dict[str, Any]:
     """Gives the keys that search the model's own layers, or none if the default start is better."""
-    sizes = {"input": None, "inputs": _sizes(model.size, speedup)}
+    sizes: dict[str, Any] = {"input": None, "inputs": _sizes(model.size, speedup)}
     if str(model.torchreid).startswith("osnet"):
         sources = (open_dataset(one, data, needs_test=False, needs_labels=False) for one in data.sources)
         if speedup > _MOST_FROM_OSNET_WITH_LABELS and any(one.labelled and not one.tracks for one in sources):

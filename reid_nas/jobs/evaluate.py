@@ -9,12 +9,7 @@ from typing import Any
 
 from reid_nas.config import Config
 from reid_nas.config_files import Overrides, dotted, override
-from reid_nas.data.checks import (
-    concerns,
-    readable_images,
-    require_scorable,
-    without_unreadable,
-)
+from reid_nas.data.checks import concerns, readable_images, require_scorable, without_unreadable
 from reid_nas.data.dataset import Crop, Dataset, identities, in_order
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
@@ -24,8 +19,7 @@ from reid_nas.jobs.settings import Locations, listed, model_settings, unused_in_
 from reid_nas.preprocessing import InputKind
 from reid_nas.results import Result
 from reid_nas.retrieval.embedder import embedder_for, open_embedder, signature_of
-from reid_nas.retrieval.features import read_features
-from reid_nas.retrieval.gallery import write_embeddings
+from reid_nas.retrieval.features import read_features, write_embeddings
 from reid_nas.retrieval.loader import Model, open_models, require_input_used
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.retrieval.scoring import cameras_used, features_of, scores_of

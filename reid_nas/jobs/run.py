@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from reid_nas.arch import Architecture
 from reid_nas.config import Config
 from reid_nas.config_files import Overrides, Request, read_request
 from reid_nas.data.training_set import TrainingSet
@@ -21,8 +22,7 @@ from reid_nas.jobs.resolve import network_of
 from reid_nas.jobs.settings import Locations, listed
 from reid_nas.models.cost import cost_of
 from reid_nas.models.file import describe_model, load_model, save_model
-from reid_nas.models.network import Network
-from reid_nas.models.site import Site
+from reid_nas.models.network import Network, Site
 from reid_nas.nas import search as nas
 from reid_nas.report.page import refresh_page
 from reid_nas.results import MAP_TOLERANCE, Length, Metrics, Result, Validation
@@ -32,6 +32,7 @@ from reid_nas.retrieval.scoring import cameras_used, features_of, query_details,
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
+from reid_nas.system.outputs import record_output
 from reid_nas.system.progress import log
 from reid_nas.training.loop import Checkpoints, TrainingLoop
 from reid_nas.training.teacher import MOST_COMPARED, agreement, evenly, open_teacher
@@ -175,9 +176,14 @@ def _is_finished(folder: RunFolder) -> bool:
         raise InputError(f"{folder} has lost its model and its checkpoints. Train again with another --out.")
     if not (folder.onnx_file.exists() and folder.arch_file.exists()):
         network, size = load_model(folder.model_file)
-        network.arch.save(folder.arch_file)
+        _save_arch(network.arch, folder)
         write_onnx(network, size, folder.onnx_file)
     return True
+
+
+def _save_arch(arch: Architecture, folder: RunFolder) -> None:
+    arch.save(folder.arch_file)
+    record_output(folder.arch_file, "export")  # which may write it again, as it may the run's model.onnx
 
 
 def fit(
@@ -252,7 +258,7 @@ def _train_and_export(run: Run, runtime: Runtime) -> None:
     start = None
     if not on_rank0(Checkpoints(folder, "train").exist):
         start = given_start(config) if config.train.arch else on_rank0(lambda: _searched_weights(run))
-    on_rank0(lambda: arch.save(folder.arch_file))
+    on_rank0(lambda: _save_arch(arch, folder))
     # Everyone rejoins for the final training, unless it is to be validated or nothing else can judge it.
     validates = bool(config.train.validate_every or (config.loss.teacher and not run.inputs.scored))
     network, length, validation = fit(

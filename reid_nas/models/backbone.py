@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reid_nas.arch import StemSpec
-from reid_nas.models.parts import batch_norms
+from reid_nas.models.batch_norm import batch_norms
 from reid_nas.models.torchreid_zoo import build_torchreid_model, require_size
 from reid_nas.models.weights_io import load_exactly, read_state_dict
 from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from reid_nas.arch import KEEP, SKIP, in_eights
 from reid_nas.models.backbone import Renormalise, set_stride, strided_layers
-from reid_nas.models.depthwise import WideDepthwise
-from reid_nas.models.winograd import Conv3x3
+from reid_nas.models.convolutions import Conv3x3, WideDepthwise
 from reid_nas.system.errors import InputError
 
 _FAMILIES = {

@@ -6,13 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from reid_nas.arch import SKIP, SWITCH, CellSpec
-from reid_nas.layers.switch import Routing
-from reid_nas.models.attention import ATTENTIONS
+from reid_nas.layers import Routing
 from reid_nas.models.blocks import BlockChoice
 from reid_nas.models.norm import Affine, InstanceNorm, affine_of, by_moments
-from reid_nas.models.operations import build_operation
-from reid_nas.models.parts import conv
-from reid_nas.models.switch import Switch
+from reid_nas.models.operations import ATTENTIONS, Switch, build_operation, conv
 
 Gate = str | Mapping[str, Tensor]
 """The one candidate that runs, or a weight for each."""

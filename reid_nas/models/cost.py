@@ -11,8 +11,8 @@ from torch.utils.flop_counter import flop_registry
 
 from reid_nas.arch import STEM_NORM, Architecture, Picks, cell_name
 from reid_nas.models.network import Network
+from reid_nas.models.operations import Switch
 from reid_nas.models.shapes import with_fixed_shapes
-from reid_nas.models.switch import Switch
 from reid_nas.models.trunk import gates_of
 from reid_nas.results import Cost
 

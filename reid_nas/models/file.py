@@ -1,29 +1,94 @@
-"""The model file: safetensors weights, with the architecture and preprocessing as metadata."""
+"""The model file: safetensors weights, with the format, architecture and preprocessing as metadata."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
-from safetensors import SafetensorError, safe_open
+from pydantic import Field
 from safetensors.torch import save
 
 from reid_nas import migrate
-from reid_nas.arch import Architecture
-from reid_nas.models.metadata import metadata_of, parse_calibration, parse_metadata
-from reid_nas.models.network import Network
-from reid_nas.models.parts import batch_norms
+from reid_nas.arch import MAX_SIDE, Architecture
+from reid_nas.migrate import MODEL_VERSION
+from reid_nas.models.batch_norm import batch_norms
+from reid_nas.models.network import Network, Site
 from reid_nas.models.shapes import checked, skeleton
-from reid_nas.models.site import Site
-from reid_nas.models.weights_io import load_exactly, require_same_shapes, shapes_of
-from reid_nas.preprocessing import Size
+from reid_nas.models.weights_io import load_exactly, opened_safetensors, require_same_shapes, shapes_of
+from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INPUTS, InputKind, Size
 from reid_nas.run_folder import RunFolder
-from reid_nas.system.errors import InputError, first_line
+from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_bytes
+from reid_nas.system.parsing import MAX_DOCUMENT_BYTES, Frozen, parse_json, require_version, validate
 
 _CAMERA_STATISTICS = "site.statistics"
+
+
+class Preprocessing(Frozen):
+    """What the caller does to a crop. `channels`, `mean` and `std` spell `input` out for other programs."""
+
+    height: int = Field(ge=1, le=MAX_SIDE)
+    width: int = Field(ge=1, le=MAX_SIDE)
+    input: InputKind = "normalised"
+    channels: Literal["RGB", "BGR"] = "RGB"
+    resize: Literal["cv2.INTER_LINEAR"] = "cv2.INTER_LINEAR"
+    mean: tuple[float, float, float] = IMAGENET_MEAN
+    std: tuple[float, float, float] = IMAGENET_STD
+
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+
+class Calibration(Frozen):
+    """Of an adapted model. The cameras name the rows of its tensor of statistics."""
+
+    cameras: tuple[str, ...] = ()
+    threshold: float | None = Field(None, ge=-1, le=1)
+    camera_threshold: float | None = Field(None, ge=-1, le=1)
+
+
+def input_metadata(size: Size, kind: InputKind = "normalised") -> dict[str, str]:
+    """The entries that every model file has, whatever its network."""
+    preprocessing = Preprocessing(height=size[0], width=size[1], input=kind, **INPUTS[kind]._asdict())
+    return {"reid_nas_version": str(MODEL_VERSION), "preprocessing": preprocessing.model_dump_json()}
+
+
+def metadata_of(arch: Architecture, size: Size, threshold: float | None = None) -> dict[str, str]:
+    """The same entries go into the ONNX file."""
+    calibrated = {} if threshold is None else {"threshold": repr(threshold)}
+    return input_metadata(size) | {"architecture": arch.model_dump_json()} | calibrated
+
+
+def _entry(metadata: Mapping[str, str], key: str, source: object) -> object:
+    if key not in metadata or len(metadata[key]) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{source} is not a reid-nas model: its metadata has no usable '{key}'.")
+    return parse_json(metadata[key], f"{source}, {key}")
+
+
+def parse_preprocessing(metadata: Mapping[str, str], source: object) -> Preprocessing:
+    require_version(_entry(metadata, "reid_nas_version", source), MODEL_VERSION, source)
+    found = validate(Preprocessing, _entry(metadata, "preprocessing", source), str(source))
+    if (found.channels, found.mean, found.std) != INPUTS[found.input]:
+        raise InputError(
+            f"{source} asks for a normalisation other than that of '{found.input}' input, which is not "
+            "supported. Export it again."
+        )
+    return found
+
+
+def parse_metadata(metadata: Mapping[str, str], source: Path) -> tuple[Architecture, Size]:
+    size = parse_preprocessing(metadata, source).size
+    content = migrate.model_architecture(
+        _entry(metadata, "architecture", source), metadata["reid_nas_version"]
+    )
+    return validate(Architecture, content, str(source)).model_copy(update={"input": size}), size
+
+
+def parse_calibration(metadata: Mapping[str, str], source: object) -> Calibration:
+    found = {key: _entry(metadata, key, source) for key in Calibration.model_fields if key in metadata}
+    return validate(Calibration, found, str(source))
 
 
 def save_model(network: Network, path: Path) -> None:
@@ -50,32 +115,16 @@ def locate_model(location: Path) -> Path:
     return path
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    if path.suffix.lower() != ".safetensors":
-        raise InputError(
-            f"{path} cannot be used here. Give a run folder or a .safetensors model; "
-            "a torchreid checkpoint needs --torchreid NAME."
-        )
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise InputError(
-            f"{path} is truncated or not a model ({first_line(error)}). Copy it again."
-        ) from None
-
-
 def describe_model(location: Path) -> tuple[Architecture, Size]:
     """Without reading the weights."""
     path = locate_model(location)
-    with _opened(path) as file:
+    with opened_safetensors(path) as file:
         return parse_metadata(file.metadata() or {}, path)
 
 
 def load_model(location: Path) -> tuple[Network, Size]:
     path, (arch, size) = locate_model(location), describe_model(location)
-    with _opened(path) as file:
+    with opened_safetensors(path) as file:
         stored = {migrate.weight_name(key): key for key in file.keys()}  # noqa: SIM118
         shapes = {key: file.get_slice(name).get_shape() for key, name in stored.items()}
         empty, calibration = skeleton(arch), parse_calibration(file.metadata(), path)

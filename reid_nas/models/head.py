@@ -8,11 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reid_nas.arch import (
-    Architecture,
-    HeadSpec,
-)
-from reid_nas.models.parts import activated, conv
+from reid_nas.arch import Architecture, HeadSpec
+from reid_nas.models.operations import activated, conv
 
 _IMPRINTED_SCALE = 12.0
 

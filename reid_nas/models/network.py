@@ -1,18 +1,19 @@
 """A trunk and a head. One class builds both a supernet and the network derived from it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from reid_nas.arch import CUT, Architecture, Picks
+from reid_nas.models.batch_norm import write_statistics
 from reid_nas.models.choices import Choices, gumbel_noise
 from reid_nas.models.head import Classifier, Head
-from reid_nas.models.parts import batch_norms
-from reid_nas.models.site import Site
 from reid_nas.models.trunk import Gates, Routes, Trunk
 from reid_nas.models.weights_io import load_exactly
+from reid_nas.system.errors import InputError
 
 
 @dataclass
@@ -25,6 +26,20 @@ class Output:
     routes: Routes
     raw: Sequence[Tensor]
     """Each branch's features before its neck."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """An adapted model knows this of its site. A threshold is the cosine that lets in 1% of strangers."""
+
+    cameras: Mapping[str, Tensor] = field(default_factory=dict)
+    """As from `read_statistics`."""
+    threshold: float | None = None
+    """Under the network's own statistics, which are those of all cameras together."""
+    camera_threshold: float | None = None
+    """Under each camera's statistics."""
+    held_out: Mapping[str, object] | None = None
+    """What `adapt` scored on tracks that it did not train on. It goes into `metrics.json` only."""
 
 
 class Network(nn.Module):
@@ -81,17 +96,15 @@ def derive(supernet: Network, picks: Mapping[str, str]) -> Network:
     return network.to(next(supernet.parameters()).device)
 
 
-@torch.no_grad()
-def reestimate_batch_norm(network: Network, batches: Iterable[Tensor]) -> None:
-    """The supernet's statistics are those of a mix of paths, and fit none of them."""
-    norms = {norm: norm.momentum for norm in batch_norms(network)}
-    network.eval()  # so that routers add no noise and drop nothing
-    for norm in norms:
-        norm.reset_running_stats()
-        norm.momentum = None
-        norm.train()
-    for images in batches:
-        network(images)
-    for norm, momentum in norms.items():
-        norm.momentum = momentum
-    network.eval()
+def for_camera(network: Network, camera: str | None, source: object) -> Network:
+    """A copy with that camera's statistics; with no camera, the network itself."""
+    if camera is None:
+        return network
+    site = network.site
+    if camera not in site.cameras:
+        known = f"Its cameras are: {', '.join(site.cameras)}." if site.cameras else "It has not been adapted."
+        raise InputError(f"--camera: {source} has no statistics for '{camera}'. {known}")
+    network = copy.deepcopy(network)
+    write_statistics(network, site.cameras[camera])
+    network.site = Site(threshold=site.camera_threshold)
+    return network

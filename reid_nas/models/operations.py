@@ -1,16 +1,103 @@
-"""The candidate operations. Each keeps height and width, and leaves the last norm to its cell."""
+"""What a cell can hold: operations, attention and switches. Each keeps the maps' height and width."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from reid_nas.arch import SKIP, SWITCH
-from reid_nas.models.attention import ChannelGate
-from reid_nas.models.parts import NormFactory, activated, conv, residual_output
+from reid_nas.layers import MultiHeadAttention, Routing, SwitchGate, expert_capacity, places_in_queue
+from reid_nas.models.convolutions import Conv3x3
 from reid_nas.system.errors import InputError, did_you_mean
 
+Layer = TypeVar("Layer", bound=nn.Module)
+NormFactory = Callable[[int], nn.Module]
+MAX_TOKENS = 512
+"""Self-attention's cost grows with the square of the positions."""
+_HEAD_DIM = 32
+_FREQUENCIES = 4
 Operation = Callable[[int, int, NormFactory], nn.Module]
+
+
+def conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    if (kernel, stride, groups) == (3, 1, 1):
+        return Conv3x3(inputs, outputs)
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+
+
+def activated(layer: nn.Conv2d, norm: NormFactory = nn.BatchNorm2d) -> nn.Sequential:
+    return nn.Sequential(layer, norm(layer.out_channels), nn.ReLU(inplace=True))
+
+
+def residual_output(layer: Layer) -> Layer:
+    """Mark the projection that writes into the residual, which `init.output_method` initialises."""
+    layer.writes_residual = True  # type: ignore[assignment]
+    return layer
+
+
+def per_image_norm(channels: int) -> nn.Module:
+    """For experts, whose batches are too small for BatchNorm."""
+    return nn.GroupNorm(1, channels)
+
+
+class ChannelGate(nn.Module):
+    """Squeeze and excitation (Hu et al., 2018)."""
+
+    def __init__(self, channels: int, hidden: int):
+        super().__init__()
+        self.excite = nn.Sequential(
+            nn.Linear(channels, hidden), nn.ReLU(), nn.Linear(hidden, channels), nn.Sigmoid()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gates(x)
+
+    def gates(self, x: Tensor) -> Tensor:
+        # A sum's gradient is a view, where a mean's is a new tensor; but in fp16 a sum could overflow.
+        by_sum = self.training and x.dtype != torch.float16
+        means = x.sum((2, 3)) / (x.shape[2] * x.shape[3]) if by_sum else x.mean((2, 3))
+        return self.excite(means).view(-1, x.shape[1], 1, 1)  # OpenCV 4 cannot unsqueeze two axes
+
+
+class SelfAttention(nn.Module):
+    """Positions are encoded as shares of the image, so the same weights serve every resolution."""
+
+    def __init__(self, channels: int):
+        super().__init__()
+        self.norm = nn.LayerNorm(channels)
+        self.position = nn.Linear(2 * _FREQUENCIES, channels, bias=False)
+        self.attend = MultiHeadAttention(channels, channels, max(1, channels // (2 * _HEAD_DIM)), _HEAD_DIM)
+        residual_output(self.attend.out)
+
+    def forward(self, x: Tensor) -> Tensor:
+        height, width = x.shape[2:]
+        tokens = self.norm(x.flatten(2).transpose(1, 2))
+        attended = self.attend(tokens + self.position(self._waves(height, width)))
+        return x + attended.unflatten(1, (height, width)).permute(0, 3, 1, 2)
+
+    def _waves(self, height: int, width: int) -> Tensor:
+        like = self.position.weight
+
+        def count_to(last: int) -> Tensor:
+            # `arange` would write its device into an exported graph.
+            return like.new_ones(last, dtype=torch.float32).cumsum(0)
+
+        def along(side: int) -> Tensor:
+            centres = (count_to(side) - 0.5) / side
+            return torch.cos(math.pi * centres[:, None] * count_to(_FREQUENCIES))
+
+        rows, columns = along(height)[:, None].expand(-1, width, -1), along(width).expand(height, -1, -1)
+        return torch.cat([rows, columns], dim=2).flatten(0, 1).to(like.dtype)
+
+
+ATTENTIONS: dict[str, Callable[[int], nn.Module]] = {
+    "none": nn.Identity,
+    "channel": lambda channels: ChannelGate(channels, max(1, channels // 8)),
+    "self_attention": SelfAttention,
+}
 
 
 class Residual(nn.Sequential):
@@ -138,3 +225,60 @@ def build_operation(name: str, inputs: int, outputs: int, norm: NormFactory) -> 
             "An operation of your own needs reid_nas.register_operation first, as in a --plugin."
         )
     return OPERATIONS[name](inputs, outputs, norm)
+
+
+class Switch(nn.Module):
+    """Routes each image to one expert. An image that no expert has room for gets zeros."""
+
+    def __init__(self, inputs: int, outputs: int, experts: Sequence[str]):
+        super().__init__()
+        self.outputs = outputs
+        # What all images have in common would otherwise send them all the same way.
+        self.centre = nn.BatchNorm1d(inputs, affine=False)
+        self.gate = SwitchGate(inputs, len(experts))
+        self.experts = nn.ModuleList(
+            build_operation(name, inputs, outputs, per_image_norm) for name in experts
+        )
+        self.run_every_expert = False
+        """Gives a graph of fixed shapes, for export and for counting costs."""
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
+        routing = self.gate(self.centre(x.to(self.gate.router.weight.dtype).mean((2, 3))))
+        if self.run_every_expert:
+            return self.by_masks(x, routing.index), routing
+        dispatch = self.by_slots if self.training and x.device.type != "cpu" else self.by_loads
+        # As [N, H, W, C], so that gathering rows keeps channels-last.
+        return dispatch(x.permute(0, 2, 3, 1), routing.index).permute(0, 3, 1, 2), routing
+
+    def by_masks(self, x: Tensor, index: Tensor) -> Tensor:
+        result = self.experts[0](x)
+        for number, expert in enumerate(self.experts[1:], 1):
+            result = torch.where((index == number).view(-1, 1, 1, 1), expert(x), result)
+        return result
+
+    def by_loads(self, images: Tensor, index: Tensor) -> Tensor:
+        """Each expert runs on exactly its own images. The host has to read how many those are."""
+        order = index.argsort(stable=True)
+        loads = torch.bincount(index + 1, minlength=len(self.experts) + 1).tolist()
+        dropped, *shares = images.index_select(0, order).split(loads)
+        results = self._run(shares)
+        zeros = results[0].new_zeros(len(dropped), *results[0].shape[1:])
+        return torch.cat([zeros, *results]).index_select(0, order.argsort())
+
+    def by_slots(self, images: Tensor, index: Tensor) -> Tensor:
+        """Each expert runs at its full capacity, padded with the first image, so no shape depends on data."""
+        count, experts = len(images), len(self.experts)
+        slots = expert_capacity(self.gate.capacity[0] or experts, count, experts)
+        slot = torch.where(index >= 0, index * slots + places_in_queue(index, experts), experts * slots)
+        occupant = index.new_zeros(experts * slots + 1).scatter(
+            0, slot, torch.arange(count, device=slot.device)
+        )
+        results = self._run(images.index_select(0, occupant[:-1]).split(slots))
+        return torch.cat([*results, torch.zeros_like(results[0][:1])]).index_select(0, slot)
+
+    def _run(self, shares: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            expert(share.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            for expert, share in zip(self.experts, shares, strict=True)
+            if len(share)
+        ]

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 from reid_nas.arch import CUT, INPUT, Architecture, Picks, size_name
-from reid_nas.models.attention import MAX_TOKENS
 from reid_nas.models.network import Network
-from reid_nas.models.switch import Switch
+from reid_nas.models.operations import MAX_TOKENS, Switch
 from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError, first_line
 

@@ -1,11 +1,13 @@
-"""What torchreid's models assume of their input's size, memory layout and device."""
+"""torchreid's models: recognised by their weights, and freed of what they assume of layout and device."""
 
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from reid_nas.models.weights_io import load_exactly, opened_safetensors, read_state_dict
 from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError, first_line
 
@@ -85,3 +87,36 @@ def require_size(model: nn.Module, name: str, size: Size) -> None:
             f"{name} cannot take {size[0]}x{size[1]} images ({first_line(error)}). "
             f"Check data.height and data.width; its usual size is {height}x{width}."
         ) from None
+
+
+def torchreid_name(path: Path, preferred: str | None = None) -> str | None:
+    """Recognise a checkpoint's architecture by its weights. A run, our model file and ONNX give None."""
+    if path.is_dir() or path.suffix.lower() == ".onnx":
+        return None
+    if path.suffix.lower() == ".safetensors":
+        with opened_safetensors(path) as file:
+            if "reid_nas_version" in (file.metadata() or {}):
+                return None
+    state = read_state_dict(path)
+    names = fitting_names(state, f"{preferred} {path.name}")
+    if preferred in names or len(names) == 1:
+        return preferred if preferred in names else names[0]
+    if names:
+        raise InputError(f"The weights in {path} fit {' and '.join(names)}. Say which with --torchreid NAME.")
+    if {"backbone", "heads"} <= {key.partition(".")[0] for key in state}:
+        raise InputError(f"{path} is fast-reid's. Give its ONNX export instead, with --input rgb255.")
+    raise InputError(
+        f"{path} is not a reid-nas model, and its weights do not match any of torchreid's architectures. "
+        "Export it to ONNX with the program that trained it, and give that file."
+    )
+
+
+def load_torchreid_model(name: str, path: Path) -> nn.Module:
+    """The checkpoint may lack its classifier, which embedding does not use."""
+    state = read_state_dict(path)
+    classes = [len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")]
+    with torch.random.fork_rng(devices=[]):
+        model = build_torchreid_model(name, max(classes, default=1))
+    fresh = {key: value for key, value in model.state_dict().items() if key.startswith("classifier")}
+    load_exactly(model, fresh | state, path)
+    return model.eval()

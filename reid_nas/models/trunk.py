@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from reid_nas.arch import CELL_CHOICES, CUT, INPUT, STEM_NORM, Architecture, StageSpec, StemSpec, cell_name
-from reid_nas.layers.switch import Routing
+from reid_nas.layers import Routing
 from reid_nas.models.backbone import TimmBackbone, TorchreidBackbone, create, stages_of, strided_layers
+from reid_nas.models.batch_norm import frozen_statistics
 from reid_nas.models.blocks import split_into_blocks
 from reid_nas.models.cell import Cell, Gate, NormChoice
-from reid_nas.models.parts import activated, conv, frozen_statistics
+from reid_nas.models.operations import activated, conv
 from reid_nas.system.errors import InputError
 
 Routes = dict[str, Routing]

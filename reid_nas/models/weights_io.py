@@ -14,7 +14,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from reid_nas.models.torchreid_zoo import build_torchreid_model, fitting_names
 from reid_nas.system.errors import InputError, first_line
 
 MAX_FILE_BYTES = 8 * 2**30
@@ -53,7 +52,7 @@ def read_torch_file(path: Path) -> Any:
 
 
 @contextmanager
-def _safetensors(path: Path) -> Iterator[Any]:
+def opened_safetensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -66,7 +65,7 @@ def _safetensors(path: Path) -> Iterator[Any]:
 def read_state_dict(path: Path) -> dict[str, Tensor]:
     """Read a checkpoint's weights, without the prefixes that DataParallel and torch.compile add."""
     if path.suffix.lower() == ".safetensors":
-        with _safetensors(path) as file:
+        with opened_safetensors(path) as file:
             state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     else:
         state = read_torch_file(path)
@@ -107,36 +106,3 @@ def load_exactly(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     if not all(value.isfinite().all() for value in state.values()):
         raise InputError(f"The weights in {source} are not all finite. Use another model.")
     model.load_state_dict(state)
-
-
-def torchreid_name(path: Path, preferred: str | None = None) -> str | None:
-    """Recognise a checkpoint's architecture by its weights. A run, our model file and ONNX give None."""
-    if path.is_dir() or path.suffix.lower() == ".onnx":
-        return None
-    if path.suffix.lower() == ".safetensors":
-        with _safetensors(path) as file:
-            if "reid_nas_version" in (file.metadata() or {}):
-                return None
-    state = read_state_dict(path)
-    names = fitting_names(state, f"{preferred} {path.name}")
-    if preferred in names or len(names) == 1:
-        return preferred if preferred in names else names[0]
-    if names:
-        raise InputError(f"The weights in {path} fit {' and '.join(names)}. Say which with --torchreid NAME.")
-    if {"backbone", "heads"} <= {key.partition(".")[0] for key in state}:
-        raise InputError(f"{path} is fast-reid's. Give its ONNX export instead, with --input rgb255.")
-    raise InputError(
-        f"{path} is not a reid-nas model, and its weights do not match any of torchreid's architectures. "
-        "Export it to ONNX with the program that trained it, and give that file."
-    )
-
-
-def load_torchreid_model(name: str, path: Path) -> nn.Module:
-    """The checkpoint may lack its classifier, which embedding does not use."""
-    state = read_state_dict(path)
-    classes = [len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")]
-    with torch.random.fork_rng(devices=[]):
-        model = build_torchreid_model(name, max(classes, default=1))
-    fresh = {key: value for key, value in model.state_dict().items() if key.startswith("classifier")}
-    load_exactly(model, fresh | state, path)
-    return model.eval()

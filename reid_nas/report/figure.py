@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from reid_nas.arch import KEEP, SKIP, SWITCH, Architecture, HeadSpec
-from reid_nas.export.profile import latency_shares
+from reid_nas.export.latency import latency_shares
 from reid_nas.models.cell import Cell
 from reid_nas.models.network import Network
 from reid_nas.preprocessing import Size

@@ -1,27 +1,57 @@
-"""report.html, from whatever a run folder holds so far."""
+"""The pages: report.html from whatever a run folder holds so far, and the one for checking links."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 from reid_nas.arch import Architecture
 from reid_nas.config import Config
 from reid_nas.config_files import read_stored_config, save_config
+from reid_nas.data.dataset import Crop
+from reid_nas.data.tracks import track_of
 from reid_nas.export.inputs import has_input
 from reid_nas.models.file import load_model
 from reid_nas.models.operations import users_operations
 from reid_nas.report import charts, template
 from reid_nas.report.figure import draw_architecture
 from reid_nas.report.pictures import Pictures
-from reid_nas.report.published import published_scores
 from reid_nas.results import Result, front_of
 from reid_nas.run_folder import Curves, RunFolder
 from reid_nas.system import plugins
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import read_text, write_text
 
+_MARKET_TEST = (3_368, 15_913)
 _GROUPS = {"searched": "searched", "random": "random", "plain": "hand-cut", "baselines": "hand-designed"}
+_MOST_PEOPLE = 5000
+
+
+class Published(NamedTuple):
+    system: str
+    start: str
+    rank1: float
+    mAP: float
+
+
+_MARKET = (
+    Published("OSNet", "scratch", 93.6, 81.0),
+    Published("CDNet", "scratch", 93.7, 83.7),
+    Published("Bag of Tricks, ResNet-18", "ImageNet", 91.7, 77.8),
+    Published("Bag of Tricks, ResNet-50", "ImageNet", 94.5, 85.9),
+    Published("fast-reid SBS, ResNet-50", "ImageNet", 95.4, 88.2),
+    Published("LightMBN", "ImageNet", 96.3, 91.5),
+)
+_MARKET_TRACKS = Published("Precise-ICS, ResNet-50 (labels within a camera)", "ImageNet", 93.1, 83.6)
+
+
+def published_scores(dataset: Result) -> tuple[Published, ...]:
+    """For a dataset as a run's record describes it. A part of the test split is another test."""
+    test = dataset["query"]["images"], dataset["gallery"]["images"]
+    if (dataset["layout"], test) != ("Market-1501", _MARKET_TEST):
+        return ()
+    return (_MARKET_TRACKS, *_MARKET) if dataset.get("tracks") else _MARKET
 
 
 def refresh_page(run: RunFolder) -> None:
@@ -178,3 +208,22 @@ def _examples(run: RunFolder, queries: Result, pictures: Pictures) -> dict[str, 
         ]
         for kind in ("best", "worst")
     }
+
+
+class Linked(NamedTuple):
+    person: int
+    crop: Crop
+    cosine: float
+    """The track's mean cosine to its person's other tracks."""
+
+
+def links_page(tracks: Iterable[Linked], name: str, pictures: Pictures) -> bytes:
+    """Render the page. The people with the weakest links come first, since those are the ones to check."""
+    by_person: dict[int, list[Linked]] = {}
+    for track in sorted(tracks, key=lambda track: track.cosine):
+        by_person.setdefault(track.person, []).append(track)
+    people = [own for own in by_person.values() if len(own) > 1]
+    page = template("links.html").render(
+        name=name, total=len(people), people=people[:_MOST_PEOPLE], pictures=pictures, track_of=track_of
+    )
+    return page.encode(errors="backslashreplace")

@@ -1,9 +1,10 @@
-"""Crops of people, and where the network looks in them, for a page to show."""
+"""Pictures of people: a page's crops, where the network looks in them, and a query's contact sheet."""
 
 import base64
 import hashlib
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
@@ -15,9 +16,13 @@ import torch
 from reid_nas.data.images import normalise, read_image, resize
 from reid_nas.models.network import Network
 from reid_nas.preprocessing import Size
+from reid_nas.results import Result
 from reid_nas.system.errors import InputError
 
 _SHOWN = (128, 64)
+_TILE = (192, 96)
+_PER_ROW = 11
+_PASSED = (150, 225, 190)
 
 
 class Pictures:
@@ -94,3 +99,25 @@ def _activation(network: Network, size: Size, image: np.ndarray) -> np.ndarray:
     levels = (255 * (energy - energy.min()) / max(float(np.ptp(energy)), 1e-12)).astype(np.uint8)
     heat = cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), cv2.COLOR_BGR2RGB)
     return cv2.addWeighted(resize(image, _SHOWN), 0.45, heat, 0.55, 0)
+
+
+def _tile(path: str, caption: str, passes: bool = False) -> np.ndarray:
+    tile = np.pad(resize(read_image(path), _TILE), ((4, 24), (4, 4), (0, 0)), constant_values=255)
+    if passes:
+        tile[-24:, 4:-4] = _PASSED
+    cv2.putText(tile, caption, (4, len(tile) - 7), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
+    return tile
+
+
+def draw_sheet(query: str, matches: Sequence[Result], root: Path, suffix: str) -> bytes:
+    """Return the image file of matches as `query` lists them, whose paths start from `root`."""
+    tiles = [_tile(query, "query")]
+    tiles += [
+        _tile(str(root / m["path"]), f"{m['rank']}: cos {m['cosine']:.2f}", m["passes"]) for m in matches
+    ]
+    if len(tiles) > _PER_ROW:
+        tiles += [np.full_like(tiles[0], 255)] * (-len(tiles) % _PER_ROW)
+    sheet = np.vstack(
+        [np.hstack(tiles[start : start + _PER_ROW]) for start in range(0, len(tiles), _PER_ROW)]
+    )
+    return cv2.imencode(suffix.lower(), cv2.cvtColor(sheet, cv2.COLOR_RGB2BGR))[1].tobytes()

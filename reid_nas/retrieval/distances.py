@@ -1,4 +1,4 @@
-"""Distances between features, a few rows at a time."""
+"""Distances between features, a few rows at a time, and the mean features of people and tracks."""
 
 import math
 from collections.abc import Iterator
@@ -109,3 +109,26 @@ def nearest(query: np.ndarray, gallery: np.ndarray, metric: Metric, count: int) 
     order = np.argsort(row, kind="stable")[:count]
     distances = row[order].clip(0) if metric == "cosine" else np.linalg.norm(gallery[order] - query, axis=1)
     return list(zip(order.tolist(), distances.tolist(), strict=True))
+
+
+def unit(features: np.ndarray) -> np.ndarray:
+    return (features / np.linalg.norm(features, axis=-1, keepdims=True).clip(1e-12)).astype(np.float32)
+
+
+def summed_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Of each group's features, at unit length. Groups count from 0."""
+    sums = np.zeros((groups.max() + 1, features.shape[1]), np.float32)
+    np.add.at(sums, groups, unit(features))
+    return sums
+
+
+def mean_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return unit(summed_features(features, groups))
+
+
+def evenly_chosen(identities: np.ndarray, most: int) -> np.ndarray:
+    """Positions: up to `most` of each identity, spread over its images."""
+    groups = np.split(np.argsort(identities, kind="stable"), np.cumsum(np.bincount(identities))[:-1])
+    return np.concatenate(
+        [own[np.linspace(0, len(own) - 1, min(most, len(own))).round().astype(int)] for own in groups]
+    )

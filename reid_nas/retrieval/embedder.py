@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 from reid_nas.config import Config
 from reid_nas.data.images import in_parallel, normalise, read_image, resize
-from reid_nas.models.folding import fold_batch_norm
-from reid_nas.models.metadata import parse_calibration
-from reid_nas.models.network import Network
-from reid_nas.models.site import for_camera
+from reid_nas.models.batch_norm import fold_batch_norm
+from reid_nas.models.file import parse_calibration
+from reid_nas.models.network import Network, for_camera
 from reid_nas.preprocessing import InputKind, Size
-from reid_nas.retrieval.gallery import probe_image
+from reid_nas.retrieval.features import probe_image
 from reid_nas.retrieval.loader import Model, open_model
 from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.system.errors import InputError, RunError, first_line

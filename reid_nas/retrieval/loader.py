@@ -10,12 +10,22 @@ import torch
 from torch import nn
 
 from reid_nas.arch import Architecture
-from reid_nas.models.file import load_model, locate_model
-from reid_nas.models.metadata import input_metadata, metadata_of, parse_metadata, parse_preprocessing
-from reid_nas.models.network import Network
-from reid_nas.models.site import for_camera
-from reid_nas.models.torchreid_zoo import TORCHREID_SIZE, require_size, usual_size
-from reid_nas.models.weights_io import load_torchreid_model, torchreid_name
+from reid_nas.models.file import (
+    input_metadata,
+    load_model,
+    locate_model,
+    metadata_of,
+    parse_metadata,
+    parse_preprocessing,
+)
+from reid_nas.models.network import Network, for_camera
+from reid_nas.models.torchreid_zoo import (
+    TORCHREID_SIZE,
+    load_torchreid_model,
+    require_size,
+    torchreid_name,
+    usual_size,
+)
 from reid_nas.preprocessing import INPUTS, InputKind, Size
 from reid_nas.retrieval.onnx_model import OnnxModel, read_onnx
 from reid_nas.system.errors import InputError

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reid_nas.results import Distributions, Threshold
-from reid_nas.retrieval.centres import unit
-from reid_nas.retrieval.distances import prepare
+from reid_nas.retrieval.distances import prepare, unit
 from reid_nas.retrieval.features import Features
 
 FALSE_ACCEPT_RATES = (0.01, 0.001)

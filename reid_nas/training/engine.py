@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reid_nas.models.batch_norm import frozen_statistics
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.network import Network
-from reid_nas.models.parts import frozen_statistics
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 from reid_nas.system.errors import InputError, RunError
 from reid_nas.system.torchreid_parts import engine, utils

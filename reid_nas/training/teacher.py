@@ -11,7 +11,7 @@ from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.preprocessing import INPUTS
 from reid_nas.results import Validation
-from reid_nas.retrieval.centres import unit
+from reid_nas.retrieval.distances import unit
 from reid_nas.retrieval.embedder import embedder_for
 from reid_nas.retrieval.loader import Model, open_model
 
@@ -30,7 +30,7 @@ def split_teacher(teacher: str) -> tuple[str, str | None]:
 
 def open_teacher(teacher: str) -> Model:
     path, option = split_teacher(teacher)
-    return open_model(path, input=option) if option in INPUTS else open_model(path, option)  # type: ignore[arg-type]
+    return open_model(path, input=option) if option in INPUTS else open_model(path, option)
 
 
 def spliced(images: Tensor) -> Tensor:

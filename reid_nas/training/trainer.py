@@ -18,9 +18,9 @@ from reid_nas.config import AugmentConfig, Config, Recipe, Stage
 from reid_nas.data.augment import to_device
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.batch_norm import statistics_by_group
 from reid_nas.models.choices import gumbel_noise
 from reid_nas.models.network import Network
-from reid_nas.models.parts import statistics_by_group
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 from reid_nas.system.hardware import DTYPES, tuning_cudnn
 from reid_nas.system.progress import log

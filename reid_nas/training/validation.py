@@ -11,9 +11,10 @@ from reid_nas.arch import Picks
 from reid_nas.config import AugmentConfig
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.models.network import Network, derive, reestimate_batch_norm
+from reid_nas.models.batch_norm import reestimate_batch_norm
+from reid_nas.models.network import Network, derive
 from reid_nas.results import Validation
-from reid_nas.retrieval.centres import evenly_chosen, mean_features
+from reid_nas.retrieval.distances import evenly_chosen, mean_features
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.retrieval.features import Features
 from reid_nas.training.teacher import MOST_COMPARED, Teacher, agreement, evenly

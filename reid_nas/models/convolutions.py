@@ -1,13 +1,14 @@
-"""Winograd's F(4x4, 3x3) convolution (Lavin and Gray, 2016): a quarter of the multiplications.
+"""Convolutions that train more quickly on a CPU than oneDNN's own, with the same results.
 
-oneDNN's direct convolution already runs near the processor's peak, so doing less arithmetic is the
-only way to be faster. Every step is a matrix product, and the backward pass is their transposes.
+Its dense 3x3 already runs near the processor's peak, so only less arithmetic is faster: Winograd's
+F(4x4, 3x3) (Lavin and Gray, 2016) has a quarter of the multiplications, all of them in matrix products.
 """
 
 from functools import lru_cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 _TILE, _SPAN = 4, 6
@@ -22,6 +23,7 @@ _OF_INPUT = (
 )
 _OF_KERNEL_TIMES_24 = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
 _OF_OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
+_COLUMNS = 3
 
 
 @lru_cache(maxsize=64)
@@ -118,4 +120,43 @@ class Conv3x3(nn.Conv2d):
         sizes = input.shape[0], self.in_channels, self.out_channels, *input.shape[2:]
         if not plain and on_cpu_in_fp32 and self.bias is None and winograd_is_faster(*sizes):
             return winograd_conv2d(input, self.weight)
+        return super().forward(input)
+
+
+class _Depthwise(torch.autograd.Function):
+    """oneDNN's weight gradient is vectorised only for up to three columns, and four times as slow beyond.
+
+    The gradient of each three columns is that of a narrow kernel on a shifted input.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: tuple[int, int]) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.stride = stride
+        return F.conv2d(x, weight, None, stride, weight.shape[2] // 2, 1, len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        side, pad = weight.shape[2], weight.shape[2] // 2
+
+        def gradients(of: Tensor, kernel: Tensor, padding: tuple[int, int], wanted: list[bool]) -> Any:
+            options = ctx.stride, padding, (1, 1), False, (0, 0), len(weight)
+            return torch.ops.aten.convolution_backward(gradient, of, kernel, None, *options, wanted)
+
+        of_weight, narrow = torch.empty_like(weight), weight[..., :_COLUMNS].contiguous()
+        for first in (*range(0, side - _COLUMNS, _COLUMNS), side - _COLUMNS):
+            shifted = F.pad(x, (pad - first, first + _COLUMNS - 1 - pad))
+            columns = gradients(shifted, narrow, (pad, 0), [False, True, False])[1]
+            of_weight[..., first : first + _COLUMNS] = columns
+        of_x = gradients(x, weight, (pad, pad), [True, False, False])[0] if ctx.needs_input_grad[0] else None
+        return of_x, of_weight, None
+
+
+class WideDepthwise(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        learns = self.training and self.weight.requires_grad and input.shape[3] > _COLUMNS
+        plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+        if learns and input.is_cpu and not plain:
+            return _Depthwise.apply(input, self.weight, self.stride)
         return super().forward(input)
