@@ -22,7 +22,7 @@ from reid_nas.config_files import load_config
 from reid_nas.run_folder import RunFolder
 from reid_nas.training.loop import Checkpoints
 
-V1, V2, MORE = STORED / "v1", STORED / "v2", STORED / "v2_more"
+V1, V2, MORE, V3 = (STORED / name for name in ("v1", "v2", "v2_more", "v3"))
 PEOPLE = ("--data", V1 / "people")
 pytestmark = pytest.mark.usefixtures("untimed")
 
@@ -72,7 +72,7 @@ def test_every_config_keeps_the_values_of_the_keys_that_remain(path):
             k: v for k, v in stored[section].items() if k in found[section] and v != "auto" and k != "sources"
         }
         assert holds(found[section], kept) and len(kept) > 0.7 * len(stored[section])
-    if (plan := path.with_name("plan.json")).exists():
+    if (plan := path.with_name("plan.json")).exists() and stored["version"] == 2:
         assert found["augment"] == read_json(plan)["train"]["augment"]
 
 
@@ -196,7 +196,10 @@ def test_a_version_2_search_goes_on_to_its_training_and_a_comparison(name, tmp_p
     if (MORE / name / "arch.json").exists():
         assert holds(read_json(run / "arch.json"), read_json(MORE / name / "arch.json"))
     words = ("--random", 1, "--seeds", 1, "--without", "osnet", "--without", "osnet_ain", "train.steps=1")
-    assert cli("compare", run, *words, "--json").json()["searched"][0]["params"] == metrics["params"]
+    compared = cli("compare", run, *words, "--json").json()
+    assert compared["searched"][0]["params"] == metrics["params"]
+    if name.startswith("trials"):  # its network is no path of the space, so the rivals are scaled to it
+        assert compared["random"][0]["macs"] == pytest.approx(metrics["macs"], rel=0.5)
 
 
 def test_a_version_2_supernet_derives_within_another_limit(tmp_path):
@@ -208,7 +211,9 @@ def test_a_version_2_supernet_derives_within_another_limit(tmp_path):
     assert load_architecture(str(tmp_path / "a.json")).input == (64, 32)
 
 
-@pytest.mark.parametrize("folder", [V1 / "finished", V2 / "finished"], ids=["v1", "v2"])
+@pytest.mark.parametrize(
+    "folder", [V1 / "finished", V2 / "finished", V3 / "finished"], ids=["v1", "v2", "v3"]
+)
 def test_a_finished_run_is_printed_and_keeps_its_config(folder, tmp_path):
     run = copied(folder, tmp_path)
     assert (
@@ -238,6 +243,40 @@ def test_a_stopped_training_ends_as_it_would_have(stopped, ended, way, tmp_path)
     outcome = cli(*words[way], *PEOPLE, "--out", run)
     assert outcome.status == 0 and "Resuming the train stage" in outcome.err, outcome.err
     torch.testing.assert_close(load_file(run / "model.safetensors"), load_file(ended), atol=2e-3, rtol=0.02)
+
+
+@pytest.mark.parametrize("model", ["model.safetensors", "model.onnx"])
+def test_version_3_models_give_their_features(model):
+    saved = np.load(V3 / "features.npz")
+    found = Embedder.load(V3 / "finished" / model)([V3 / path for path in saved["paths"]])
+    np.testing.assert_allclose(found, saved["finished"], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "written", "wanted"),
+    [
+        ("searching", "search", "supernet.safetensors", "finished/supernet.safetensors"),
+        ("training", "run", "model.safetensors", "resumed.safetensors"),
+    ],
+)
+def test_a_stopped_version_3_run_ends_as_it_would_have(name, command, written, wanted, tmp_path):
+    run = copied(V3 / name, tmp_path)
+    outcome = cli(command, *PEOPLE, "--out", run)
+    assert outcome.status == 0 and "Resuming" in outcome.err, outcome.err
+    # A bias in front of a BatchNorm has only rounding for a gradient, which differs between processors.
+    found, stored = (
+        {key: value for key, value in load_file(path).items() if value.ndim > 1 or key == "choices.logits"}
+        for path in (run / written, V3 / wanted)
+    )
+    torch.testing.assert_close(found, stored, atol=5e-3, rtol=0.02)
+
+
+def test_a_version_3_search_gives_its_front_and_derives(tmp_path):
+    run = copied(V3 / "finished", tmp_path)
+    quickest = cli("front", run, "--json").json()["front"][0]
+    limit = f"search.max_latency_ms={quickest['latency_ms']}"
+    assert cli("derive", run, "--out", tmp_path / "a.json", limit).status == 0
+    assert load_architecture(str(tmp_path / "a.json")) == load_architecture(quickest["arch"])
 
 
 def rewritten(tmp_path, weights=None, **metadata):
