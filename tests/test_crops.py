@@ -182,6 +182,15 @@ def supervision(folder):
     return header + "".join(lines) + "150,10,180,80,0,0.9,2,pole,0\n"
 
 
+def classes_by_name(folder, title="class_name"):
+    lines = [f"{f},{t},{x},{y},{w},{h},person\n" for f, t, x, y, w, h in WALK]
+    return f"frame,id,x,y,w,h,{title}\n1,2,150,10,30,70,pole\n" + "".join(lines)
+
+
+def classes_as_text(folder):
+    return classes_by_name(folder, "class")
+
+
 def deepstream(folder):
     return [*WALK, (1, 2**64 - 1, 150, 10, 30, 70), (1, 2**64 - 1, 190, 10, 30, 70)]
 
@@ -197,7 +206,15 @@ def crops_in(folder):
 
 
 @pytest.mark.parametrize(
-    ("write", "people"), [(cvat, 2), (supervision, 3), (deepstream, None), (ai_city, None)]
+    ("write", "people"),
+    [
+        (cvat, 2),
+        (supervision, 3),
+        (classes_by_name, 1),
+        (classes_as_text, 1),
+        (deepstream, None),
+        (ai_city, None),
+    ],
 )
 def test_other_trackers_files_give_the_same_crops(cut, tmp_path, write, people):
     cut(WALK, "--camera", "c041")
@@ -237,6 +254,7 @@ def test_ultralytics_labels_give_the_same_crops(cut, street, tmp_path, source, n
         ),
         ([(c, t, f, *box) for c in (1, 2) for f, t, *box in WALK], ["camera,id,frame", "--camera"]),
         ([(*row, 1, 2, 1) for row in WALK] + [(1, 2, 99, 9, 90, 60, 1, 1, 1)], ["--person-class"]),
+        ("frame,id,x,y,w,h,class\n1,1,9,9,90,60,car\n2,1,9,9,90,60,car\n", ["car", "--person-class"]),
         ([(0, 0.5, 0.5, 0.1, 0.6, 1)], ["Ultralytics", "folder"]),
         ([*WALK, (20, 2, "nan", 1, 1, 1)], ["line 21"]),
         ("1;1;10,5;20;30;70\n2;1;1.100;20;30;70\n", ["line 2", "thousands"]),
@@ -276,6 +294,29 @@ def test_cameras_add_up_and_none_is_doubled(cut, tmp_path):
     (out / "manifest.csv").write_text("path,pid\na.jpg,1\n")
     assert cut(WALK).refused("another --out", "--overwrite")
     assert cut(WALK, "--overwrite").status == 0 and len(listed(out)) == 7
+
+
+def test_no_camera_costs_another_its_rows(cut, tmp_path):
+    manifest = tmp_path / "out/manifest.csv"
+    for camera in ("door", "hall"):
+        cut(WALK, "--camera", camera)
+    manifest.write_text(manifest.read_text().replace("camid", "Camera"))
+    assert cut(WALK[:9], "--camera", "door", "--overwrite").status == 0
+    assert [row["Camera"] for row in listed(manifest.parent)] == ["hall"] * 7 + ["door"] * 3
+    manifest.write_text(edited := manifest.read_text().replace("seconds", "when"))
+    assert cut(WALK, "--camera", "door", "--overwrite").refused("restore") and manifest.read_text() == edited
+    manifest.unlink()
+    assert cut(WALK, "--camera", "yard").status == 0 and cut(WALK, "--camera", "hall").refused("--overwrite")
+
+
+def test_one_cameras_crops_are_a_gallery_of_tracks_without_the_preview(cut, tmp_path):
+    cut(WALK)
+    site, model = tmp_path / "out", STORED / "v2/resumed.safetensors"
+    assert cli("embed", model, site, "--out", tmp_path / "g.npz", "--json").json()["images"] == 7
+    crop = site / listed(site)[0]["path"]
+    for gallery in (tmp_path / "g.npz", crop.parent.parent):
+        (match,) = reid_nas.query(model, crop, gallery)["matches"]
+        assert (match["camera"], match["track"]) == ("door", "1")
 
 
 def without_second_row(out):
@@ -341,7 +382,7 @@ def test_no_crop_outlives_a_change_late_in_the_footage(cut, street, tmp_path):
     assert cut(WALK, "--fps", 10, source=frames).refused("--replace")
     assert cut(WALK, "--fps", 10, "--replace", source=frames).status == 0
     assert not np.any(Image.open(tmp_path / "out" / listed(tmp_path / "out")[-1]["path"]))
-    assert len(files_in(tmp_path / "out")) == 7 and len(list(tmp_path.rglob("preview.png"))) == 1
+    assert len(files_in(tmp_path / "out")) == 7 and len(list(tmp_path.rglob("preview-of-boxes.png"))) == 1
 
 
 def test_a_manifest_that_would_be_too_long_is_refused_before_any_crop(cut, monkeypatch):

@@ -176,6 +176,11 @@ def test_data_of_any_kind_opens_where_labels_are_optional(rows, tmp_path, kind, 
     assert (found["labelled"], found["tracks"], found["problems"]) == (labelled, kind == "tracks", [])
     assert said in cli("data", place).out
     inputs = open_inputs(DataConfig(sources=str(place)), needs_labels=False)
+    if kind == "people":  # so few folders may be cameras, and training to tell those apart would do harm
+        assert not inputs.scored and "taken for a camera" in inputs.warnings[0]
+        draw(place, *(f"Ann {6 + n % 12}/{n}.bmp" for n in range(24)))
+        rows = rows + rows[:24]
+        inputs = open_inputs(DataConfig(sources=str(place)), needs_labels=False)
     assert len(inputs.sources[0].crops) == len(rows) and len(inputs.scored) == labelled
     if not labelled:
         assert (found["train"]["images"], found["train"]["identities"]) == (len(rows), 0)

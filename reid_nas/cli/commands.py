@@ -239,6 +239,7 @@ def embed(
     torchreid: o.Torchreid = None,
     input: o.Input = None,
     overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
 ) -> None:
     """Turn images into features."""
     images, words = o.paths_and_words(words)
@@ -282,6 +283,7 @@ def export(
     torchreid: o.Torchreid = None,
     camera: o.Camera = None,
     overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
 ) -> None:
     """Export a model and check the export against it, or draw it."""
     _call("export_model", printing.exported, **locals())
@@ -336,9 +338,11 @@ def report(
     run: o.Run,
     images: Annotated[bool | None, Option(help="Pictures of people; the run keeps this choice.")] = None,
     embed_images: o.EmbedImages = False,
+    as_json: o.Json = False,
 ) -> None:
     """Rewrite a run's report.html, finished or not."""
-    _call("write_report", lambda page: [str(page)], **locals())
+    page = reid_nas.write_report(run, images=images, embed_images=embed_images)
+    printing.show({"path": str(page)}, dict.values, as_json)
 
 
 @_command("config", "config gpu train.epochs=100", takes_plugins=False)

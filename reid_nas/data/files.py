@@ -21,7 +21,17 @@ _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
 )
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+PREVIEW = "preview-of-boxes.png"
+"""`crops` leaves this picture of whole frames beside its crops."""
+_LITTER = {
+    PREVIEW,
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+}
 _FRAGMENT = re.compile(r"(.*)#xywh=(\d{1,9}),(\d{1,9}),(\d{1,9}),(\d{1,9})", re.ASCII | re.DOTALL)
 
 _checksums: dict[str, tuple[int, str]] = {}

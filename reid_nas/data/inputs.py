@@ -68,20 +68,14 @@ def open_dataset(
         location: A manifest, or a folder that is a dataset or has one below it.
         options: How to read and split it.
         needs_test: Without it, a dataset that is all training data stays whole.
-        needs_labels: Without it, bare crops are taken too, and their `pid` is empty. With neither need, the
-            data is a site's: no split is drawn, and a few plain folders are cameras rather than people.
+        needs_labels: Without it, bare crops are taken too, with an empty `pid`, and a few plain
+            folders are cameras rather than people. With neither need, no split is drawn.
         verbatim: Keep labels such as `0001` and `1` apart.
     """
     path = Path(os.path.abspath(os.path.expanduser(location)))
     if not os.path.isfile(path) and not os.path.isdir(path):
         raise InputError(f"{location} does not exist. {_EXPECTED}")
-    try:
-        dataset = _read(path, options, needs_labels or needs_test)
-    except NoLabels:
-        if needs_labels or not needs_test:
-            raise
-        dataset = _read(path, options, needs_labels=False)
-    dataset = replace(dataset, same_camera=options.same_camera)
+    dataset = replace(_read(path, options, needs_labels), same_camera=options.same_camera)
     if not verbatim:
         dataset = with_one_spelling(with_one_spelling(dataset, "camid"), "pid")
     if any(track_of(crop) == JUNK for crop in dataset.crops):

@@ -67,7 +67,7 @@ FOOTAGE = {
     "seconds": Column(r"sec(ond)?s?|time(stamp)?(in)?(s|secs?|seconds)"),
 }
 COLUMNS = tuple(LABELS)
-_NAMED = LABELS | FOOTAGE
+NAMED = LABELS | FOOTAGE
 _BOX = "(?:b?box|bb)?"
 EDGES = {
     "left": Column(f"{_BOX}(x1|xmin|minx|xtl|left)", f"{_BOX}x"),
@@ -84,7 +84,7 @@ _BOX_FORMS = (("left", "top", "right", "bottom"), ("left", "top", "width", "heig
 def candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
     plain = [re.sub(r"[\W_]", "", cell) for cell in header]
     # A column's own name outranks its aliases.
-    exact = name if name in _NAMED else None
+    exact = name if name in NAMED else None
     for pattern, cells in ((exact, header), (column.aliases, plain), (column.last_resort, plain)):
         if found := [n for n, cell in enumerate(cells) if pattern and re.fullmatch(pattern, cell)]:
             return found
@@ -93,18 +93,18 @@ def candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
 
 def _positions(header: Sequence[str], source: Path) -> dict[str, int]:
     """Where each known column stands. `header` is in lower case."""
-    found = {name: candidates(name, column, header) for name, column in (_NAMED | EDGES).items()}
+    found = {name: candidates(name, column, header) for name, column in (NAMED | EDGES).items()}
     if found["track"]:  # beside a track, an `id` numbers the rows and a `label` is the detector's class
         found["pid"] = candidates("pid", Column(LABELS["pid"].aliases), header)
     box = next((form for form in _BOX_FORMS if all(found[edge] for edge in form)), ())
-    for name in (*_NAMED, *box):
+    for name in (*NAMED, *box):
         if len(found[name]) > 1:
             first, second = (header[n] for n in found[name][:2])
             if first == second:
                 raise InputError(f"{source} has the column '{first}' twice. Keep one.")
-            remedy = f"Call the right one '{name}'." if name in _NAMED else "Rename the other."
+            remedy = f"Call the right one '{name}'." if name in NAMED else "Rename the other."
             raise InputError(f"{source}: both '{first}' and '{second}' could be the {name}. {remedy}")
-    return {name: found[name][0] for name in (*_NAMED, *box) if found[name]}
+    return {name: found[name][0] for name in (*NAMED, *box) if found[name]}
 
 
 def _rows(text: str, delimiter: str, source: Path, after: int) -> Iterator[tuple[int, list[str]]]:
@@ -128,7 +128,7 @@ def _find_header(text: str, needs_labels: bool) -> tuple[str, int, list[str]] | 
         )
         for row in islice(rows, _HEADER_WITHIN_ROWS):
             names = [clean(cell).lower() for cell in row]
-            path, pid, track = (candidates(name, _NAMED[name], names) for name in ("path", "pid", "track"))
+            path, pid, track = (candidates(name, NAMED[name], names) for name in ("path", "pid", "track"))
             if path and (pid or track or not labelled):
                 return delimiter, rows.line_num, names
     return None

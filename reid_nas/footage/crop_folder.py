@@ -19,14 +19,15 @@ import cv2
 import numpy as np
 from filelock import FileLock, Timeout
 
-from reid_nas.data.manifest import MAX_BYTES, MAX_ROWS, unguard
+from reid_nas.data.files import PREVIEW
+from reid_nas.data.manifest import MAX_BYTES, MAX_ROWS, NAMED, candidates, clean, unguard
 from reid_nas.data.tracks import Spans, write_spans
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import as_cell, read_text, replacing, require_writable, write_bytes, write_json
 
-MANIFEST, PREVIEW, _RECEIPT = "manifest.csv", "preview.png", "receipt.json"
+MANIFEST, _RECEIPT = "manifest.csv", "receipt.json"
 COLUMNS = ("path", "track", "camid", "frame", "seconds")
-_OWN_FILE = re.compile(r"\d{4,}_\d{7,}\.jpg|spans\.json|preview\.png|receipt\.json|\.partial.*")
+_OWN_FILE = re.compile(r"\d{4,}_\d{7,}\.jpg|spans\.json|preview-of-boxes\.png|receipt\.json|\.partial.*")
 _PLACES = "[0-9a-f]" * 8
 _JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95)
 
@@ -43,16 +44,19 @@ class Manifest:
         text = read_text(self.path, MAX_BYTES) if self.path.exists() else ""
         for self.delimiter in ";\t,":
             self.header = next(csv.reader(text[:10_000].splitlines(), delimiter=self.delimiter), [])
-            if set(COLUMNS) <= set(self.header):
+            titles = [clean(cell).lower() for cell in self.header]
+            if all(found := [candidates(name, NAMED[name], titles) for name in COLUMNS]):
+                self.places = [places[0] for places in found]
                 break
         else:
-            if text and not overwrite:
+            has_cameras = "crops/" in text  # whose rows no option of one camera may lose
+            if has_cameras or (text and not overwrite):
                 raise InputError(
-                    f"{self.path} lacks the columns {','.join(COLUMNS)} that crops writes. "
-                    "Choose another --out, or add --overwrite to begin it anew."
+                    f"{self.path} lacks the columns {','.join(COLUMNS)} that crops writes. Choose another "
+                    f"--out, or {'restore them' if has_cameras else 'add --overwrite to begin it anew'}."
                 )
-            self.header, text = list(COLUMNS), ""
-        self._content, self._at = text.encode(), [self.header.index(name) for name in COLUMNS]
+            self.header, self.places, text = list(COLUMNS), list(range(len(COLUMNS))), ""
+        self._content = text.encode()
 
     def __iter__(self) -> Iterator[tuple[list[str], list[str]]]:
         """Yield each row whole, and its cells of `COLUMNS`."""
@@ -61,7 +65,7 @@ class Manifest:
         try:
             next(rows, None)
             for row in filter(any, rows):
-                yield row, [row[n] if n < len(row) else "" for n in self._at]
+                yield row, [row[n] if n < len(row) else "" for n in self.places]
         except csv.Error as error:
             raise InputError(f"{self.path}, line {rows.line_num}: {error}. Check its quotes.") from None
 
@@ -119,9 +123,14 @@ class CameraCrops:
         return manifest
 
     def earlier_result(self) -> dict[str, Any] | None:
-        """Return the result of this very work, if it was done before."""
+        """Return the result of this very work, if it was done before and the manifest still lists it."""
         receipt = self._receipts().get(self.folder)
-        return receipt["result"] if receipt and (self._root / MANIFEST).exists() else None
+        rows = Manifest(self._root) if receipt else ()
+        return (
+            receipt and receipt["result"]
+            if any(cells[0].startswith(self._place) for _, cells in rows)
+            else None
+        )
 
     def require_room(self, count: int) -> None:
         if count > self.room:
@@ -143,10 +152,11 @@ class CameraCrops:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _entries(self, header: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
+    def _entries(self, manifest: Manifest) -> Iterator[tuple[list[str], list[str]]]:
         for track, frame, seconds in self._rows:
             cells = [self._name(track, frame), str(track), as_cell(self.camera), str(frame), str(seconds)]
-            yield [cells[COLUMNS.index(name)] if name in COLUMNS else "" for name in header], cells
+            placed = dict(zip(manifest.places, cells, strict=True))
+            yield [placed.get(place, "") for place in range(len(manifest.header))], cells
 
     def commit(self, spans: Spans, preview: np.ndarray, result: dict[str, Any]) -> None:
         """List these crops in place of the camera's earlier ones, and delete those."""
@@ -155,12 +165,12 @@ class CameraCrops:
             self.require_room(len(self))
             write_spans(spans, self.folder)
             write_bytes(self.folder / PREVIEW, cv2.imencode(".png", preview)[1].tobytes())
-            receipt = {"digest": self._fingerprint(self._entries(manifest.header)), "result": result}
+            receipt = {"digest": self._fingerprint(self._entries(manifest)), "result": result}
             with replacing(manifest.path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
                 writer = csv.writer(file, delimiter=manifest.delimiter)
                 writer.writerow(manifest.header)
                 writer.writerows(row for row, cells in manifest if not self._is_own(cells))
-                writer.writerows(row for row, _ in self._entries(manifest.header))
+                writer.writerows(row for row, _ in self._entries(manifest))
             write_json(self.folder / _RECEIPT, receipt)
         for folder in self.folder.parent.glob(_PLACES):
             if folder != self.folder and folder.is_dir():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reid_nas.data.dataset import encode
 from reid_nas.data.manifest import EDGES, FOOTAGE, Column, candidates, clean, number_of
 from reid_nas.footage.frames import Frames
 from reid_nas.system.errors import InputError
@@ -110,7 +111,7 @@ def _person_class(table: np.ndarray, names: dict[int, str], path: Path, given: i
         return named[0] if given is None else given
     guess = 0 if 0 in found else 1
     upright = [n for n in found if np.median(table[classes == n, 5] - table[classes == n, 4]) > 0]
-    if len(found) > 1 and (names or (upright and guess not in upright)):
+    if (names and not upright) or (len(found) > 1 and (names or (upright and guess not in upright))):
         listing = ", ".join(f"{number} {names.get(number, '')}".strip() for number in found[:20])
         raise InputError(f"{path} has the classes {listing}. Say which is people, with --person-class.")
     return guess
@@ -211,15 +212,24 @@ def _read_by_header(
         raise InputError(
             f"The header of {path} has no column for the {lacking[0]}. Give the columns {_FORM}."
         )
-    used = [at[name] for name in wanted] + [at["name"]] * (at["class"] >= 0)
+    used = [at[name] for name in wanted] + [at["name"]]
     if unused := [f"'{title}'" for n, title in enumerate(titles) if title and n not in used]:
         warnings.append(f"These columns of {path.name} are not used: {', '.join(unused)}.")
     table = _numbers(body, delimiter, [*(at[name] for name in wanted), -1])
     if has_corners:
         table[:, 4:6] -= table[:, 2:4]
-    firsts = zip(*np.unique(table[:, 7], return_index=True), strict=True) if at["name"] >= 0 else ()
-    cells = {int(number): _cells(body[row], delimiter) for number, row in firsts if np.isfinite(number)}
-    names = {number: row[at["name"]] for number, row in cells.items() if len(row) > at["name"]}
+    column = at["name"] if at["name"] >= 0 else at["class"]
+
+    def name_in(line: str) -> str:
+        return "".join(_cells(line, delimiter)[column : column + 1])
+
+    is_text = column >= 0 and not np.isfinite(table[:, 7]).any()
+    if is_text:
+        table[:, 7] = encode(map(name_in, body))
+    firsts = (
+        zip(*np.unique(table[:, 7], return_index=True), strict=True) if is_text or at["name"] >= 0 else ()
+    )
+    names = {int(number): name_in(body[row]) for number, row in firsts if np.isfinite(number)}
     return _Table(table, names, at["visibility"] >= 0)
 
 

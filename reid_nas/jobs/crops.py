@@ -11,12 +11,12 @@ import cv2
 import numpy as np
 
 from reid_nas.data.dataset import GENERATED_MARK
-from reid_nas.data.files import Box
+from reid_nas.data.files import PREVIEW, Box
 from reid_nas.data.generated import mark_generated
 from reid_nas.data.manifest import clean
 from reid_nas.footage import alignment
 from reid_nas.footage.alignment import BOX_FORMS, Evidence, Reading
-from reid_nas.footage.crop_folder import MANIFEST, PREVIEW, CameraCrops, Manifest
+from reid_nas.footage.crop_folder import MANIFEST, CameraCrops, Manifest
 from reid_nas.footage.frames import Frames, camera_of, open_frames
 from reid_nas.footage.generated import PEOPLE_FILE, Recording, demo_footage
 from reid_nas.footage.mot import BOX, FRAME, Tracks, read_tracks

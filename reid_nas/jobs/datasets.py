@@ -6,6 +6,7 @@ from reid_nas.data.inputs import open_dataset
 from reid_nas.data.store import prune_cache
 from reid_nas.jobs.settings import model_settings, unused_in_data, warn_unused_keys
 from reid_nas.results import Result
+from reid_nas.system.errors import NoLabels
 from reid_nas.system.files import PathLike
 
 
@@ -23,6 +24,9 @@ def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> R
     """
     with model_settings("data", overrides) as settings:
         prune_cache()
-        dataset = open_dataset(location, settings.data, needs_labels=False)
+        try:
+            dataset = open_dataset(location, settings.data)
+        except NoLabels:
+            dataset = open_dataset(location, settings.data, needs_labels=False)
         warn_unused_keys(dotted(overrides or {}), unused_in_data([dataset]))
         return inspect(dataset)

@@ -85,8 +85,8 @@ def link(
         model: A run folder, a .safetensors, a torchreid checkpoint or an .onnx.
         data: A folder from `crops`, or a CSV manifest with tracks.
         out: The .csv to write, with the columns `camid,track,person`. A page of the links goes beside it.
-        threshold: The least mean cosine between one person's tracks. By default each track has its own,
-            which is strict unless the site shows that people recur.
+        threshold: The least mean cosine between one person's tracks, less each camera's mean features.
+            By default each track has its own, which is strict unless the site shows that people recur.
         embed_images: Put the pictures into the page, and not in a folder beside it.
         overwrite: Replace a table or a page that is not this command's own untouched output.
         torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
@@ -307,7 +307,7 @@ def _open_gallery(
 
 def _site_at(place: Path) -> Dataset:
     """Return the tracked crops of a manifest, of a site's folder, or of one camera's folder in a site."""
-    for table in (place, place / "manifest.csv", place.parent / "manifest.csv"):
+    for table in (place, *(folder / "manifest.csv" for folder in (place, *place.parents[:3]))):
         if table.is_file() and is_manifest(table, needs_labels=False):
             site = read_manifest(table, prefers_tracks=True, needs_labels=False)
             crops = _tracked_crops(site) if site.tracks else []
