@@ -248,7 +248,9 @@ class Architecture(Frozen):
         if factor == 1:
             return self
         if self.stem.backbone:
-            raise InputError("A backbone has its own width. Leave model.width and train.widen at 1.")
+            raise InputError(
+                "A backbone has its own width. model.width, train.widen and init.mup need --config scratch."
+            )
         content = self.model_dump()
         for part in (content["stem"], *content["stages"], content["head"], *content["extra_heads"]):
             for key in ("channels", "features"):

@@ -12,7 +12,7 @@ from reid_nas.system.parsing import Frozen, parse_json
 
 Result = dict[str, Any]
 """This is what a public function returns, and `--json` prints."""
-HAND_CUT = "hand_cut"
+HAND_CUT, FAVOURITE = "hand_cut", "favourite"
 MAP_TOLERANCE = 0.01
 """Two scores that are nearer than this do not show which model is better."""
 _MAX_BYTES = 200_000_000
@@ -204,7 +204,7 @@ def best_scored(paths: Sequence[ScoredPath], limits: Mapping[str, float]) -> Sco
     within = [path for path in paths if is_within(path, limits)]
     best = max((path["val_mAP"] or 0 for path in within), default=0)
     tied = [path for path in within if (path["val_mAP"] or 0) >= best - MAP_TOLERANCE]
-    preferred = HAND_CUT if best else "favourite"
+    preferred = HAND_CUT if best else FAVOURITE
     return max(tied, key=lambda path: (path["name"].startswith(preferred), path["macs"]), default=None)
 
 

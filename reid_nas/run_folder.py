@@ -76,6 +76,7 @@ class RunFolder:
         self.report_file = path / "report.html"
         self.checkpoints = path / "checkpoints"
         self.finalists = path / "finalists"
+        self.statistics_file = self.finalists / "statistics.safetensors"
         self.record = ResultFile(path / "run.json", results.Record)
         self.search = ResultFile(path / "search.json", results.SearchResult)
         self.metrics = ResultFile(path / "metrics.json", results.Metrics)

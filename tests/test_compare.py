@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scipy import stats
-from support import BLOCKS, cli, latency_by_work, macs_of, read_json, spare_timing
+from support import BLOCKS, cli, latency_by_work, macs_of, read_json, spare_timing, training_set
 
 from reid_nas import load_network
 from reid_nas.arch import load_architecture
@@ -15,6 +15,7 @@ from reid_nas.models.network import Network
 from reid_nas.nas.limits import PathFinder
 from reid_nas.nas.rivals import rank_correlation, rivals_of, verdict
 from reid_nas.training.trainer import Trainer
+from reid_nas.training.validation import validation_scores
 
 pytestmark = pytest.mark.usefixtures("untimed")
 MACS = 4_000_000
@@ -79,6 +80,20 @@ def test_a_derived_network_keeps_its_weights_and_its_size_in_training(
         torch.testing.assert_close(weight, supernet[name])
     assert cli("derive", searched, "--out", file, "search.max_params=5").refused("smallest possible")
     assert cli("derive", searched, "--out", file, "train.lr=1").refused("train.lr")
+
+
+def test_a_derived_file_has_the_statistics_that_it_was_scored_with(searched, people, tmp_path):
+    quickest = cli("front", searched, "--json").json()["front"][0]
+    cli("derive", searched, "--out", tmp_path / "a.json", f"search.max_latency_ms={quickest['latency_ms']}")
+    network = load_network(tmp_path / "a.safetensors")
+    aside = training_set(people).set_aside(read_json(searched / "plan.json")["identities"]["validation"])[1]
+    assert validation_scores(network, aside)["mAP"] == pytest.approx(quickest["val_mAP"])
+
+
+def test_without_validation_the_search_takes_its_favourite(people, tmp_path):
+    words = (*BLOCKS, "search.steps=60", "train.batch_size=8", "data.validation=0", "train.steps=1", "--json")
+    result = cli("search", "--data", people, "--out", tmp_path, *words).json()
+    assert result["winner"].startswith("favourite")
 
 
 def test_pretrained_blocks_are_compared_with_the_hand_cut_and_the_pruned_network(searched, tmp_path):

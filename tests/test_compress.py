@@ -6,24 +6,26 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import average_precision_score
-from support import CPU, SIZE, TINY, cli, network_of, read_json, trainer_of, training_set
+from support import CPU, SIZE, TINY, cli, network_of, read_json, resolved, trainer_of, training_set
 from support import arch_of as architecture
 from torch import nn
 
 import reid_nas
 from reid_nas.arch import load_architecture
 from reid_nas.config import Config, DataConfig
-from reid_nas.config_files import read_stored_config
+from reid_nas.config_files import load_config, read_stored_config
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.tracks import with_lone_crops, with_tracks
 from reid_nas.jobs import compress as job
 from reid_nas.jobs.opening import starting_network
 from reid_nas.jobs.resolve import resolve_config, with_validation
 from reid_nas.models.file import save_model
+from reid_nas.models.network import Network
 from reid_nas.models.torchreid_zoo import build_torchreid_model
 from reid_nas.retrieval.embedder import Embedder
 from reid_nas.training.teacher import agreement
 
+SMALL_CUT = {"train.arch": "hand_cut", "data.height": 64, "data.width": 32}
 QUICK = (
     "search.steps=6",
     "train.steps=40",
@@ -48,6 +50,16 @@ def original(tmp_path_factory):
     path, arch = tmp_path_factory.mktemp("own") / "own.safetensors", architecture({}, {}, width=32)
     save_model(network_of(arch.at_size((128, 64))), path)
     return path
+
+
+def test_a_folder_for_each_camera_is_not_scored_as_people(original, bare, tmp_path, untimed):
+    for number, path in enumerate(sorted(bare.iterdir())):
+        folder = tmp_path / "site" / ("door", "hall", "yard", "lobby")[number % 4]
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder)
+    words = ("--arch", "scratch_tiny", f"loss.teacher={original}", *QUICK[1:], "train.steps=2", "--json")
+    outcome = cli("train", "--data", tmp_path / "site", "--out", tmp_path / "run", *words)
+    assert outcome.json()["datasets"] == {} and "taken for a camera" in outcome.err
 
 
 def test_bare_crops_are_enough_and_some_are_held_out(original, bare, tmp_path):
@@ -93,6 +105,12 @@ def test_the_start_is_the_models_own_where_that_is_better(original, bare, people
     weights = starting_network(config, 2, None).parameters()
     assert any(torch.equal(weight, osnet.conv5.conv.weight) for weight in weights)
     assert reid_nas.compress(original, bare, speedup=3, out=tmp_path).train.inherit == str(original)
+    typed = {"config": "compress", "overrides": {"model.weights": "hub", "model.width": 1}}
+    assert reid_nas.compress(checkpoint, bare, speedup=3, out=tmp_path, **typed) == config
+    save_model(
+        Network(resolved(load_config("cpu", SMALL_CUT)).train.arch), small := tmp_path / "s.safetensors"
+    )
+    assert reid_nas.compress(small, bare, speedup=3, out=tmp_path).train.inherit == str(small)
     usual = load_architecture("mobile", "spaces").stem.backbone
     for data, speedup in ((bare, 10), (people, 3)):
         config = reid_nas.compress(checkpoint, data, speedup=speedup, out=tmp_path)

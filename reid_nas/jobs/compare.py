@@ -22,7 +22,7 @@ from reid_nas.models.cost import cost_of
 from reid_nas.models.file import load_model
 from reid_nas.models.network import Network
 from reid_nas.nas.limits import finder_of
-from reid_nas.nas.rivals import HAND_DESIGNED, Rival, rank_correlation, rivals_of, verdict
+from reid_nas.nas.rivals import HAND_DESIGNED, Rival, like_in_cost, rank_correlation, rivals_of, verdict
 from reid_nas.report.page import write_page
 from reid_nas.results import Comparison, Identities, Plan, Result, TrialResult
 from reid_nas.retrieval.embedder import embedder_of
@@ -131,9 +131,10 @@ def _field(run: Run, random: int, without: Sequence[str]) -> list[Rival]:
         raise InputError("search.json does not belong to this run's config.yaml. Give an unedited run.")
     if picks and not limits and (finder.space.inputs or finder.space.cuts):
         limits = {"latency_ms": finder.costs(picks)["latency_ms"]}
+    rivals = rivals_of(searched, finder, limits, random, run.config.seed, without)
     return [
         Rival("searched", "searched", searched, picks),
-        *rivals_of(searched, finder, limits, random, run.config.seed, without),
+        *(one if picks else like_in_cost(one, searched) for one in rivals),
     ]
 
 

@@ -5,14 +5,15 @@ import os
 from typing import Any
 
 from reid_nas.arch import SKIP, in_eights, load_architecture
-from reid_nas.config import DataConfig
-from reid_nas.config_files import Overrides, Request, read_request
+from reid_nas.config import Config, DataConfig
+from reid_nas.config_files import Overrides, Request, flattened, load_config, read_request
 from reid_nas.data.inputs import open_dataset
 from reid_nas.export.graphs import timing_graph
 from reid_nas.export.latency import latencies_ms
 from reid_nas.jobs.run import folder_for, run_job, with_places
 from reid_nas.jobs.settings import Locations
 from reid_nas.models.network import Network
+from reid_nas.models.shapes import can_take
 from reid_nas.preprocessing import InputKind, Size
 from reid_nas.results import Result
 from reid_nas.retrieval.loader import Model, open_model
@@ -65,15 +66,21 @@ def compress(
     asked = Request(preset or "compress", values).config()
     if not (asked.search.speedup or asked.search.max_latency_ms):
         raise InputError("Say how quick the result must be, with --speedup or search.max_latency_ms.")
-    names_start = preset or any(key.startswith(_NAME_A_START) for key in values)
-    if not (names_start or folder_for(asked, out).read_config()):
-        factor = asked.search.speedup or 1.0
-        if original.module and (limit := asked.search.max_latency_ms):
-            factor = max(factor, latencies_ms([timing_graph(original.module, original.size)])[0] / limit)
-        start = _own_start(original, factor, asked.data) if factor <= _MOST_FROM_OWN_WEIGHTS else {}
-        log.info(f"Starting from {'the weights of ' + str(model) if start else 'an ImageNet network'}.")
-        values = start | values
+    usual, found = flattened(load_config("compress")), flattened(asked)
+    if all(found[key] == usual[key] for key in usual if key.startswith(_NAME_A_START)):
+        values = {key: value for key, value in values.items() if not key.startswith(_NAME_A_START)}
+        if not folder_for(asked, out).read_config():
+            values |= _start(original, asked)
     return run_job(Request(preset or "compress", values), out)
+
+
+def _start(model: Model, asked: Config) -> dict[str, Any]:
+    factor = asked.search.speedup or 1.0
+    if model.module and (limit := asked.search.max_latency_ms):
+        factor = max(factor, latencies_ms([timing_graph(model.module, model.size)])[0] / limit)
+    start = _own_start(model, factor, asked.data) if factor <= _MOST_FROM_OWN_WEIGHTS else {}
+    log.info(f"Starting from {f'the weights of {model.path}' if start else 'an ImageNet network'}.")
+    return start
 
 
 def _own_start(model: Model, speedup: float, data: DataConfig) -> dict[str, Any]:
@@ -88,6 +95,7 @@ def _own_start(model: Model, speedup: float, data: DataConfig) -> dict[str, Any]
     network = model.module
     if not isinstance(network, Network) or network.choices or network.arch.stem.kind == "timm":
         return {}
+    sizes["inputs"] = [size for size in sizes["inputs"] if can_take(network.arch, size)] or [model.size]
     space = network.arch.model_dump() | sizes
     for stage in space["stages"] if network.arch.stem.kind == "blocks" else ():
         for cell in stage["cells"][1:]:  # the first changes the shape

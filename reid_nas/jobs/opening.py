@@ -153,7 +153,10 @@ def given_start(config: Config) -> Path | None:
     start = Path(config.train.inherit)
     start = RunFolder(start).searched_weights() if start.is_dir() else start
     if not start.is_file():
-        raise InputError(f"There are no weights at {start}. Give a run whose search is done.")
+        raise InputError(
+            f"There are no weights at {start}. Give a run whose search is done. A derived architecture needs "
+            "its weights beside it, unless you remove its `weights` entry."
+        )
     return start
 
 
@@ -180,7 +183,7 @@ def starting_network(config: Config, identities: int, start: Path | None) -> Net
 
 
 def _checksums(config: Config) -> dict[str, str]:
-    """A run that has begun can do without a model that is gone."""
+    """A model that is gone is missed only by a stage that needs it."""
     sums = {}
     for key, model in {
         "train.start_from": config.train.start_from,
@@ -246,6 +249,8 @@ def _continue(request: Request, stored: Config, folder: RunFolder, device: torch
             f"{line} (its model has changed)" for line in differences(record["models"], _checksums(stored))
         ]
     require_same(folder, changes)
+    if config.train.keep_start and config.train.start_from and not folder.metrics.exists():
+        locate_model(Path(config.train.start_from))  # the training ends by moving back towards it
     inputs = _open_inputs(config, record["fingerprints"])
     require_same_data(folder, fingerprints(inputs))
     config = with_validation(config, inputs.sources)

@@ -35,7 +35,10 @@ def resolve_config(config: Config, device: torch.device) -> Config:
     """Resolving it again changes nothing."""
     train, model = config.train, config.model
     if train.arch or train.start_from:
-        inherit = train.inherit or (weights_of(train.arch) if isinstance(train.arch, str) else None)
+        is_afresh = train.widen != 1 or model.width != 1
+        inherit = train.inherit or (
+            None if is_afresh or not isinstance(train.arch, str) else weights_of(train.arch)
+        )
         if train.widen != 1 and (inherit or train.start_from):
             raise InputError("Weights cannot be carried into a larger network. Leave train.widen at 1.")
         arch = _shaped(_given_architecture(config).widened(train.widen), config, device)
@@ -175,7 +178,9 @@ def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
         share = _VALIDATION if every or (enough and not config.train.arch) else 0.0
     if every and not share:
         raise InputError("train.validate_every needs people to validate on. Raise data.validation above 0.")
-    distill = _teachers_weight(sources) if config.loss.distill == "auto" else config.loss.distill
+    distill = config.loss.distill
+    if config.loss.teacher and distill == "auto":
+        distill = _teachers_weight(sources)
     return config.changed(
         data={"validation": share}, train={"validate_every": every}, loss={"distill": distill}
     )

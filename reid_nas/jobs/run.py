@@ -157,7 +157,8 @@ def run_job(
         else:
             if run.config.train.arch is None and not on_rank0(folder.search.read):
                 everyone = TrainingSet.join(run.inputs.sources, network_of(run.config).size)
-                nas.search(run.config, run.plan, everyone, runtime, folder)
+                start = None if on_rank0(Checkpoints(folder, "search").exist) else given_start(run.config)
+                nas.search(run.config, run.plan, everyone, runtime, folder, start)
             if trains:
                 _train_and_export(run, runtime)
         on_rank0(lambda: refresh_page(folder))

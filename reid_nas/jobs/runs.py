@@ -70,6 +70,9 @@ def derive(
     Returns:
         The file as `arch`, with the network's costs, and its `val_mAP` if the search scored it.
     """
+    from safetensors.torch import load_file
+
+    from reid_nas.models.batch_norm import write_statistics
     from reid_nas.models.file import load_model, save_model
     from reid_nas.models.network import Network, inherit
     from reid_nas.nas.search import derive_within
@@ -96,6 +99,8 @@ def derive(
         (arch, facts), source = derive_within(config, folder), folder.supernet_file.name
     if config.train.widen == 1:
         inherit(network := Network(arch), load_model(folder.path / source)[0], source)
+        if best and folder.statistics_file.exists():  # the supernet's own are those of a mix of paths
+            write_statistics(network, load_file(folder.statistics_file)[best["name"]])
         save_model(network, weights)
         record_output(weights, "derive")
     arch.save(path, **({"weights": weights.name} if config.train.widen == 1 else {}))

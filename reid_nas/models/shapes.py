@@ -82,3 +82,10 @@ def checked(space: Architecture) -> Architecture:
                     "Lower data.height and data.width, or move it to a later stage."
                 )
     return Architecture.model_validate(content)
+
+
+def can_take(arch: Architecture, size: Size) -> bool:
+    try:
+        return bool(checked(arch.at_size(size)))
+    except InputError:
+        return False

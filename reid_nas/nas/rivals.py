@@ -66,16 +66,26 @@ def rivals_of(
         count = bisect(options, False, key=lambda arch: not fits(arch))
         yield Rival("plain", "scaled", options[count - 1] if count else None)
     for name in HAND_DESIGNED:
-        yield Rival("baselines", name, None if name in without else _at_like_cost(name, searched))
+        yield Rival(
+            "baselines", name, None if name in without else _at_like_cost(load_architecture(name), searched)
+        )
 
 
-def _at_like_cost(name: str, searched: Architecture) -> Architecture:
+def like_in_cost(rival: Rival, searched: Architecture) -> Rival:
+    """A network that no path of the space gives must not win by its size."""
+    if not (rival.picks and rival.arch) or rival.arch.stem.backbone:
+        return rival
+    return rival._replace(arch=_at_like_cost(rival.arch, searched), picks=None)
+
+
+def _at_like_cost(arch: Architecture, searched: Architecture) -> Architecture:
     """Takes the width nearest in multiply-adds, and the searched head at all its towers' features."""
     head, towers, wanted = searched.head, searched.towers, cost_of(searched)["macs"]
     joined = {"features": head.features and head.features * towers, "groups": min(64, head.groups * towers)}
-    arch = load_architecture(name).at_size(searched.size)
     options = [
-        arch.widened(width / 2).model_copy(update={"head": head.model_copy(update=joined)})
+        arch.at_size(searched.size)
+        .widened(width / 2)
+        .model_copy(update={"head": head.model_copy(update=joined)})
         for width in _WIDTHS[1:]
     ]
     place = bisect(options, wanted, key=lambda option: cost_of(option)["macs"])

@@ -1,22 +1,36 @@
 """The search: train a supernet, score and time its most promising paths, and choose among them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from safetensors.torch import save
+from torch import Tensor
 
 from reid_nas.arch import SKIP, Architecture, Picks, size_name
 from reid_nas.config import Config
 from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.batch_norm import read_statistics
 from reid_nas.models.cost import cost_of
 from reid_nas.models.file import load_model, save_model
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network, inherit
 from reid_nas.nas.limits import PathFinder, finder_of, plan_limits
-from reid_nas.results import HAND_CUT, Length, Plan, Result, ScoredPath, SearchResult, best_scored, is_within
+from reid_nas.results import (
+    FAVOURITE,
+    HAND_CUT,
+    Length,
+    Plan,
+    Result,
+    ScoredPath,
+    SearchResult,
+    best_scored,
+    is_within,
+)
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
+from reid_nas.system.files import write_bytes
 from reid_nas.system.progress import Progress, log
 from reid_nas.training.architect import Scores
 from reid_nas.training.loop import Checkpoints, TrainingLoop
@@ -24,13 +38,15 @@ from reid_nas.training.trainer import Runtime, Trainer
 from reid_nas.training.validation import path_of, validation_scores
 
 NEAR_TIE = 0.1
-_STEPS_PER_FINALIST, _MOST_AT_THE_LIMIT, _MOST_RUNGS = 30, 16, 10
+_STEPS_PER_FINALIST, _MOST_AT_THE_LIMIT, _RUNGS = 30, 16, (4, 10)
 """Scoring a path takes about as long as ten steps, so a short search scores few."""
 _RANGE_OF_THE_FRONT = 4
 _SCORED_IMAGES = 1500
 
 
-def search(config: Config, plan: Plan, everyone: TrainingSet, runtime: Runtime, folder: RunFolder) -> None:
+def search(
+    config: Config, plan: Plan, everyone: TrainingSet, runtime: Runtime, folder: RunFolder, start: Path | None
+) -> None:
     """Leaves the supernet, the finalists, `arch.json`, and last of all `search.json`."""
     space = config.model.space
     assert isinstance(space, Architecture)
@@ -41,37 +57,41 @@ def search(config: Config, plan: Plan, everyone: TrainingSet, runtime: Runtime, 
     elif held_out is None:
         log.warning("No identities can be held out, so the logits learn from the training loss.")
     log.info(f"Searching {space.count_paths():,} networks on {len(data.pids):,} images.")
-    weights = (
-        "none" if runtime.dist_env.on_rank0(Checkpoints(folder, "search").exist) else config.model.weights
-    )
     sampled, finder = config.search.mode == "sampled", finder_of(config, plan)
+    has_begun = runtime.dist_env.on_rank0(Checkpoints(folder, "search").exist)
+    weights = "none" if has_begun or start else config.model.weights
     supernet = new_network(
         space, data.num_identities, config.init, config.seed, sampled=sampled, weights=weights
     )
-    if config.train.inherit and not runtime.dist_env.on_rank0(Checkpoints(folder, "search").exist):
-        inherit(supernet, load_model(Path(config.train.inherit))[0], config.train.inherit)
+    if start:
+        inherit(supernet, load_model(start)[0], start)
     trainer = Trainer(
         supernet.to(runtime.device), data, config, runtime, held_out=held_out, choose=finder.best_within
     )
 
-    def scores_of(picks: Picks) -> Any:
-        assert validation is not None
+    def scored(picks: Picks) -> tuple[Any, Tensor]:
+        """Gives a path's scores, and the BatchNorm statistics that it had for them."""
         path = path_of(supernet, picks, data, config.seed)
-        return validation_scores(path, validation, _SCORED_IMAGES, trainer.teacher)
+        scores = validation and validation_scores(path, validation, _SCORED_IMAGES, trainer.teacher)
+        return scores or {"mAP": None, "rank1": None}, read_statistics(path)
 
-    validate = (lambda: scores_of(finder.best_within(_logits(supernet)))) if validation else None
+    validate = (lambda: scored(finder.best_within(_logits(supernet)))[0]) if validation else None
     length = TrainingLoop(trainer, folder, validate).run()
 
     def conclude() -> None:
         save_model(supernet, folder.supernet_file)
         rng, lmda = np.random.default_rng(config.seed), trainer.engine.lmda
-        finalists = _distinct(_finalists(finder, _logits(supernet, lmda), length["steps"], rng), finder.space)
-        latencies, paths = finder.timed(list(finalists.values())), []
+        named = list(_finalists(finder, _logits(supernet, lmda), length["steps"], rng))
+        if not validation:  # a favourite is then chosen by its name, so no other name may take its place
+            named.sort(key=lambda finalist: not finalist[0].startswith(FAVOURITE))
+        finalists, paths, statistics = _distinct(named, finder.space), [], {}
+        latencies = finder.timed(list(finalists.values()))
         with Progress("score") as progress:
             for (name, picks), latency in zip(finalists.items(), latencies, strict=True):
-                scores = scores_of(picks) if validation else {"mAP": None, "rank1": None}
+                scores, statistics[name] = scored(picks)
                 paths.append(_stored(name, picks, finder, latency, scores, folder, config.train.widen == 1))
                 progress.update(len(paths) / len(finalists))
+        write_bytes(folder.statistics_file, save(statistics))
         _write_result(supernet, lmda, length, finder, finalists, paths, folder)
 
     runtime.dist_env.on_rank0(conclude)
@@ -92,9 +112,9 @@ def _finalists(
     loose = {key: limit * (1.1 if key == "latency_ms" else 1) for key, limit in limits.items()}
     for number, picks in enumerate(finder.at_sizes(first, loose)[: 4 if "latency_ms" in limits else 1], 1):
         yield f"{HAND_CUT}_{number}", picks
-    yield "favourite", favourite
+    yield FAVOURITE, favourite
     for number, picks in enumerate(finder.at_sizes(favourite, limits)[:2] if limits else (), 1):
-        yield f"favourite_{number}", picks
+        yield f"{FAVOURITE}_{number}", picks
     for number in range(1, min(count // 2, _MOST_AT_THE_LIMIT) + 1):
         yield f"draw_{number}", finder.drawn(scores, rng, limits)
     yield "quickest", (quickest := finder.cheapest("latency_ms"))
@@ -102,13 +122,13 @@ def _finalists(
     high = limits.get(
         "latency_ms", finder.costs(next(iter(finder.at_sizes(favourite, limits)), favourite))["latency_ms"]
     )
-    rungs = np.geomspace(low, max(high, _RANGE_OF_THE_FRONT * low), min(count // 2, _MOST_RUNGS) + 2)[1:]
+    rungs = np.geomspace(low, max(high, _RANGE_OF_THE_FRONT * low), int(np.clip(count // 2, *_RUNGS)) + 2)[1:]
     for number, latency in enumerate(rungs.tolist(), 1):
         picks = finder.best_within(scores, rung := {**limits, "latency_ms": latency})
         yield f"rung_{number}", next(iter(finder.at_sizes(picks, rung)), picks)
 
 
-def _distinct(named: Iterator[tuple[str, Picks]], space: Architecture) -> dict[str, Picks]:
+def _distinct(named: Iterable[tuple[str, Picks]], space: Architecture) -> dict[str, Picks]:
     by_network: dict[Architecture, tuple[str, Picks]] = {}
     for name, picks in named:
         by_network.setdefault(space.derive(picks), (name, picks))
