@@ -22,8 +22,8 @@ from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.resolve import resolve_config, with_validation
 from reid_nas.models.batch_norm import batch_norms
+from reid_nas.models.cost import with_fixed_shapes
 from reid_nas.models.initialise import new_network
-from reid_nas.models.shapes import with_fixed_shapes
 from reid_nas.training.trainer import Runtime, Trainer
 
 ROOT = Path(__file__).parent.parent

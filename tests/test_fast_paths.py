@@ -12,7 +12,7 @@ from support import SIZE, arch_of, images, network_of
 from torch import nn
 
 from reid_nas.config import AugmentConfig
-from reid_nas.data.augment import apply_with_opencv, apply_with_torch, draw_augmentation
+from reid_nas.data.batches import apply_with_opencv, apply_with_torch, draw_augmentation
 from reid_nas.data.images import normalise
 from reid_nas.models.batch_norm import fold_batch_norm
 from reid_nas.models.cell import NormChoice

@@ -17,7 +17,7 @@ from reid_nas.config import Config
 from reid_nas.config_files import flattened, load_config, parse_overrides, save_config
 from reid_nas.data.folders import parse_name
 from reid_nas.data.manifest import COLUMNS, read_manifest
-from reid_nas.models.shapes import checked
+from reid_nas.models.cost import checked
 
 many = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))
 values = st.recursive(

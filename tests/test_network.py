@@ -14,11 +14,10 @@ from reid_nas.export.graphs import to_onnx
 from reid_nas.models import operations
 from reid_nas.models.batch_norm import reestimate_batch_norm
 from reid_nas.models.choices import gumbel_noise
-from reid_nas.models.cost import PathCosts, cost_of
+from reid_nas.models.cost import PathCosts, checked, cost_of
 from reid_nas.models.head import Branch
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network, derive, inherit
-from reid_nas.models.shapes import checked
 from reid_nas.retrieval.onnx_model import OnnxModel
 from reid_nas.system import torchreid_parts as torchreid
 

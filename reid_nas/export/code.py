@@ -23,7 +23,7 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from reid_nas.models.shapes import with_fixed_shapes
+from reid_nas.models.cost import with_fixed_shapes
 from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
 
 BATCH = 1009

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reid_nas.export.code import to_code
-from reid_nas.export.graphs import quietly, to_onnx, to_pt2, with_metadata
-from reid_nas.export.inputs import with_input, without_input
+from reid_nas.export.graphs import quietly, to_onnx, to_pt2, with_input, with_metadata, without_input
 from reid_nas.export.int8 import is_quantised, quantised
 from reid_nas.export.latency import latencies_ms, quickest_ms
 from reid_nas.models.file import input_metadata

@@ -12,8 +12,8 @@ from reid_nas.export.graphs import timing_graph
 from reid_nas.export.latency import latencies_ms
 from reid_nas.jobs.run import folder_for, run_job, with_places
 from reid_nas.jobs.settings import Locations
+from reid_nas.models.cost import can_take
 from reid_nas.models.network import Network
-from reid_nas.models.shapes import can_take
 from reid_nas.preprocessing import InputKind, Size
 from reid_nas.results import Result
 from reid_nas.retrieval.loader import Model, open_model

@@ -9,10 +9,10 @@ from reid_nas.arch import Architecture, load_architecture, weights_of
 from reid_nas.config import Config
 from reid_nas.config_files import Overrides, load_config
 from reid_nas.data.dataset import Dataset, identities
+from reid_nas.models.cost import checked, skeleton
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network, can_be_mixed
 from reid_nas.models.operations import users_operations
-from reid_nas.models.shapes import checked, skeleton
 from reid_nas.models.templates import fitted_to_backbone, use_layer_decay
 from reid_nas.retrieval.loader import open_model
 from reid_nas.system.errors import InputError

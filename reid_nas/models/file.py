@@ -13,8 +13,8 @@ from reid_nas import migrate
 from reid_nas.arch import MAX_SIDE, Architecture
 from reid_nas.migrate import MODEL_VERSION
 from reid_nas.models.batch_norm import batch_norms
+from reid_nas.models.cost import checked, skeleton
 from reid_nas.models.network import Network, Site
-from reid_nas.models.shapes import checked, skeleton
 from reid_nas.models.weights_io import load_exactly, opened_safetensors, require_same_shapes, shapes_of
 from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INPUTS, InputKind, Size
 from reid_nas.run_folder import RunFolder

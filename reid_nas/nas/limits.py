@@ -9,11 +9,11 @@ from reid_nas.arch import INPUT, Architecture, Picks
 from reid_nas.config import Config
 from reid_nas.export.graphs import timing_graph
 from reid_nas.export.latency import latencies_ms
+from reid_nas.models.choices import Scores, favourite
 from reid_nas.models.cost import PathCosts
 from reid_nas.models.network import derive
 from reid_nas.results import Identities, Plan
 from reid_nas.system.errors import InputError
-from reid_nas.training.architect import Scores, favourite
 from reid_nas.training.teacher import open_teacher
 
 Limits = Mapping[str, float]

@@ -12,6 +12,7 @@ from reid_nas.arch import SKIP, Architecture, Picks, size_name
 from reid_nas.config import Config
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.batch_norm import read_statistics
+from reid_nas.models.choices import Scores
 from reid_nas.models.cost import cost_of
 from reid_nas.models.file import load_model, save_model
 from reid_nas.models.initialise import new_network
@@ -32,7 +33,6 @@ from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_bytes
 from reid_nas.system.progress import Progress, log
-from reid_nas.training.architect import Scores
 from reid_nas.training.loop import Checkpoints, TrainingLoop
 from reid_nas.training.trainer import Runtime, Trainer
 from reid_nas.training.validation import path_of, validation_scores

@@ -11,7 +11,7 @@ from reid_nas.config import Config
 from reid_nas.config_files import read_stored_config, save_config
 from reid_nas.data.dataset import Crop
 from reid_nas.data.tracks import track_of
-from reid_nas.export.inputs import has_input
+from reid_nas.export.graphs import has_input
 from reid_nas.models.file import load_model
 from reid_nas.models.operations import users_operations
 from reid_nas.report import charts, template

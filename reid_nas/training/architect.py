@@ -1,24 +1,18 @@
 """The architect draws a supernet's paths, and teaches its logits which to prefer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reid_nas.arch import Picks
-from reid_nas.data.augment import to_device
-from reid_nas.models.choices import Choices
+from reid_nas.data.batches import to_device
+from reid_nas.models.choices import Choices, Scores, favourite
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 
-Scores = Mapping[str, Mapping[str, float]]
-"""A log-probability, up to a constant for each choice, by choice and candidate."""
 Draw = dict[str, Any]
 """The network's arguments for one pass: a sampled `path`, or the `noise` of a dense mix."""
-
-
-def favourite(scores: Scores) -> dict[str, str]:
-    return {choice: max(of, key=of.__getitem__) for choice, of in scores.items()}
 
 
 class Architect:

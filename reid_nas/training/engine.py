@@ -18,7 +18,7 @@ from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 from reid_nas.system.errors import InputError, RunError
 from reid_nas.system.torchreid_parts import engine, utils
 from reid_nas.training.architect import Architect, Draw
-from reid_nas.training.losses import Batch, Objective, SoftmaxObjective, contrastive_loss
+from reid_nas.training.losses import Batch, ReidObjective, SoftmaxObjective, contrastive_loss
 
 Context = Callable[[], AbstractContextManager[Any]]
 MAX_SKIPPED_STEPS = 12
@@ -29,7 +29,8 @@ MAX_SKIPPED_STEPS = 12
 class EngineParts:
     """A run puts these into the engine. The defaults are one process in fp32."""
 
-    objective: Objective
+    objective: SoftmaxObjective | ReidObjective
+    """Gives the loss, and the accuracy in percent."""
     forward: Callable[..., Any]
     """The model, or its wrapper for several ranks or for `torch.compile`."""
     architect: Architect | None = None
@@ -157,19 +158,20 @@ class ImageSoftmaxNASEngine(engine.Engine):
     def _backward(self, batch: "MicroBatches", draw: Draw, weight: float, syncs: bool) -> Tensor:
         """Adds one draw's gradient to the weights'. Returns its loss and accuracy."""
         parts, summary = self.parts, []
-        if len(batch.each) > 1 and parts.objective.compares_images:
-            batch.cached = self._cached_features(batch, draw)
+        objective = parts.objective
+        if len(batch.each) > 1 and isinstance(objective, ReidObjective) and objective.compares_images:
+            batch.cached = self._cached_features(objective, batch, draw)
         for number, piece in enumerate(batch.each):
             with nullcontext() if syncs and piece is batch.each[-1] else parts.no_sync():
                 with parts.autocast():
                     output = parts.forward(piece["img"], **draw)
-                loss, accuracy = parts.objective(output, piece, partial(batch.whole, number))
+                loss, accuracy = objective(output, piece, partial(batch.whole, number))
                 parts.scaler.scale(loss * (weight * batch.share(number))).backward()
             summary.append(torch.stack([loss.detach(), accuracy]) * batch.share(number))
         return torch.stack(summary).sum(0)
 
     @torch.no_grad()
-    def _cached_features(self, batch: "MicroBatches", draw: Draw) -> list[Tensor]:
+    def _cached_features(self, objective: ReidObjective, batch: "MicroBatches", draw: Draw) -> list[Tensor]:
         """GradCache's first pass gives each micro-batch's features, as the passes that follow find them."""
         device = batch.each[0]["img"].device
         with (
@@ -177,7 +179,7 @@ class ImageSoftmaxNASEngine(engine.Engine):
             frozen_statistics(self.model),
             self.parts.autocast(),
         ):
-            return [self.parts.objective.compared(self.model(piece["img"], **draw)) for piece in batch.each]
+            return [objective.compared(self.model(piece["img"], **draw)) for piece in batch.each]
 
     def _held_out_loss(self, batch: Batch, draw: Draw) -> Tensor:
         with self.parts.autocast():

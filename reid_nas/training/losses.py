@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -86,18 +86,6 @@ WholeBatch = Callable[[Tensor], tuple[Tensor, Batch]]
 """From the features of one piece of a batch, to the features and labels of all pieces on all ranks."""
 
 
-class Objective(Protocol):
-    @property
-    def compares_images(self) -> bool:
-        """Whether it has a loss on features, which needs the whole batch."""
-
-    def compared(self, output: Any) -> Tensor:
-        """What that loss reads of an output: a row for each image."""
-
-    def __call__(self, output: Any, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
-        """The loss, and the accuracy in percent."""
-
-
 def _identity_loss(heads: Sequence[Tensor], piece: Batch, label_smooth: bool) -> tuple[Tensor, Tensor]:
     pids, class_mask = piece["pid"], piece.get("class_mask")
     terms = [cross_entropy(logits, pids, 0.1 if label_smooth else 0.0, class_mask) for logits in heads]
@@ -111,10 +99,6 @@ class SoftmaxObjective:
 
     label_smooth: bool
     triplet: float
-    compares_images = False
-
-    def compared(self, output: Any) -> Tensor:
-        return cast(Tensor, output[1])
 
     def __call__(self, output: Any, piece: Batch, whole: WholeBatch) -> tuple[Tensor, Tensor]:
         if isinstance(output, Output):
@@ -141,9 +125,11 @@ class ReidObjective:
 
     @property
     def compares_images(self) -> bool:
+        """Whether it has a loss on features, which needs the whole batch."""
         return bool(self.weights.triplet or self.weights.retrieval or self.weights.teacher)
 
     def compared(self, output: Output) -> Tensor:
+        """Gives what those losses read of an output: a row for each image."""
         reads_raw = self.weights.triplet and self.weights.triplet_metric == "euclidean"
         return torch.cat([output.features, *output.raw], dim=1) if reads_raw else output.features
 

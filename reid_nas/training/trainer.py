@@ -15,16 +15,15 @@ from torch import Tensor
 from reid_nas import migrate
 from reid_nas.arch import Picks
 from reid_nas.config import AugmentConfig, Config, Recipe, Stage
-from reid_nas.data.augment import to_device
-from reid_nas.data.batches import Batches
+from reid_nas.data.batches import Batches, to_device
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.batch_norm import statistics_by_group
-from reid_nas.models.choices import gumbel_noise
+from reid_nas.models.choices import Scores, favourite, gumbel_noise
 from reid_nas.models.network import Network
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 from reid_nas.system.hardware import DTYPES, tuning_cudnn
 from reid_nas.system.progress import log
-from reid_nas.training.architect import Architect, Scores, favourite
+from reid_nas.training.architect import Architect
 from reid_nas.training.cuda_graph import CudaGraphStep
 from reid_nas.training.engine import EngineParts, ImageSoftmaxNASEngine, skips_on_the_device
 from reid_nas.training.losses import Batch, ReidObjective
