@@ -111,7 +111,7 @@ class LossConfig(Frozen):
         None, "A model that teaches; `compress` sets this. `#NAME` after it gives its --input or --torchreid."
     )
     distill: Annotated[float, Field(ge=0)] | Auto = _key(
-        "auto", "The teacher's weight; `auto` is 1 with no labels, 0 from 150 labelled people up, else 0.3."
+        "auto", "The teacher's weight; `auto` is 0.5 for bare crops, 0 from 150 labelled people up, else 0.3."
     )
 
 
@@ -148,7 +148,7 @@ class Recipe(Length):
     )
     frozen: Fraction = _key(0.0, "Share of the training during which a backbone's weights stay as they are.")
     frozen_stem: Fraction = _key(
-        1.0, "The same for its layers down to a quarter of the image's size, which cost most of a step."
+        1.0, "The same for its layers down to a quarter of the image's size, which cost much of a step."
     )
     weight_decay: float = _key(0.1, "Decoupled with `muon` and `adamw`, and L2 otherwise.", ge=0)
     momentum: Share = _key(0.9, "Momentum, or Adam's first beta.")

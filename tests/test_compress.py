@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import adjusted_rand_score, average_precision_score
 from support import CPU, SIZE, TINY, cli, network_of, read_json, resolved, trainer_of, training_set
 from support import arch_of as architecture
 from torch import nn
@@ -16,14 +16,16 @@ from reid_nas.config import Config, DataConfig
 from reid_nas.config_files import load_config, read_stored_config
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.tracks import with_lone_crops, with_tracks
+from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs import compress as job
 from reid_nas.jobs.opening import starting_network
 from reid_nas.jobs.resolve import resolve_config, with_validation
 from reid_nas.models.file import save_model
 from reid_nas.models.network import Network
 from reid_nas.models.torchreid_zoo import build_torchreid_model
+from reid_nas.retrieval.distances import unit
 from reid_nas.retrieval.embedder import Embedder
-from reid_nas.training.teacher import agreement
+from reid_nas.training.teacher import Teacher, agreement
 
 SMALL_CUT = {"train.arch": "hand_cut", "data.height": 64, "data.width": 32}
 QUICK = (
@@ -101,20 +103,33 @@ def test_the_start_is_the_models_own_where_that_is_better(original, bare, people
     monkeypatch.setattr(job, "run_job", lambda request, out: resolve_config(request.config(), CPU.device))
     osnet = build_torchreid_model("osnet_x0_25", 3)
     torch.save(osnet.state_dict(), checkpoint := tmp_path / "osnet_x0_25.pth")
-    config = reid_nas.compress(checkpoint, bare, speedup=3, out=tmp_path)
+    config = reid_nas.compress(checkpoint, bare, speedup=2, out=tmp_path)
     weights = starting_network(config, 2, None).parameters()
     assert any(torch.equal(weight, osnet.conv5.conv.weight) for weight in weights)
     assert reid_nas.compress(original, bare, speedup=3, out=tmp_path).train.inherit == str(original)
     typed = {"config": "compress", "overrides": {"model.weights": "hub", "model.width": 1}}
-    assert reid_nas.compress(checkpoint, bare, speedup=3, out=tmp_path, **typed) == config
+    assert reid_nas.compress(checkpoint, bare, speedup=2, out=tmp_path, **typed) == config
     save_model(
         Network(resolved(load_config("cpu", SMALL_CUT)).train.arch), small := tmp_path / "s.safetensors"
     )
     assert reid_nas.compress(small, bare, speedup=3, out=tmp_path).train.inherit == str(small)
     usual = load_architecture("mobile", "spaces").stem.backbone
-    for data, speedup in ((bare, 10), (people, 3)):
+    for data, speedup in ((bare, 3), (people, 3)):
         config = reid_nas.compress(checkpoint, data, speedup=speedup, out=tmp_path)
         assert config.model.space.stem.backbone == usual
+
+
+def test_a_teacher_joins_bare_crops_into_people(original, people, monkeypatch):
+    labelled = open_dataset(people, DataConfig())
+    data, rng = TrainingSet.join([with_lone_crops(labelled)], SIZE), np.random.default_rng(0)
+    person_in = {crop.path: int(crop.pid) for crop in labelled.train}
+    truth = np.array([person_in[crop.path] for crop in data.crops])
+    features = rng.normal(size=(21, 64))[truth] + 0.3 * rng.normal(size=(len(truth), 64))
+    monkeypatch.setattr(Teacher, "_unit_features", lambda _, rows: unit(features[rows].astype(np.float32)))
+    network = network_of(architecture({}), len(data.pids)).train()
+    trainer = trainer_of(network, data, f"loss.teacher={original}")
+    trainer.relabel(0.0)
+    assert adjusted_rand_score(truth, trainer.batches.data.pids) > 0.9
 
 
 def test_the_teacher_embeds_a_batch_once_and_a_resumed_step_is_the_same(original, people, monkeypatch):
@@ -149,8 +164,9 @@ def test_the_teacher_counts_less_as_the_labels_say_more(people):
     few = open_dataset(people, DataConfig())
     many = replace(few, train=[few.train[0]._replace(pid=str(number // 2)) for number in range(300)])
     sources = [with_lone_crops(many), with_tracks(many), few, many]
-    assert [with_validation(Config(), [one]).loss.distill for one in sources] == [1, 0.3, 0.3, 0]
-    assert with_validation(Config().changed(loss={"distill": 2}), [many]).loss.distill == 2
+    taught = Config().changed(loss={"teacher": "model.onnx"})
+    assert [with_validation(taught, [one]).loss.distill for one in sources] == [0.5, 0.3, 0.3, 0]
+    assert with_validation(taught.changed(loss={"distill": 2}), [many]).loss.distill == 2
 
 
 def test_agreement_is_the_mean_average_precision_of_the_teachers_neighbours():

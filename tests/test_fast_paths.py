@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SIZE, arch_of, images, network_of
+from support import SIZE, arch_of, images, network_of, resolved, trainer_of, training_set
 from torch import nn
 
 from reid_nas.config import AugmentConfig
+from reid_nas.config_files import load_config
 from reid_nas.data.batches import apply_with_opencv, apply_with_torch, draw_augmentation
 from reid_nas.data.images import normalise
-from reid_nas.models.batch_norm import fold_batch_norm
+from reid_nas.models.batch_norm import fold_batch_norm, read_statistics
 from reid_nas.models.cell import NormChoice
-from reid_nas.models.convolutions import Conv3x3, WideDepthwise, winograd_conv2d
+from reid_nas.models.convolutions import Conv3x3, Depthwise, winograd_conv2d
 from reid_nas.models.norm import InstanceNorm
 from reid_nas.models.operations import Switch
 from reid_nas.training.optimisers import Muon, orthogonalised
@@ -55,11 +56,41 @@ def test_winograd_is_taken_in_training_and_is_accurate_in_fp32():
 
 @given(st.sampled_from([5, 7, 9]), *[st.integers(1, 2)] * 2, st.integers(1, 11), st.integers(4, 11))
 def test_a_wide_depthwise_kernel_is_a_convolution(side, down, across, height, width):
-    layer = WideDepthwise(3, 3, side, (down, across), side // 2, groups=3, bias=False).double()
+    layer = Depthwise(3, 3, side, (down, across), side // 2, groups=3, bias=False).double()
     x = maps(2, 3, height, width)
     fast, plain = layer(x), F.conv2d(x, layer.weight, None, (down, across), side // 2, groups=3)
     assert type(fast.grad_fn) is not type(plain.grad_fn)
     assert_same_function(fast, plain, (x, layer.weight))
+
+
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 2)])
+def test_a_depthwise_kernel_under_bf16_has_the_gradients_of_fp32(side, stride):
+    layer = Depthwise(8, 8, side, stride, side // 2, groups=8, bias=False)
+    x = torch.randn(2, 8, 9, 6).bfloat16().requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        fast = layer(x)
+    plain = F.conv2d(x.float(), layer.weight, None, stride, side // 2, groups=8)
+    assert fast.dtype == torch.bfloat16
+    assert_same_function(fast.float(), plain, (x, layer.weight), atol=0.1, rtol=0.02)
+
+
+def test_a_frozen_stem_runs_folded_and_trains_the_rest_as_its_own_layers_would(people, monkeypatch):
+    config = resolved(load_config("cpu", {"model.backbone": "test_efficientnet", "model.weights": "none"}))
+    start = network_of(config.model.space.derive(config.model.space.first_path()), 20).train()
+
+    def trained():
+        trainer = trainer_of(copy.deepcopy(start), training_set(people), "train.frozen_stem=1")
+        trainer.take_step(0, 0.0, 0.0)
+        stem = trainer.network.trunk.stem
+        statistics = read_statistics(stem)
+        loss = trainer.take_step(1, 0.5, 0.5)["loss"]
+        assert torch.equal(read_statistics(stem), statistics)
+        return loss, statistics
+
+    loss, statistics = trained()
+    assert not torch.equal(statistics, read_statistics(start.trunk.stem))
+    monkeypatch.setattr("reid_nas.training.trainer.FrozenPart", lambda part: copy.deepcopy(part).eval())
+    torch.testing.assert_close(trained()[0], loss, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("training", [True, False])

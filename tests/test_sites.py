@@ -20,7 +20,7 @@ from test_thresholds import dressed
 import reid_nas
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.footage.adaptation import likely_tracks, sample_site
-from reid_nas.footage.association import Tracks, associate, sharing_a_frame
+from reid_nas.retrieval.association import Tracks, associate, sharing_a_frame
 from reid_nas.retrieval.distances import unit
 
 QUIET = ("threads=1", "device=cpu", "precision=fp32")

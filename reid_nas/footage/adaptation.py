@@ -12,7 +12,6 @@ from reid_nas.config import Config
 from reid_nas.data.dataset import encode
 from reid_nas.data.images import normalise
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.footage.association import Tracks, associate, cosines_of, sharing_a_frame
 from reid_nas.footage.labelling import people_of
 from reid_nas.models.batch_norm import (
     batch_norms,
@@ -23,6 +22,7 @@ from reid_nas.models.batch_norm import (
 )
 from reid_nas.models.network import Network, Site
 from reid_nas.results import MAP_TOLERANCE, Length, Result
+from reid_nas.retrieval.association import Tracks, associate, cosines_of, sharing_a_frame
 from reid_nas.retrieval.distances import evenly_chosen, mean_features, unit
 from reid_nas.retrieval.embedder import embed_crops, embedder_of
 from reid_nas.retrieval.features import Features
@@ -153,12 +153,9 @@ def _linked(tracks: Tracks) -> np.ndarray:
 def likely_tracks(features: np.ndarray, cameras: np.ndarray, spans: np.ndarray) -> np.ndarray:
     """Join bare crops within each camera, as far as the camera shows that people recur."""
     tracks = np.arange(len(features))
-    frames = np.where(
-        np.isfinite(spans), spans, -1 - tracks[:, None]
-    )  # without frames, any two may be joined
     for camera in np.unique(cameras):
         rows = np.flatnonzero(cameras == camera)
-        crops = Tracks.of_crops(features[rows], np.arange(len(rows)), cameras[rows], frames[rows])
+        crops = Tracks.of_bare_crops(features[rows], cameras[rows], spans[rows])
         tracks[rows] = rows[associate(crops, strangers=_WITHIN_CAMERA)[0]]
     return encode(tracks.tolist())
 

@@ -8,8 +8,8 @@ import numpy as np
 from reid_nas.data.batches import scaled_size
 from reid_nas.data.dataset import encode
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.footage.association import LEAST_COSINE, Tracks, associate
 from reid_nas.models.network import Network
+from reid_nas.retrieval.association import LEAST_COSINE, Tracks, associate
 from reid_nas.retrieval.distances import evenly_chosen, mean_features
 from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.system.progress import log

@@ -5,9 +5,8 @@ import os
 from typing import Any
 
 from reid_nas.arch import SKIP, in_eights, load_architecture
-from reid_nas.config import Config, DataConfig
+from reid_nas.config import Config
 from reid_nas.config_files import Overrides, Request, flattened, load_config, read_request
-from reid_nas.data.inputs import open_dataset
 from reid_nas.export.graphs import timing_graph
 from reid_nas.export.latency import latencies_ms
 from reid_nas.jobs.run import folder_for, run_job, with_places
@@ -23,8 +22,8 @@ from reid_nas.system.progress import log
 
 _MOST_FROM_OWN_WEIGHTS = 4.5
 """A greater speed-up would leave them less than half of each side."""
-_MOST_FROM_OSNET_WITH_LABELS = 2.0
-"""At half its size OSNet follows its teacher better than the default start, but learns labels worse."""
+_MOST_FROM_OSNET = 2.0
+"""At half its size, OSNet learns labels and pseudo-labels worse than the default start does."""
 _NAME_A_START = ("model.", "train.arch", "train.inherit", "train.start_from", "data.height", "data.width")
 _AREAS = (1.0, 1.3, 0.85, 0.7, 0.5, 0.3)
 """These are shares of the pixels that would give the speed-up, if time went with them alone."""
@@ -78,17 +77,16 @@ def _start(model: Model, asked: Config) -> dict[str, Any]:
     factor = asked.search.speedup or 1.0
     if model.module and (limit := asked.search.max_latency_ms):
         factor = max(factor, latencies_ms([timing_graph(model.module, model.size)])[0] / limit)
-    start = _own_start(model, factor, asked.data) if factor <= _MOST_FROM_OWN_WEIGHTS else {}
+    start = _own_start(model, factor) if factor <= _MOST_FROM_OWN_WEIGHTS else {}
     log.info(f"Starting from {f'the weights of {model.path}' if start else 'an ImageNet network'}.")
     return start
 
 
-def _own_start(model: Model, speedup: float, data: DataConfig) -> dict[str, Any]:
+def _own_start(model: Model, speedup: float) -> dict[str, Any]:
     """Gives the keys that search the model's own layers, or none if the default start is better."""
     sizes: dict[str, Any] = {"input": None, "inputs": _sizes(model.size, speedup)}
     if str(model.torchreid).startswith("osnet"):
-        sources = (open_dataset(one, data, needs_test=False, needs_labels=False) for one in data.sources)
-        if speedup > _MOST_FROM_OSNET_WITH_LABELS and any(one.labelled and not one.tracks for one in sources):
+        if speedup > _MOST_FROM_OSNET:
             return {}
         space = load_architecture("mobile", "spaces").model_dump() | sizes
         return {"model.space": space, "model.backbone": model.torchreid, "model.weights": str(model.path)}

@@ -189,6 +189,6 @@ def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
 def _teachers_weight(sources: Sequence[Dataset]) -> float:
     """With enough labels a student soon passes its teacher, which then holds it back."""
     if all(one.tracks and len(identities(one.train)) == len(one.train) for one in sources):
-        return 1.0
+        return 0.5
     people = sum(len(identities(one.train)) for one in sources if not one.tracks)
     return 0.3 if people < _ENOUGH_WITHOUT_TEACHER else 0.0

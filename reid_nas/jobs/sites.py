@@ -16,13 +16,13 @@ from reid_nas.data.images import read_image
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.data.tracks import as_track, track_of, track_spans
-from reid_nas.footage.association import MAX_TRACKS, Tracks, associate
 from reid_nas.jobs.run import run_job
 from reid_nas.jobs.settings import Locations, listed, model_settings
 from reid_nas.preprocessing import InputKind
 from reid_nas.report.page import Linked, links_page
 from reid_nas.report.pictures import Pictures, draw_sheet
 from reid_nas.results import Result
+from reid_nas.retrieval.association import MAX_TRACKS, Tracks, associate
 from reid_nas.retrieval.distances import cosines_to, evenly_chosen, mean_features, nearest, summed_features
 from reid_nas.retrieval.embedder import Embedder, embed_crops, known_cameras, open_embedder, signature_of
 from reid_nas.retrieval.features import read_embeddings

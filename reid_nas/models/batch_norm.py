@@ -1,18 +1,23 @@
 """BatchNorm's statistics: folded into convolutions, held still, kept apart by camera, or estimated anew."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from reid_nas.models.convolutions import Conv3x3, WideDepthwise
+from reid_nas.models.convolutions import Conv3x3, Depthwise
 
-# Exactly these: another subclass may do more than convolve.
-_FOLDABLE = (nn.Conv2d, Conv3x3, WideDepthwise, nn.BatchNorm2d)
+_IMAGES_IN_CACHE = 16
+
+
+def _is_foldable(module: nn.Module) -> bool:
+    """Exactly these, since another subclass may do more. timm's norm ends in an activation, which stays."""
+    kind = type(module)
+    return kind in (nn.Conv2d, Conv3x3, Depthwise, nn.BatchNorm2d) or kind.__name__ == "BatchNormAct2d"
 
 
 def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
@@ -27,7 +32,7 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     def record(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         calls.setdefault(module, []).append((output if isinstance(module, nn.Conv2d) else inputs[0]).grad_fn)
 
-    hooks = [m.register_forward_hook(record) for m in model.modules() if type(m) in _FOLDABLE]
+    hooks = [m.register_forward_hook(record) for m in model.modules() if _is_foldable(m)]
     with torch.enable_grad():
         readers = _count_readers(model(example.clone().requires_grad_()).grad_fn)
     for hook in hooks:
@@ -40,12 +45,35 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
         if isinstance(norm, nn.BatchNorm2d) and node in convolutions and readers.get(node) == 1:
             replacements |= {
                 convolutions[node]: fuse_conv_bn_eval(convolutions[node], norm),
-                norm: nn.Identity(),
+                norm: nn.Sequential(*norm.children()),
             }
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             setattr(parent, name, replacements.get(child, child))
     return model.eval().requires_grad_(False)
+
+
+class FrozenPart:
+    """Stands in for layers that no longer learn: their norms are folded, and their maps stay in the cache."""
+
+    def __init__(self, part: nn.Module):
+        self._part, self._is_folded = copy.deepcopy(part), False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self._is_folded:
+            self._part, self._is_folded = fold_batch_norm(self._part, x[:1].detach()), True
+        return torch.cat([self._part(some) for some in x.split(_IMAGES_IN_CACHE)])
+
+
+@contextmanager
+def running_as(forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
 
 
 def _count_readers(root: torch.autograd.graph.Node | None) -> dict[torch.autograd.graph.Node | None, int]:
@@ -77,21 +105,13 @@ def frozen_statistics(module: nn.Module) -> Iterator[None]:
             norm.momentum, norm.num_batches_tracked = momentum, count
 
 
-@contextmanager
-def statistics_by_group(module: nn.Module, sizes: Sequence[int]) -> Iterator[None]:
+def statistics_by_group(module: nn.Module, sizes: Sequence[int]) -> AbstractContextManager[None]:
     """BatchNorm normalises each run of images alone, as for one camera's (Zhuang et al., 2020)."""
 
     def grouped(norm: nn.Module, x: Tensor) -> Tensor:
         return torch.cat([type(norm).forward(norm, part) for part in x.split(list(sizes))])
 
-    norms = batch_norms(module)
-    for norm in norms:
-        vars(norm)["forward"] = partial(grouped, norm)
-    try:
-        yield
-    finally:
-        for norm in norms:
-            del vars(norm)["forward"]
+    return running_as({norm: partial(grouped, norm) for norm in batch_norms(module)})
 
 
 @torch.no_grad()

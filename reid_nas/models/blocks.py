@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reid_nas.arch import KEEP, SKIP, in_eights
 from reid_nas.models.backbone import Renormalise, set_stride, strided_layers
-from reid_nas.models.convolutions import Conv3x3, WideDepthwise
+from reid_nas.models.convolutions import Conv3x3, Depthwise
 from reid_nas.system.errors import InputError
 
 _FAMILIES = {
@@ -57,8 +57,8 @@ def _use_fast_convolutions(model: nn.Module) -> None:
             side = layer.kernel_size[0]
             if layer.kernel_size != (side, side) or layer.padding != (side // 2, side // 2):
                 continue
-            if side > 3 and side % 2 and layer.groups == layer.in_channels == layer.out_channels:
-                layer.__class__ = WideDepthwise
+            if side > 1 and side % 2 and layer.groups == layer.in_channels == layer.out_channels:
+                layer.__class__ = Depthwise
             elif side == 3 and layer.groups == 1 and layer.stride == (1, 1):
                 layer.__class__ = Conv3x3
 

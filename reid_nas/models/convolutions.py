@@ -127,6 +127,7 @@ class _Depthwise(torch.autograd.Function):
     """oneDNN's weight gradient is vectorised only for up to three columns, and four times as slow beyond.
 
     The gradient of each three columns is that of a narrow kernel on a shifted input.
+    All are taken in the weight's precision, since most of its kernels for bf16 are twenty times as slow.
     """
 
     @staticmethod
@@ -138,6 +139,7 @@ class _Depthwise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
         x, weight = ctx.saved_tensors
+        x, gradient = x.to(weight.dtype), gradient.to(weight.dtype)
         side, pad = weight.shape[2], weight.shape[2] // 2
 
         def gradients(of: Tensor, kernel: Tensor, padding: tuple[int, int], wanted: list[bool]) -> Any:
@@ -153,10 +155,10 @@ class _Depthwise(torch.autograd.Function):
         return of_x, of_weight, None
 
 
-class WideDepthwise(nn.Conv2d):
+class Depthwise(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        learns = self.training and self.weight.requires_grad and input.shape[3] > _COLUMNS
-        plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
-        if learns and input.is_cpu and not plain:
+        learns = self.training and self.weight.requires_grad and not torch.compiler.is_compiling()
+        is_wide = min(self.kernel_size[0], input.shape[3]) > _COLUMNS
+        if learns and input.is_cpu and (is_wide or input.dtype == torch.bfloat16):
             return _Depthwise.apply(input, self.weight, self.stride)
         return super().forward(input)

@@ -19,6 +19,8 @@ from reid_nas.training.teacher import open_teacher
 Limits = Mapping[str, float]
 """They are named after the cost: `params`, `macs` or `latency_ms`."""
 _USUAL_MINUTES, _ALLOWANCE = 9.0, 1.1
+_TIMING_NOISE = 1.03
+"""A speed-up is timed again after the training, and should still be reached then."""
 
 
 class PathFinder:
@@ -107,7 +109,8 @@ def plan_limits(config: Config) -> Plan:
         first_ms, least["latency_ms"], *teacher_ms = latencies_ms(graphs + _teachers_graph(config))
         finder.latency_scale = first_ms / finder.costs(first)["latency_ms"]
         if search.speedup:
-            limits["latency_ms"] = min(limits.get("latency_ms", math.inf), teacher_ms[0] / search.speedup)
+            quicker = teacher_ms[0] / search.speedup / _TIMING_NOISE
+            limits["latency_ms"] = min(limits.get("latency_ms", math.inf), quicker)
         elif minutes:
             limits["latency_ms"] = first_ms * _ALLOWANCE * math.sqrt(max(1, minutes / _USUAL_MINUTES))
     for key, limit in limits.items():

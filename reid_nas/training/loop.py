@@ -96,6 +96,7 @@ class TrainingLoop:
         self._resume()
         if not self._at.finished:
             self._dist_env.on_rank0(lambda: self._log.continue_from(self._at.step))
+            trainer.relabel(0.0)  # before the clock starts
             trainer.warn_of_thin_batches()
             self._engine.set_model_mode("train")
             with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -120,8 +120,6 @@ class ReidObjective:
 
     weights: LossConfig
     count_routes: Callable[[Routes, Tensor], None]
-    has_labels: bool = True
-    """Without them only the teacher counts, and a crop is right if its own target is the nearest."""
 
     @property
     def compares_images(self) -> bool:
@@ -144,10 +142,6 @@ class ReidObjective:
             if "teacher" in batch
             else 0
         )
-        if not self.has_labels:
-            nearest = (features.float() @ F.normalize(batch["teacher"]).T).argmax(1)
-            is_right = nearest == torch.arange(len(nearest), device=nearest.device)
-            return cast(Tensor, taught + summed / len(widths)), 100 * is_right.float().mean()
         pids, class_mask = batch["pid"], batch.get("class_mask")
         loss, accuracy = _identity_loss(list(output.logits), piece, weights.label_smooth)
         if weights.triplet:

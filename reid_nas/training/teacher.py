@@ -9,11 +9,14 @@ from torch import Tensor
 
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.network import Network
 from reid_nas.preprocessing import INPUTS
 from reid_nas.results import Validation
-from reid_nas.retrieval.distances import unit
+from reid_nas.retrieval.association import Tracks, associate
+from reid_nas.retrieval.distances import mean_features, unit
 from reid_nas.retrieval.embedder import embedder_for
 from reid_nas.retrieval.loader import Model, open_model
+from reid_nas.system.progress import log
 
 _BATCHES_IN_A_PASS, _PASSES = 32, 4
 _MOST_FOR_WHITENING, _SHRINKAGE = 1024, 5.0
@@ -33,18 +36,14 @@ def open_teacher(teacher: str) -> Model:
     return open_model(path, input=option) if option in INPUTS else open_model(path, option)
 
 
-def spliced(images: Tensor) -> Tensor:
-    """Gives three in four the lower part of their neighbour, and so makes new people of a site's few."""
-    places, rows = (torch.arange(images.shape[side], device=images.device) for side in (0, 2))
-    seams = torch.where(places % 4 > 0, 0.28 + 0.44 * places / len(places), 1) * len(rows)
-    return torch.where((rows < seams[:, None])[:, None, :, None], images, images.roll(1, 0))
-
-
 class Teacher:
     """It sees the student's augmented crops (Beyer et al., 2022), but at its own size.
 
     That costs more than the student's step, so each batch is embedded once and shown several times.
+    As a `Labeller` it joins bare crops into people, once, before the first step.
     """
+
+    moments = (0.0,)
 
     def __init__(self, teacher: str, data: TrainingSet, dim: int, device: torch.device):
         self._embedder, self._device = embedder_for(open_teacher(teacher), device), device
@@ -57,21 +56,35 @@ class Teacher:
 
     def features_of(self, rows: np.ndarray) -> np.ndarray:
         if (key := rows.tobytes()) not in self._features:
-            self._features[key] = unit(self._embedder([self._images[row] for row in rows]))
+            self._features[key] = self._unit_features(rows)
         return self._features[key]
+
+    def _unit_features(self, rows: np.ndarray) -> np.ndarray:
+        return unit(self._embedder([self._images[row] for row in rows]))
+
+    def _targets_of(self, features: Tensor) -> Tensor:
+        return (F.normalize(features.to(self._device), dim=1) - self._mean) @ self._projection
+
+    def __call__(self, network: Network, data: TrainingSet, scale: float) -> tuple[np.ndarray, np.ndarray]:
+        assert data.spans is not None
+        features = np.concatenate(
+            [*map(self._unit_features, np.array_split(data.rows, 1 + len(data.rows) // 1000))]
+        )
+        targets = self._targets_of(torch.from_numpy(features)).cpu().numpy()
+        people = associate(Tracks.of_bare_crops(targets, data.camids, data.spans))[0]
+        log.info(f"The teacher takes the {len(people):,} crops for {people.max() + 1:,} people.")
+        return people, mean_features(targets, people)
 
     @staticmethod
     def batch_at(step: int) -> int:
         """Gives the number of the batch that is shown at this step."""
         return step // (_BATCHES_IN_A_PASS * _PASSES) * _BATCHES_IN_A_PASS + step % _BATCHES_IN_A_PASS
 
-    def targets(self, batches: Batches, number: int, splices: bool) -> Tensor:
+    def targets(self, batches: Batches, number: int) -> Tensor:
         place = number % _BATCHES_IN_A_PASS
         if self._known.get(place, ())[:2] != (batches, number):
-            images = batches.taken_from(self._images, number)
-            features = self._embedder.embed_batch(spliced(images) if splices else images)
-            centred = F.normalize(features.to(self._device), dim=1) - self._mean
-            self._known[place] = batches, number, centred @ self._projection
+            features = self._embedder.embed_batch(batches.taken_from(self._images, number))
+            self._known[place] = batches, number, self._targets_of(features)
         return self._known[place][2]
 
 

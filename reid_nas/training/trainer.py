@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reid_nas import migrate
 from reid_nas.arch import Picks
 from reid_nas.config import AugmentConfig, Config, Recipe, Stage
 from reid_nas.data.batches import Batches, to_device
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.models.batch_norm import statistics_by_group
+from reid_nas.models.batch_norm import FrozenPart, running_as, statistics_by_group
 from reid_nas.models.choices import Scores, favourite, gumbel_noise
 from reid_nas.models.network import Network
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
@@ -30,7 +30,7 @@ from reid_nas.training.losses import Batch, ReidObjective
 from reid_nas.training.optimisers import Optimisers, lr_factor
 from reid_nas.training.pseudo_labels import Labeller, PseudoLabels
 from reid_nas.training.routes import RouteCounts
-from reid_nas.training.teacher import Teacher, spliced
+from reid_nas.training.teacher import Teacher
 
 _AT_HALF_SIZE = 0.4
 _FEWEST_IN_A_GROUP = 4
@@ -93,10 +93,7 @@ class Trainer:
     ):
         self.network, self.config, self.runtime, choices = network, config, runtime, network.choices
         self.stage: Stage = "train" if choices is None else "search"
-        self.only_imitates = bool(config.loss.teacher) and data.has_no_labels and not config.train.adapt
-        """With no labels there is only the teacher to learn from."""
-        shuffled = {"instances": 1} if self.only_imitates else {}
-        self.recipe = recipe = config.recipe(self.stage).model_copy(update=shuffled)
+        self.recipe = recipe = config.recipe(self.stage)
         self.compiles, self.lr = config.compile and choices is None, 0.0
         self._seed = (config.seed, int(choices is None))
         self.batches = runtime.batches(data, config.augment, recipe, self._seed)
@@ -107,11 +104,11 @@ class Trainer:
         if config.loss.teacher and config.loss.distill:
             self.teacher = Teacher(config.loss.teacher, data, network.head.dim, runtime.device)
             runtime.dist_env.wait_for_all()
+            if data.has_no_labels and not config.train.adapt:
+                self._labeller = self.teacher
         elif config.loss.teacher:
             log.info("The labels alone teach here. For the teacher's loss too, set loss.distill=0.3.")
-        self._labels = (
-            None if data.spans is None or self.only_imitates else PseudoLabels(data, runtime.device)
-        )
+        self._labels = None if data.spans is None else PseudoLabels(data, runtime.device)
         self._held_out = held_out and self._held_out_batches(held_out)
         self._architect = None if choices is None else Architect(choices, choose, runtime.dist_env)
         if choices is not None:  # otherwise the weights' backward pass need not reach the logits
@@ -121,6 +118,7 @@ class Trainer:
         network.trunk.set_recompute(recipe.recompute)
         self.engine = self._assemble()
         self._frozen: tuple[bool, bool] = False, False
+        self._stand_ins: dict[nn.Module, FrozenPart] = {}
         self._cuda_graph = None
         if config.cuda_graph and self._is_recordable():
             self._cuda_graph = CudaGraphStep(network, self._optimisers, runtime.device)
@@ -136,9 +134,9 @@ class Trainer:
     def _assemble(self) -> ImageSoftmaxNASEngine:
         config, runtime, network, search = self.config, self.runtime, self.network, self.config.search
         has_unused_weights = bool(network.choices or self.routes.has_switches or network.arch.stem.backbone)
-        replicas = runtime.dist_env.replicated(network, has_unused_weights or self.only_imitates)
+        replicas = runtime.dist_env.replicated(network, has_unused_weights)
         parts = EngineParts(
-            ReidObjective(config.loss, self.routes.add, has_labels=not self.only_imitates),
+            ReidObjective(config.loss, self.routes.add),
             torch.compile(replicas or network) if self.compiles else replicas or network,
             self._architect,
             partial(runtime.autocast, config.precision),
@@ -171,7 +169,7 @@ class Trainer:
         recipe, name, loss = self.recipe, self.stage, self.config.loss
         pids = self.runtime.dist_env.concatenated(self.batches.at(0)["pid"])
         people, at_once = len(pids.unique()), len(pids) // self.runtime.dist_env.size // recipe.accumulate
-        needs_matches = (loss.retrieval or loss.triplet) and not self.only_imitates
+        needs_matches = loss.retrieval or loss.triplet
         if needs_matches and recipe.instances == 1:
             log.warning(
                 f"With {name}.instances=1 a batch has few matches, which the losses on features need."
@@ -199,8 +197,9 @@ class Trainer:
     def take_step(self, step: int, progress: float, annealed: float) -> dict[str, Tensor]:
         """`progress` sets the learning rate, and `annealed`, which is 1 on the last step, the temperature."""
         dist_env, scale = self.runtime.dist_env, self.scale_at(progress)
-        self._relabel(progress, scale)
+        self.relabel(progress)
         self._freeze(progress)
+        self._fold_stem(progress)
         self.move_to(step, annealed)
         factor = lr_factor(self.recipe, progress, step, self.engine.epoch)
         self._optimisers.scale_lr(factor)
@@ -230,11 +229,21 @@ class Trainer:
             for part in self.network.trunk.pretrained_parts():
                 part.requires_grad_(not (whole or (early and part in early_parts)))
 
+    def _fold_stem(self, progress: float) -> None:
+        """A frozen stem's statistics follow the data through the warm-up, and are then fixed too."""
+        is_plain = self.stage == "train" and self.runtime.device.type == "cpu" and not self.compiles
+        if not (is_plain and self.recipe.warmup <= progress < self.recipe.frozen_stem):
+            self._stand_ins = {}
+        elif not self._stand_ins and (early := self.network.trunk.early_parts()):
+            self.runtime.dist_env.broadcast_buffers(self.network)
+            parts = [early[0], *(form for block in early[1:] for form in block.children())]
+            self._stand_ins = {part: FrozenPart(part) for part in parts}
+
     def _sample(self, step: int) -> Batch:
         if not self.teacher:
             return self.batches.sample_batch(step)
         number = self.teacher.batch_at(step)
-        targets = self.teacher.targets(self.batches, number, self.only_imitates)
+        targets = self.teacher.targets(self.batches, number)
         return self.batches.sample_batch(number) | {"teacher": targets}
 
     def _search_inputs(self, step: int, progress: float, seed: int) -> Batch:
@@ -252,8 +261,6 @@ class Trainer:
     def _learn(self, inputs: Batch, scale: float) -> dict[str, Tensor]:
         batch: dict[str, Any] = self.batches.augment(inputs, scale)
         batch |= {key: inputs[key] for key in ("teacher", "noise") if key in inputs}
-        if self.only_imitates:
-            batch["img"] = spliced(batch["img"])
         held_out = {
             key.removeprefix(_HELD_OUT): of for key, of in inputs.items() if key.startswith(_HELD_OUT)
         }
@@ -261,7 +268,7 @@ class Trainer:
             batch["held_out"] = self._held_out.augment(held_out, scale)
         if self._labels:
             batch["class_mask"] = self._labels.class_mask(batch["pid"])
-        statistics: AbstractContextManager[None] = nullcontext()
+        statistics: AbstractContextManager[None] = running_as(self._stand_ins)
         if self.config.train.adapt:
             batch, sizes = _by_camera(batch)
             statistics = statistics_by_group(self.network, sizes)
@@ -269,8 +276,8 @@ class Trainer:
         with statistics, tuning_cudnn(not (self._architect and self._architect.choices.sampled)):
             return self.engine.forward_backward(batch)
 
-    def _relabel(self, progress: float, scale: float) -> None:
-        labeller, labels = self._labeller, self._labels
+    def relabel(self, progress: float) -> None:
+        labeller, labels, scale = self._labeller, self._labels, self.scale_at(progress)
         if not (labeller and labels and (due := bisect(labeller.moments, progress)) > labels.rounds_done):
             return
         people, centres = self.runtime.dist_env.on_rank0(lambda: labeller(self.network, self._data, scale))

@@ -46,6 +46,14 @@ class Tracks:
             means[own] -= means[own].sum(0) / (own.sum() + _CAMERA_PRIOR)
         return cls(unit(means), cameras, spans[first])
 
+    @classmethod
+    def of_bare_crops(cls, features: np.ndarray, cameras: np.ndarray, spans: np.ndarray) -> "Tracks":
+        """Each crop is a track. Without frames, any two may be joined."""
+        tracks = np.arange(len(features))
+        return cls.of_crops(
+            features, tracks, cameras, np.where(np.isfinite(spans), spans, -1 - tracks[:, None])
+        )
+
     def known_strangers(self) -> np.ndarray:
         """Return the cosines of the pairs that share a frame."""
         return cosines_of(self.features, sharing_a_frame(self.cameras, self.spans))
