@@ -179,6 +179,9 @@ class TrainConfig(Recipe):
     )
     keep_start: Share = _key(0.0, "After fine-tuning, the weights move back to that model's by this share.")
     adapt: bool = _key(False, "Fit that model to the cameras of a site with no labels; `adapt` sets this.")
+    fold_stem: bool = _key(
+        False, "After the warm-up, fix a frozen stem's BatchNorm statistics too, and fold them in for speed."
+    )
     widen: Positive = _key(1.0, "Multiplies the architecture's widths; training then starts afresh.")
 
 
@@ -203,7 +206,9 @@ class SearchConfig(Length):
     max_params: Count | None = _key(None, "Limit on the derived network's parameters.")
     max_macs: int | None = _key(None, "Limit on its multiply-adds for one image.", ge=1, le=10**15)
     max_latency_ms: Positive | None = _key(None, "Limit on its ONNX Runtime latency, one image, one thread.")
-    speedup: Positive | None = _key(None, "Limit it to the teacher's latency over this; `--speedup` sets it.")
+    speedup: Positive | None = _key(
+        None, "Limit it to the teacher's latency over this, less 3%; `--speedup` sets it."
+    )
 
     @property
     def draws(self) -> int:

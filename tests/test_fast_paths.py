@@ -78,8 +78,10 @@ def test_a_frozen_stem_runs_folded_and_trains_the_rest_as_its_own_layers_would(p
     config = resolved(load_config("cpu", {"model.backbone": "test_efficientnet", "model.weights": "none"}))
     start = network_of(config.model.space.derive(config.model.space.first_path()), 20).train()
 
+    words = ("train.frozen_stem=1", "train.fold_stem=true")
+
     def trained():
-        trainer = trainer_of(copy.deepcopy(start), training_set(people), "train.frozen_stem=1")
+        trainer = trainer_of(copy.deepcopy(start), training_set(people), *words)
         trainer.take_step(0, 0.0, 0.0)
         stem = trainer.network.trunk.stem
         statistics = read_statistics(stem)
@@ -89,7 +91,9 @@ def test_a_frozen_stem_runs_folded_and_trains_the_rest_as_its_own_layers_would(p
 
     loss, statistics = trained()
     assert not torch.equal(statistics, read_statistics(start.trunk.stem))
-    monkeypatch.setattr("reid_nas.training.trainer.FrozenPart", lambda part: copy.deepcopy(part).eval())
+    monkeypatch.setattr(
+        "reid_nas.models.batch_norm.fold_batch_norm", lambda part, _: copy.deepcopy(part).eval()
+    )
     torch.testing.assert_close(trained()[0], loss, atol=1e-3, rtol=1e-3)
 
 

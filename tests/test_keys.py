@@ -41,7 +41,9 @@ ANYWHERE = {
         search.max_macs=50000 search.max_latency_ms=0.06 search.lr=0.01 train.lr=0.01 data.validation=0.3
         data.split_seed=1 model.space={0}/space.json
     """,
-    "blocks": "train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 model.weights=none",
+    "blocks": """
+        train.frozen=0.5 train.frozen_stem=0 train.fold_stem=true train.backbone_lr_ratio=1 model.weights=none
+    """,
     "whole": "train.layer_decay=0.5 train.low_resolution=1 model.backbone=test_resnet",
     "from": "train.keep_start=0.5",
 }
@@ -59,7 +61,7 @@ ONLY_WITH = {
 }
 IDLE = """train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 train.layer_decay=0.5
     train.keep_start=0.5 train.from_torchreid=osnet_x0_25 cuda_graph=false data.test_share=0.5
-    data.distractors=true evaluation.min_gap_seconds=9 search.steps=3"""
+    data.distractors=true evaluation.min_gap_seconds=9 search.steps=3 train.fold_stem=true"""
 """These do nothing for a network from scratch on a CPU, and images in Market-1501's layout."""
 TESTED_APART = """version threads device compile checkpoint.seconds report.images train.recompute data.labels
     data.skip_unreadable loss.teacher search.speedup train.inherit train.start_from train.adapt"""

@@ -70,6 +70,7 @@ def test_each_kind_of_search_resumes_exactly(people, tmp_path, more):
 def test_a_run_on_pretrained_blocks_resumes_exactly_around_the_thaw_of_its_stem(people, tmp_path):
     start = weights_file("test_efficientnet", tmp_path)
     more = (*BLOCKS, f"model.weights={start}", "search.steps=8", "train.steps=8", "train.frozen_stem=0.5")
+    more += ("train.fold_stem=true",)
     whole, parts = (["run", "--data", people, "--out", tmp_path / name, *more] for name in "ab")
     assert cli(*whole).status == 0
     for stage, step in (("search", 1), ("search", 5), ("train", 2), ("train", 5)):

@@ -20,7 +20,7 @@ from test_thresholds import dressed
 import reid_nas
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.footage.adaptation import likely_tracks, sample_site
-from reid_nas.retrieval.association import Tracks, associate, sharing_a_frame
+from reid_nas.retrieval.association import Tracks, associate, associate_crops, sharing_a_frame
 from reid_nas.retrieval.distances import unit
 
 QUIET = ("threads=1", "device=cpu", "precision=fp32")
@@ -296,3 +296,16 @@ def test_an_epoch_keeps_its_length_when_tracks_are_joined(site, tmp_path):
     outcome = cli(*command, *small, "train.epochs=2")
     assert "taken for" in outcome.err
     assert outcome.json()["train"]["epochs"] == 2
+
+
+@pytest.mark.parametrize("counts", [[4] * 200, [40] * 30, [200] * 8, [6] * 100 + [100] * 6, [1] * 500])
+def test_bare_crops_are_joined_however_many_each_person_has(counts):
+    rng, truth = np.random.default_rng(0), np.repeat(np.arange(len(counts)), counts)
+    truth = rng.permutation(truth)
+    features = unit(rng.normal(size=(len(counts), 64))[truth] + 0.5 * rng.normal(size=(len(truth), 64)))
+    spans = np.tile([-np.inf, np.inf], (len(truth), 1))
+    people = associate_crops(features.astype(np.float32), np.zeros(len(truth), int), spans)
+    if max(counts) == 1:
+        assert len(set(people)) > 0.9 * len(counts)
+    else:
+        assert adjusted_rand_score(truth, people) > 0.9

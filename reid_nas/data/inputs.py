@@ -242,7 +242,7 @@ def _open_inputs(
         )
         place = os.path.realpath(dataset.root)
         if place not in opened:
-            dataset = dataset if dataset.labelled else with_lone_crops(dataset)
+            dataset = dataset if dataset.labelled else with_lone_crops(dataset, not of_a_site)
             taken = [other.name for other in opened.values()]
             name = f"{dataset.name}-{len(taken) + 1}" if dataset.name in taken else dataset.name
             opened[place] = without_unreadable(replace(dataset, name=name), options.skip_unreadable)

@@ -14,7 +14,7 @@ from reid_nas.system.files import read_text, write_json
 from reid_nas.system.parsing import Frozen, parse_json, require_version, validate
 
 _MOST_LONE_CROPS = 8000
-"""Of one camera, whose clustering compares every pair."""
+"""Of those that are clustered together, which compares every pair."""
 _FILE, _VERSION, _MAX_BYTES = "spans.json", 1, 500_000_000
 Spans = Mapping[int, tuple[int, int]]
 """The first and last frame of each track."""
@@ -39,16 +39,19 @@ def with_tracks(dataset: Dataset) -> Dataset:
     )
 
 
-def with_lone_crops(dataset: Dataset) -> Dataset:
-    """Bare crops, each as a track of its own."""
+def with_lone_crops(dataset: Dataset, across_cameras: bool = False) -> Dataset:
+    """Bare crops, each as a track of its own. A teacher clusters them `across_cameras`."""
     by_camera: dict[str, list[Crop]] = {}
     for number, crop in enumerate(dataset.train):
         by_camera.setdefault(crop.camid, []).append(as_track(crop, f"crop-{number}"))
-    kept = [crop for own in by_camera.values() for crop in own[:: math.ceil(len(own) / _MOST_LONE_CROPS)]]
+    most = _MOST_LONE_CROPS / (
+        len(by_camera) if across_cameras and len(dataset.train) > _MOST_LONE_CROPS else 1
+    )
+    kept = [crop for own in by_camera.values() for crop in own[:: math.ceil(len(own) / most)]]
     if len(kept) < len(dataset.train):
         dataset = dataset.noting(
             f"An even sample of {len(kept):,} of the {len(dataset.train):,} crops is used: without tracks, "
-            f"the limit is {_MOST_LONE_CROPS:,} for each camera."
+            f"the limit is {math.ceil(most):,} for each camera."
         )
     return replace(dataset, train=kept, tracks=True)
 

@@ -22,7 +22,7 @@ from reid_nas.models.batch_norm import (
 )
 from reid_nas.models.network import Network, Site
 from reid_nas.results import MAP_TOLERANCE, Length, Result
-from reid_nas.retrieval.association import Tracks, associate, cosines_of, sharing_a_frame
+from reid_nas.retrieval.association import Tracks, associate, associate_crops, cosines_of, sharing_a_frame
 from reid_nas.retrieval.distances import evenly_chosen, mean_features, unit
 from reid_nas.retrieval.embedder import embed_crops, embedder_of
 from reid_nas.retrieval.features import Features
@@ -155,8 +155,7 @@ def likely_tracks(features: np.ndarray, cameras: np.ndarray, spans: np.ndarray) 
     tracks = np.arange(len(features))
     for camera in np.unique(cameras):
         rows = np.flatnonzero(cameras == camera)
-        crops = Tracks.of_bare_crops(features[rows], cameras[rows], spans[rows])
-        tracks[rows] = rows[associate(crops, strangers=_WITHIN_CAMERA)[0]]
+        tracks[rows] = rows[associate_crops(features[rows], cameras[rows], spans[rows], _WITHIN_CAMERA)]
     return encode(tracks.tolist())
 
 

@@ -202,7 +202,7 @@ def fit(
     if runtime.dist_env.on_rank0(Checkpoints(folder, "train").exist):
         config, start = config.changed(model={"weights": "none"}), None
     network = starting_network(config, data.num_identities, start).to(runtime.device)
-    # In `adapt` the labeller does it, and bare crops have no classes.
+    # In `adapt`, and for bare crops, the labeller does it.
     if start and not (config.train.adapt and data.spans is not None) and not data.has_no_labels:
         imprint_classifier(network, data)
     trainer = (

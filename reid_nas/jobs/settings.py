@@ -113,6 +113,7 @@ def unused_in_training(config: Config, arch: Architecture, device: str) -> Itera
         ),
         (arch.stem.backbone, ["init.branch_scale"], "a branch in a backbone begins at 0."),
         (kind != "blocks", _of_both("frozen_stem"), "the network is not made of pretrained blocks."),
+        (kind != "blocks" or not config.train.frozen_stem, ["train.fold_stem"], "no stem is frozen."),
         (config.starts_at_random, ["train.frozen_stem"], "random weights are never frozen."),
         (kind != "timm", _of_both("layer_decay"), "the network has no whole timm model."),
         (config.augment.pad, ["augment.shift"], "augment.pad takes its place."),

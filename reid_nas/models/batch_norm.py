@@ -1,7 +1,7 @@
 """BatchNorm's statistics: folded into convolutions, held still, kept apart by camera, or estimated anew."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
@@ -12,6 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from reid_nas.models.convolutions import Conv3x3, Depthwise
 
 _IMAGES_IN_CACHE = 16
+Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
 
 def _is_foldable(module: nn.Module) -> bool:
@@ -53,20 +54,21 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     return model.eval().requires_grad_(False)
 
 
-class FrozenPart:
-    """Stands in for layers that no longer learn: their norms are folded, and their maps stay in the cache."""
+def folded_forwards(parts: Iterable[nn.Module], example: Tensor) -> Forwards:
+    """Stand-ins for a row of frozen parts. A CPU takes a few images at once, whose maps stay in its cache."""
 
-    def __init__(self, part: nn.Module):
-        self._part, self._is_folded = copy.deepcopy(part), False
+    def forward(folded: nn.Module, x: Tensor) -> Tensor:
+        return torch.cat([folded(some) for some in x.split(_IMAGES_IN_CACHE)]) if x.is_cpu else folded(x)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if not self._is_folded:
-            self._part, self._is_folded = fold_batch_norm(self._part, x[:1].detach()), True
-        return torch.cat([self._part(some) for some in x.split(_IMAGES_IN_CACHE)])
+    forwards: Forwards = {}
+    for part in parts:
+        forwards[part] = partial(forward, fold_batch_norm(part, example))
+        example = forwards[part](example)
+    return forwards
 
 
 @contextmanager
-def running_as(forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+def running_as(forwards: Forwards) -> Iterator[None]:
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:

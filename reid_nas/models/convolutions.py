@@ -158,7 +158,7 @@ class _Depthwise(torch.autograd.Function):
 class Depthwise(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         learns = self.training and self.weight.requires_grad and not torch.compiler.is_compiling()
-        is_wide = min(self.kernel_size[0], input.shape[3]) > _COLUMNS
-        if learns and input.is_cpu and (is_wide or input.dtype == torch.bfloat16):
+        is_slow = self.kernel_size[0] > _COLUMNS or input.dtype == torch.bfloat16
+        if learns and is_slow and input.is_cpu and input.shape[3] > _COLUMNS:
             return _Depthwise.apply(input, self.weight, self.stride)
         return super().forward(input)

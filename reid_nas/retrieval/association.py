@@ -20,6 +20,7 @@ _KNOWN_STRANGERS = 0.005
 _CLEAR_RECURRENCE = 0.6
 _FEWEST_KNOWN_PAIRS = 10
 _MOST_PAIRS = 2_000_000
+_THINNINGS, _FEWEST_THINNED = (1, 4, 8, 16, 32, 64), 30
 _CAMERA_PRIOR = 10
 """A camera's mean feature counts for half once it has this many tracks."""
 LEAST_COSINE = 0.3
@@ -46,13 +47,8 @@ class Tracks:
             means[own] -= means[own].sum(0) / (own.sum() + _CAMERA_PRIOR)
         return cls(unit(means), cameras, spans[first])
 
-    @classmethod
-    def of_bare_crops(cls, features: np.ndarray, cameras: np.ndarray, spans: np.ndarray) -> "Tracks":
-        """Each crop is a track. Without frames, any two may be joined."""
-        tracks = np.arange(len(features))
-        return cls.of_crops(
-            features, tracks, cameras, np.where(np.isfinite(spans), spans, -1 - tracks[:, None])
-        )
+    def subset(self, rows: np.ndarray) -> "Tracks":
+        return Tracks(self.features[rows], self.cameras[rows], self.spans[rows])
 
     def known_strangers(self) -> np.ndarray:
         """Return the cosines of the pairs that share a frame."""
@@ -125,6 +121,32 @@ def associate(
             sums[kept] += sums[joined]
             needed[kept] += needed[joined]
     return encode(person.tolist()), thresholds
+
+
+def associate_crops(
+    features: np.ndarray, cameras: np.ndarray, spans: np.ndarray, strangers: tuple[float, float] = _STRANGERS
+) -> np.ndarray:
+    """Return a person for each bare crop. Without frames, any two may be joined.
+
+    Thresholds take most of a crop's neighbours for strangers, so a person with many crops stays unjoined.
+    Ever thinner samples of those left are therefore joined, and the others follow their nearest.
+    """
+    people = np.arange(len(features))
+    crops = Tracks.of_crops(
+        features, people, cameras, np.where(np.isfinite(spans), spans, -1 - people[:, None])
+    )
+    for stride in _THINNINGS:
+        lone = np.flatnonzero(np.bincount(people)[people] == 1)
+        sample, others = lone[::stride], np.setdiff1d(lone, lone[::stride])
+        if stride > 1 and len(sample) < _FEWEST_THINNED:
+            break
+        found, thresholds = associate(crops.subset(sample), strangers=strangers)
+        people[sample] = sample[np.unique(found, return_index=True)[1]][found]
+        cosines = crops.features[others] @ crops.features[sample].T
+        nearest = cosines.argmax(1)
+        follows = (np.bincount(found)[found] > 1)[nearest] & (cosines.max(1) >= thresholds[nearest])
+        people[others[follows]] = people[sample[nearest[follows]]]
+    return encode(people.tolist())
 
 
 def _candidates(tracks: Tracks) -> tuple[np.ndarray, np.ndarray]:

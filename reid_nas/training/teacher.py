@@ -12,7 +12,7 @@ from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.network import Network
 from reid_nas.preprocessing import INPUTS
 from reid_nas.results import Validation
-from reid_nas.retrieval.association import Tracks, associate
+from reid_nas.retrieval.association import associate_crops
 from reid_nas.retrieval.distances import mean_features, unit
 from reid_nas.retrieval.embedder import embedder_for
 from reid_nas.retrieval.loader import Model, open_model
@@ -67,11 +67,12 @@ class Teacher:
 
     def __call__(self, network: Network, data: TrainingSet, scale: float) -> tuple[np.ndarray, np.ndarray]:
         assert data.spans is not None
+        log.info("The teacher is embedding the crops.")
         features = np.concatenate(
             [*map(self._unit_features, np.array_split(data.rows, 1 + len(data.rows) // 1000))]
         )
         targets = self._targets_of(torch.from_numpy(features)).cpu().numpy()
-        people = associate(Tracks.of_bare_crops(targets, data.camids, data.spans))[0]
+        people = associate_crops(targets, data.camids, data.spans)
         log.info(f"The teacher takes the {len(people):,} crops for {people.max() + 1:,} people.")
         return people, mean_features(targets, people)
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from reid_nas import migrate
 from reid_nas.arch import Picks
 from reid_nas.config import AugmentConfig, Config, Recipe, Stage
 from reid_nas.data.batches import Batches, to_device
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.models.batch_norm import FrozenPart, running_as, statistics_by_group
+from reid_nas.models.batch_norm import Forwards, folded_forwards, running_as, statistics_by_group
 from reid_nas.models.choices import Scores, favourite, gumbel_noise
 from reid_nas.models.network import Network
 from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
@@ -106,6 +106,7 @@ class Trainer:
             runtime.dist_env.wait_for_all()
             if data.has_no_labels and not config.train.adapt:
                 self._labeller = self.teacher
+                self.steps_per_epoch = max(1, len(data.pids) // recipe.batch_size)
         elif config.loss.teacher:
             log.info("The labels alone teach here. For the teacher's loss too, set loss.distill=0.3.")
         self._labels = None if data.spans is None else PseudoLabels(data, runtime.device)
@@ -118,7 +119,7 @@ class Trainer:
         network.trunk.set_recompute(recipe.recompute)
         self.engine = self._assemble()
         self._frozen: tuple[bool, bool] = False, False
-        self._stand_ins: dict[nn.Module, FrozenPart] = {}
+        self._stand_ins: Forwards = {}
         self._cuda_graph = None
         if config.cuda_graph and self._is_recordable():
             self._cuda_graph = CudaGraphStep(network, self._optimisers, runtime.device)
@@ -215,6 +216,7 @@ class Trainer:
         constants = (
             scale,
             self._frozen,
+            bool(self._stand_ins),
             self.engine.lmda,
             progress < self.config.search.logits_warmup and bool(self._architect),
             rounds,
@@ -230,14 +232,15 @@ class Trainer:
                 part.requires_grad_(not (whole or (early and part in early_parts)))
 
     def _fold_stem(self, progress: float) -> None:
-        """A frozen stem's statistics follow the data through the warm-up, and are then fixed too."""
-        is_plain = self.stage == "train" and self.runtime.device.type == "cpu" and not self.compiles
-        if not (is_plain and self.recipe.warmup <= progress < self.recipe.frozen_stem):
+        """A search's paths each need statistics of their own, so its stem is never folded."""
+        folds = self.config.train.fold_stem and self.stage == "train"
+        if not (folds and self.recipe.warmup <= progress < self.recipe.frozen_stem):
             self._stand_ins = {}
         elif not self._stand_ins and (early := self.network.trunk.early_parts()):
             self.runtime.dist_env.broadcast_buffers(self.network)
             parts = [early[0], *(form for block in early[1:] for form in block.children())]
-            self._stand_ins = {part: FrozenPart(part) for part in parts}
+            example = torch.zeros(1, 3, *self.network.arch.size, device=self.runtime.device)
+            self._stand_ins = folded_forwards(parts, example)
 
     def _sample(self, step: int) -> Batch:
         if not self.teacher:
