@@ -179,3 +179,18 @@ def test_rank_correlation():
         entry(score, estimate=estimate) for score, estimate in ((0.1, 1), (0.2, 3), (0.9, 2), (0.5, None))
     ]
     assert rank_correlation(entries) == pytest.approx(0.5) and rank_correlation(entries[:2]) is None
+
+
+def test_a_machine_that_slows_during_the_search_keeps_the_hand_cut_network(people, tmp_path, monkeypatch):
+    slowdowns = iter([1, 3])
+
+    def latencies_ms(works):
+        slowdown = next(slowdowns)
+        return [slowdown * work for work in works]
+
+    monkeypatch.setattr("reid_nas.nas.limits.latencies_ms", latencies_ms)
+    assert cli("search", "--data", people, "--out", tmp_path, *BLOCKS, "search.steps=4").status == 0
+    search = read_json(tmp_path / "search.json")
+    by_hand = next(path for path in search["paths"] if path["name"] == "hand_cut_1")
+    assert by_hand["input"] == "64x32"
+    assert search["limits"]["search.max_latency_ms"]["limit"] == pytest.approx(1.1 * by_hand["latency_ms"])

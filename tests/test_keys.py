@@ -42,7 +42,8 @@ ANYWHERE = {
         data.split_seed=1 model.space={0}/space.json
     """,
     "blocks": """
-        train.frozen=0.5 train.frozen_stem=0 train.fold_stem=true train.backbone_lr_ratio=1 model.weights=none
+        train.frozen=0.5 train.frozen_stem=0 train.fold_stem=false train.backbone_lr_ratio=1
+        model.weights=none
     """,
     "whole": "train.layer_decay=0.5 train.low_resolution=1 model.backbone=test_resnet",
     "from": "train.keep_start=0.5",

@@ -205,8 +205,9 @@ def test_a_finished_run_writes_again_what_was_deleted(own_run, finished, people,
 
 def test_the_stored_config_leaves_nothing_that_matters_open(finished):
     values = flattened(load_config(finished / "config.yaml"))
-    of_backbones = {"train.backbone_lr_ratio", "train.layer_decay"}
-    assert {key for key, value in values.items() if value == "auto"} == of_backbones
+    of_backbones_and_teachers = {"train.backbone_lr_ratio", "train.layer_decay", "loss.distill"}
+    assert values["loss.teacher"] is None
+    assert {key for key, value in values.items() if value == "auto"} == of_backbones_and_teachers
     assert len(read_json(finished / "plan.json")["identities"]["validation"]) == 2
 
 

@@ -96,23 +96,35 @@ def finder_of(config: Config, plan: Plan | None) -> PathFinder:
     return PathFinder(space.widened(config.train.widen), limits, plan.latency_scale if plan else 1.0)
 
 
+def _budget_minutes(config: Config, space: Architecture) -> float | None:
+    """A larger network always scores more after equal steps, but a budget of minutes buys it fewer."""
+    return config.train.minutes if (space.inputs or space.cuts) and not config.search.limits else None
+
+
+def timed_with_limits(
+    config: Config, finder: PathFinder, paths: Sequence[Picks]
+) -> tuple[list[float], dict[str, float]]:
+    """A machine's speed drifts, so a limit that follows another network is timed in turns with the paths."""
+    search, limits, minutes = config.search, config.search.limits, _budget_minutes(config, finder.space)
+    references = _teachers_graph(config) or ([finder.graph(finder.space.first_path())] if minutes else [])
+    latencies = latencies_ms([*map(finder.graph, paths), *references])
+    if search.speedup:
+        quicker = latencies[-1] / search.speedup / _TIMING_NOISE
+        limits["latency_ms"] = min(limits.get("latency_ms", math.inf), quicker)
+    elif minutes:
+        limits["latency_ms"] = latencies[-1] * _ALLOWANCE * math.sqrt(max(1, minutes / _USUAL_MINUTES))
+    return latencies[: len(paths)], limits
+
+
 def plan_limits(config: Config) -> Plan:
     """Settles a search's limits on this machine, and refuses those that no network meets."""
     finder, search = finder_of(config, None), config.search
     limits, first = search.limits, finder.space.first_path()
-    # A larger network always scores more after equal steps, but a budget of minutes buys it fewer.
-    minutes = config.train.minutes if (finder.space.inputs or finder.space.cuts) and not limits else None
     cheapest = {key: finder.cheapest(key) for key in ("latency_ms", *limits)}
     least = {key: finder.costs(picks)[key] for key, picks in cheapest.items()}
-    if "latency_ms" in limits or search.speedup or minutes:
-        graphs = [finder.graph(first), finder.graph(cheapest["latency_ms"])]
-        first_ms, least["latency_ms"], *teacher_ms = latencies_ms(graphs + _teachers_graph(config))
-        finder.latency_scale = first_ms / finder.costs(first)["latency_ms"]
-        if search.speedup:
-            quicker = teacher_ms[0] / search.speedup / _TIMING_NOISE
-            limits["latency_ms"] = min(limits.get("latency_ms", math.inf), quicker)
-        elif minutes:
-            limits["latency_ms"] = first_ms * _ALLOWANCE * math.sqrt(max(1, minutes / _USUAL_MINUTES))
+    if "latency_ms" in limits or search.speedup or _budget_minutes(config, finder.space):
+        timed, limits = timed_with_limits(config, finder, [first, cheapest["latency_ms"]])
+        finder.latency_scale, least["latency_ms"] = timed[0] / finder.costs(first)["latency_ms"], timed[1]
     for key, limit in limits.items():
         if least[key] > limit:
             shown = math.ceil(least[key] * 1000) / 1000 if key == "latency_ms" else least[key]

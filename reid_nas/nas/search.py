@@ -17,7 +17,7 @@ from reid_nas.models.cost import cost_of
 from reid_nas.models.file import load_model, save_model
 from reid_nas.models.initialise import new_network
 from reid_nas.models.network import Network, inherit
-from reid_nas.nas.limits import PathFinder, finder_of, plan_limits
+from reid_nas.nas.limits import PathFinder, finder_of, plan_limits, timed_with_limits
 from reid_nas.results import (
     FAVOURITE,
     HAND_CUT,
@@ -85,7 +85,7 @@ def search(
         if not validation:  # a favourite is then chosen by its name, so no other name may take its place
             named.sort(key=lambda finalist: not finalist[0].startswith(FAVOURITE))
         finalists, paths, statistics = _distinct(named, finder.space), [], {}
-        latencies = finder.timed(list(finalists.values()))
+        latencies, finder.limits = timed_with_limits(config, finder, list(finalists.values()))
         with Progress("score") as progress:
             for (name, picks), latency in zip(finalists.items(), latencies, strict=True):
                 scores, statistics[name] = scored(picks)
