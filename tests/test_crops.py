@@ -385,11 +385,15 @@ def test_no_crop_outlives_a_change_late_in_the_footage(cut, street, tmp_path):
     assert len(files_in(tmp_path / "out")) == 7 and len(list(tmp_path.rglob("preview-of-boxes.png"))) == 1
 
 
-def test_a_manifest_that_would_be_too_long_is_refused_before_any_crop(cut, monkeypatch):
-    monkeypatch.setattr("reid_nas.footage.crop_folder.MAX_ROWS", 14)
+@pytest.mark.parametrize(
+    ("limit", "most", "told"),
+    [("MAX_ROWS", 14, ["7 more crops", "--every"]), ("MAX_TRACKS", 2, ["1 more tracks", "link"])],
+)
+def test_a_manifest_that_would_be_too_long_is_refused_before_any_crop(cut, monkeypatch, limit, most, told):
+    monkeypatch.setattr(f"reid_nas.footage.crop_folder.{limit}", most)
     assert cut(WALK).status == cut(WALK, "--camera", "hall").status == cut(WALK, "--replace").status == 0
     monkeypatch.delattr(CameraCrops, "add")
-    assert cut(WALK, "--camera", "yard").refused("7 more crops", "limit of 14", "--every")
+    assert cut(WALK, "--camera", "yard").refused(f"limit of {most}", *told)
 
 
 def test_an_interrupted_run_loses_nothing(cut, street, tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from filelock import FileLock, Timeout
 from reid_nas.data.files import PREVIEW
 from reid_nas.data.manifest import MAX_BYTES, MAX_ROWS, NAMED, candidates, clean, unguard
 from reid_nas.data.tracks import Spans, write_spans
+from reid_nas.retrieval.association import MAX_TRACKS
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import as_cell, read_text, replacing, require_writable, write_bytes, write_json
 
@@ -81,7 +82,7 @@ class CameraCrops:
         self._place = self._home + _digest(work)
         self.folder = root / self._place
         self._rows: list[tuple[int, int, float]] = []
-        self._is_new, self.room = False, 0
+        self._is_new, self._other_crops, self._other_tracks = False, 0, 0
 
     def _is_own(self, cells: Sequence[str]) -> bool:
         return cells[0].startswith(self._home) or unguard(cells[2]) == self.camera
@@ -103,7 +104,11 @@ class CameraCrops:
 
     def require_replaceable(self, replace: bool) -> Manifest:
         manifest = Manifest(self._root, self._overwrite)
-        counts = Counter((self._is_own(cells), cells[0].startswith(self._place)) for _, cells in manifest)
+        counts, other_tracks = Counter[tuple[bool, bool]](), set()
+        for _, cells in manifest:
+            counts[self._is_own(cells), cells[0].startswith(self._place)] += 1
+            if not self._is_own(cells):
+                other_tracks.add((cells[1], cells[2]))
         is_listed, receipts = any(is_own for is_own, _ in counts), self._receipts()
         if is_listed and not (replace or self._overwrite):
             raise InputError(
@@ -118,7 +123,7 @@ class CameraCrops:
                     "untouched. Give another --camera or --out, or add --overwrite to lose any edits."
                 )
         self._is_new = not counts[True, True] and self.folder not in receipts
-        self.room = MAX_ROWS - counts[False, False]
+        self._other_crops, self._other_tracks = counts[False, False], len(other_tracks)
         require_writable(self.folder)
         return manifest
 
@@ -132,11 +137,19 @@ class CameraCrops:
             else None
         )
 
-    def require_room(self, count: int) -> None:
-        if count > self.room:
+    def surely_has_room(self, boxes: int) -> bool:
+        return boxes <= min(MAX_ROWS - self._other_crops, MAX_TRACKS - self._other_tracks)
+
+    def require_room(self, crops: int, tracks: int) -> None:
+        if self._other_crops + crops > MAX_ROWS:
             raise InputError(
-                f"With {count:,} more crops, {self._root / MANIFEST} would pass the limit of {MAX_ROWS:,} "
+                f"With {crops:,} more crops, {self._root / MANIFEST} would pass the limit of {MAX_ROWS:,} "
                 "rows that the other commands read. Raise --every, or choose another --out."
+            )
+        if self._other_tracks + tracks > MAX_TRACKS:
+            raise InputError(
+                f"With {tracks:,} more tracks, {self._root / MANIFEST} would pass the limit of "
+                f"{MAX_TRACKS:,} that link takes. Choose another --out."
             )
 
     def _name(self, track: int, frame: int) -> str:
@@ -162,7 +175,7 @@ class CameraCrops:
         """List these crops in place of the camera's earlier ones, and delete those."""
         with FileLock(self._root / ".lock"):
             manifest = self.require_replaceable(replace=True)  # it may have changed meanwhile
-            self.require_room(len(self))
+            self.require_room(len(self), result["tracks"])
             write_spans(spans, self.folder)
             write_bytes(self.folder / PREVIEW, cv2.imencode(".png", preview)[1].tobytes())
             receipt = {"digest": self._fingerprint(self._entries(manifest)), "result": result}

@@ -165,11 +165,10 @@ def _cut(video: Path, tracks: Tracks, folder: CameraCrops, job: _Job) -> Result:
         if job.check and not confirmed and len(tracks.rows):
             alignment.require_inside(tracks, *frames.size)
         selector = Selector(job.rules, frames.size, frames.fps)
-        if len(tracks.rows) > folder.room:
+        if not folder.surely_has_room(len(tracks.rows)):
             trial = Selector(job.rules, frames.size, frames.fps)
-            folder.require_room(
-                sum(len(trial.select(rows, (n - 1) / frames.fps)) for n, rows in by_frame(tracks.rows))
-            )
+            kept = sum(len(trial.select(rows, (n - 1) / frames.fps)) for n, rows in by_frame(tracks.rows))
+            folder.require_room(kept, len(trial.last_kept))
         pairs = alignment.moving_pairs(tracks.rows, frames.fps)
         evidence = Evidence(pairs if confirmed else pairs[:0], alignment.SLIPS, frames.size)
         missed, previews = _stream(frames, tracks, selector, evidence, folder)
