@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from reid_nas.arch import StemSpec
 from reid_nas.models.batch_norm import batch_norms
+from reid_nas.models.convolutions import with_fast_convolutions
 from reid_nas.models.torchreid_zoo import build_torchreid_model, require_size
 from reid_nas.models.weights_io import load_exactly, read_state_dict
 from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
@@ -22,7 +23,7 @@ _OFFLINE = "Give the weights as model.weights=FILE, or start from random ones wi
 def create(name: str, weights: str = "none", **options: Any) -> Any:
     """Builds a timm model or an OSNet. timm fits a file's keys to the model, as it does a download's."""
     if name.startswith("osnet"):
-        return _osnet(name, weights)
+        return with_fast_convolutions(_osnet(name, weights))
     import timm
 
     if not timm.is_model(name):
@@ -39,7 +40,7 @@ def create(name: str, weights: str = "none", **options: Any) -> Any:
         remedy = f" {_OFFLINE}" if weights == "hub" else ""
         raise InputError(f"The backbone '{name}' cannot be loaded: {first_line(error)}.{remedy}") from None
     model.pretrained_cfg.pop("state_dict", None)
-    return model
+    return with_fast_convolutions(model)
 
 
 def _osnet(name: str, weights: str) -> Any:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from reid_nas.arch import KEEP, SKIP, in_eights
 from reid_nas.models.backbone import Renormalise, set_stride, strided_layers
-from reid_nas.models.convolutions import Conv3x3, Depthwise
 from reid_nas.system.errors import InputError
 
 _FAMILIES = {
@@ -44,23 +43,10 @@ def split_into_blocks(model: Any) -> tuple[nn.Sequential, list[nn.Module]]:
         raise InputError(
             f"The blocks of a {type(model).__name__} cannot be reached. Use stem.kind: template."
         )
-    _use_fast_convolutions(model)
     stem, rows = (
         [getattr(model, n) for n in names if hasattr(model, n)] for names in _FAMILIES[type(model).__name__]
     )
     return nn.Sequential(Renormalise(model), *stem), [block for row in rows for block in blocks_in(row)]
-
-
-def _use_fast_convolutions(model: nn.Module) -> None:
-    for layer in model.modules():
-        if type(layer) is nn.Conv2d and layer.bias is None and layer.dilation == (1, 1):
-            side = layer.kernel_size[0]
-            if layer.kernel_size != (side, side) or layer.padding != (side // 2, side // 2):
-                continue
-            if side > 1 and side % 2 and layer.groups == layer.in_channels == layer.out_channels:
-                layer.__class__ = Depthwise
-            elif side == 3 and layer.groups == 1 and layer.stride == (1, 1):
-                layer.__class__ = Conv3x3
 
 
 def _hidden_layers(block: nn.Module) -> list[Any]:

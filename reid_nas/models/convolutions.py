@@ -162,3 +162,18 @@ class Depthwise(nn.Conv2d):
         if learns and is_slow and input.is_cpu and input.shape[3] > _COLUMNS:
             return _Depthwise.apply(input, self.weight, self.stride)
         return super().forward(input)
+
+
+def with_fast_convolutions(model: nn.Module) -> Any:
+    """Changes the class of each plain convolution that one of these can stand in for, in place."""
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d and layer.bias is None and layer.dilation == (1, 1):
+            side = layer.kernel_size[0]
+            keeps_size = layer.kernel_size == (side, side) and layer.padding == (side // 2, side // 2)
+            if not keeps_size or layer.padding_mode != "zeros":
+                continue
+            if side > 1 and side % 2 and layer.groups == layer.in_channels == layer.out_channels:
+                layer.__class__ = Depthwise
+            elif side == 3 and layer.groups == 1 and layer.stride == (1, 1):
+                layer.__class__ = Conv3x3
+    return model
