@@ -21,6 +21,7 @@ from reid_nas import Embedder, InputError, export_model, load_network
 from reid_nas.export.graphs import to_onnx, to_pt2
 from reid_nas.models.file import save_model
 from reid_nas.models.operations import OPERATIONS
+from reid_nas.models.weights_io import load_exactly
 
 RUN, PEOPLE = STORED / "v1/finished", STORED / "v1/people"
 PATHS = sorted(PEOPLE.glob("query/*"))
@@ -60,6 +61,16 @@ def test_a_file_takes_the_input_that_it_records(wanted, tmp_path):
         assert said["input"] == kind
         np.testing.assert_allclose(normalize(torch.tensor(pixels), said["mean"], said["std"]), fed, atol=1e-4)
         source = out
+
+
+def test_weights_whose_products_would_be_subnormal_are_neither_exported_nor_loaded():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1, bias=False), torch.nn.Flatten()).eval()
+    model[0].weight.data = torch.diag(torch.tensor([1e-40, -1e-25, 1e-9])).view(3, 3, 1, 1)
+    batch = torch.ones(1, 3, *SIZE)
+    exported = run_onnx(to_onnx(model, batch, {}), batch.numpy())
+    load_exactly(model, model.state_dict(), "itself")
+    for features in (exported, model(batch).detach().numpy()):
+        np.testing.assert_allclose(features.reshape(3, -1)[:, 0], [0, 0, 1e-9], rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("int8", [False, True])

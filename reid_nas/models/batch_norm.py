@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from reid_nas.models.convolutions import Conv3x3, Depthwise
+from reid_nas.models.weights_io import zero_dead_weights
 
 _IMAGES_IN_CACHE = 16
 Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
@@ -51,6 +52,7 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             setattr(parent, name, replacements.get(child, child))
+    zero_dead_weights(model)
     return model.eval().requires_grad_(False)
 
 

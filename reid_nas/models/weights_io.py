@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from reid_nas.system.errors import InputError, first_line
 
 MAX_FILE_BYTES = 8 * 2**30
+_LEAST_WEIGHT = torch.finfo(torch.float32).tiny ** 0.5
 
 
 def _numpy_scalars() -> list[Any]:
@@ -106,3 +107,14 @@ def load_exactly(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     if not all(value.isfinite().all() for value in state.values()):
         raise InputError(f"The weights in {source} are not all finite. Use another model.")
     model.load_state_dict(state)
+    zero_dead_weights(model)
+
+
+@torch.no_grad()
+def zero_dead_weights(model: nn.Module) -> None:
+    """Weight decay leaves some so small that their products are subnormal, and slow on Intel's processors.
+
+    A few hundred of them make torchreid's `osnet_x0_25` five times as slow in ONNX Runtime.
+    """
+    for weight in model.parameters():
+        weight.masked_fill_(weight.abs() < _LEAST_WEIGHT, 0)
