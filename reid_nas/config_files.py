@@ -47,7 +47,9 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     for word in words:
         key, equals, text = word.partition("=")
         if not (equals and key.strip()):
-            raise InputError(f"'{word}' is not an override. Write key=value, as in train.minutes=8.")
+            raise InputError(
+                f"'{word}' is not an override. Write key=value, as in train.minutes=8, or --data DIR."
+            )
         overrides.pop(key.strip(), None)  # a repeated key takes its later place
         overrides[key.strip()] = parse_yaml(text, f"The value of {key}")
     return overrides

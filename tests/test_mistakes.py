@@ -37,6 +37,19 @@ def test_evaluate_scores_the_split_that_the_run_stored_as_the_run_did(people, tm
         shutil.copytree(folk / "0001", folk / f"new {number}")
     assert cli("evaluate", run, "--data", folk, "--json").json()["mAP"] == again.json()["mAP"]
     assert "The model was trained on" in cli("evaluate", run, "--data", folk, "data.split_seed=0").err
+    relabelled = sorted_into_folders(people, tmp_path / "relabelled", lambda path: f"No. {path.name[:4]}")
+    assert "The model was trained on" in cli("evaluate", run, "--data", relabelled, "data.split_seed=0").err
+
+
+def test_a_slip_is_named_for_what_it_is(people, tmp_path):
+    run, bare = STORED / "v1/finished", tmp_path / "bare"
+    bare.mkdir()
+    shutil.copy(min(people.glob("query/*")), bare / "somebody.jpg")
+    (tmp_path / "net.py").write_text("")
+    assert cli("evaluate", run, "--data", bare).refused("no labels")
+    assert cli("evaluate", tmp_path / "net.py", "--data", people).refused("is a program")
+    assert cli("run", people).refused("--data")
+    assert cli("run", "search.max_latency=1").err.strip().endswith("'search.max_latency_ms'?")
 
 
 def test_split_folders_are_not_taken_for_people(people, tmp_path):

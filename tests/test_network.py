@@ -182,6 +182,19 @@ def test_a_registered_operation_is_a_candidate(monkeypatch):
         register_operation("residual", nn.Identity)
 
 
+@pytest.mark.parametrize(
+    ("operation", "told"),
+    [
+        (lambda inputs, outputs, norm: nn.Conv2d(inputs, outputs, (5, 1)), r"into \[2, 8, 12, 8\]"),
+        (lambda inputs, outputs: nn.Conv2d(inputs, outputs, 1), "takes 2 positional arguments"),
+    ],
+)
+def test_a_faulty_operation_is_named_with_its_fault(monkeypatch, operation, told):
+    monkeypatch.setitem(operations.OPERATIONS, "tall", operation)
+    with pytest.raises(InputError, match=f"'tall' .*{told}"):
+        Network(arch_of({"operation": ["skip", "tall"]}))
+
+
 def test_residual_outputs_have_their_own_initialiser_scaled_by_one_paths_depth():
     cell = {"operation": ["residual", "pointwise", "skip"]}
     config = InitConfig(method="normal", output_method="scaled_normal", std=0.1)

@@ -20,7 +20,7 @@ from test_thresholds import dressed
 import reid_nas
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.footage.adaptation import likely_tracks, sample_site
-from reid_nas.retrieval.association import Tracks, associate, associate_crops, sharing_a_frame
+from reid_nas.retrieval.association import COHESION, Tracks, associate, associate_crops, sharing_a_frame
 from reid_nas.retrieval.distances import unit
 
 QUIET = ("threads=1", "device=cpu", "precision=fp32")
@@ -232,6 +232,17 @@ def test_a_few_people_who_keep_coming_back_are_found():
     features = rng.normal(size=(3, 64))[truth] + 0.3 * rng.normal(size=(60, 64))
     tracks = Tracks.of_crops(features, np.arange(60), np.zeros(60, int), np.stack([frames, frames], axis=1))
     assert adjusted_rand_score(truth, associate(tracks)[0]) == 1
+
+
+@pytest.mark.parametrize("halves", ["people in like clothes", "one person in two cameras"])
+def test_two_tight_groups_are_one_person_only_if_cameras_explain_the_gap(halves):
+    rng, tracks = np.random.default_rng(0), np.arange(1200)
+    clothes, half, is_one = tracks // 6, tracks // 3, halves.startswith("one")
+    features = rng.normal(size=(200, 128))[clothes] + 0.6 * rng.normal(size=(400, 128))[half]
+    features += 0.3 * rng.normal(size=features.shape)
+    site = Tracks.of_crops(features, tracks, half % 2 * is_one, np.stack([tracks, tracks], 1).astype(float))
+    people = associate(site, cohesion=COHESION)[0]
+    assert adjusted_rand_score(clothes if is_one else half, people) > 0.95
 
 
 def test_look_alikes_stay_apart_when_training_has_parted_the_known_strangers():

@@ -115,8 +115,9 @@ def _site(site: Result) -> Lines:
         low, high = (100 * end for end in scores["gain_interval"])
         verdict = "It helped" if low > 0 else "It did harm" if high < 0 else "No clear change"
         yield (
-            f"mAP on {scores['tracks']:,} tracks that were not trained on: {scores['before']:.1%} before, "
-            f"{scores['statistics']:.1%} with the statistics alone, {scores['after']:.1%} after.\n"
+            f"mAP on {scores['tracks']:,} tracks that no weight was trained on: "
+            f"{scores['before']:.1%} before, {scores['statistics']:.1%} with the statistics alone, "
+            f"{scores['after']:.1%} after.\n"
             f"{verdict}: the gain's 95% interval is {low:+.1f} to {high:+.1f} points.\n"
             "This score finds a track's own crops in its own camera. It says nothing of other cameras or "
             "visits, and the same people may have been trained on. For that, give a labelled --target."
@@ -194,7 +195,7 @@ def crops(result: Result) -> Lines:
         yield f"The generated videos and their tracks are in {result['footage']}"
     checked = "bear the tracks out" if result["confirmed"] else "have not confirmed the tracks"
     yield f"The pixels {checked}. The boxes are drawn in {' and '.join(result['previews'])}"
-    yield f"Wrote {result['manifest']}"
+    yield f"The crops are listed in {result['manifest']}"
 
 
 def links(result: Result) -> Lines:

@@ -64,7 +64,7 @@ def _read_samples(path: str) -> np.ndarray:
     if not crop.size:
         raise InputError(
             f"{path}: the box lies outside the image's {frame.shape[1]}x{frame.shape[0]} pixels "
-            "(if the files are crops already, remove the manifest's box columns)"
+            "(check the box, or if the files are crops already, remove the manifest's box columns)"
         )
     return crop.copy()
 

@@ -29,7 +29,7 @@ from reid_nas.data.dataset import (
     with_one_spelling,
 )
 from reid_nas.data.files import content_digest, entries, is_image_name, sampled
-from reid_nas.data.folders import recognise_flat, recognise_people, recognise_unlabelled
+from reid_nas.data.folders import images_in, recognise_flat, recognise_people, recognise_unlabelled
 from reid_nas.data.generated import demo_dataset
 from reid_nas.data.layouts import recognise, recognise_torchreid
 from reid_nas.data.manifest import is_manifest, read_manifest
@@ -153,6 +153,8 @@ def _read(top: Path, options: DataConfig, needs_labels: bool) -> Dataset:
             return dataset
     files = (Path(entry.path) for entry in entries(top) if not is_image_name(entry.name))
     advice = next(filter(None, map(_advice_on, files)), None)
+    if needs_labels and not advice and images_in(top):
+        advice = "Its images have no labels: neither their names nor a manifest say who is in them."
     raise NoLabels(f"No dataset was found in {top}. " + (f"{advice}\n" if advice else "") + _EXPECTED)
 
 

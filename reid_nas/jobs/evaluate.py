@@ -11,6 +11,7 @@ from reid_nas.config import Config
 from reid_nas.config_files import Overrides, dotted, override
 from reid_nas.data.checks import concerns, readable_images, require_scorable, without_unreadable
 from reid_nas.data.dataset import Crop, Dataset, identities, in_order
+from reid_nas.data.files import checksum
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.export.graphs import timing_graph
@@ -275,7 +276,10 @@ def _as_split_before(dataset: Dataset, splits: Iterable[Dataset]) -> Dataset:
 
 def _leaks(dataset: Dataset, splits: Iterable[Dataset]) -> Iterator[str]:
     for split in splits:
-        if known := {pid for pid, *_ in _named(split.train) & _named(dataset.query)}:
+        # By their bytes, since another manifest of the same files may spell any label otherwise.
+        trained_on = {checksum(crop.path) for crop in split.train} - {None}
+        copies = [crop for crop in dataset.query if checksum(crop.path) in trained_on]
+        if known := identities(copies) | {pid for pid, *_ in _named(split.train) & _named(dataset.query)}:
             yield (
                 f"The model was trained on {len(known)} of the tested people, which inflates the scores. "
                 f"Give --data {split.root}."

@@ -22,7 +22,7 @@ from reid_nas.preprocessing import InputKind
 from reid_nas.report.page import Linked, links_page
 from reid_nas.report.pictures import Pictures, draw_sheet
 from reid_nas.results import Result
-from reid_nas.retrieval.association import MAX_TRACKS, Tracks, associate
+from reid_nas.retrieval.association import COHESION, MAX_TRACKS, Tracks, associate
 from reid_nas.retrieval.distances import cosines_to, evenly_chosen, mean_features, nearest, summed_features
 from reid_nas.retrieval.embedder import Embedder, embed_crops, known_cameras, open_embedder, signature_of
 from reid_nas.retrieval.features import read_embeddings
@@ -114,7 +114,7 @@ def link(
             encode(crop.camid for crop in shown),
             np.array([spans[crop.pid] for crop in shown]),
         )
-        people, thresholds = associate(tracks, threshold)
+        people, thresholds = associate(tracks, threshold, cohesion=COHESION if threshold is None else 0)
     known = thresholds[np.isfinite(thresholds)]
     threshold = float(np.median(known)) if len(known) else None
     sums, sizes = summed_features(tracks.features, people), np.bincount(people)[people]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from reid_nas.arch import SKIP, SWITCH
 from reid_nas.layers import MultiHeadAttention, Routing, SwitchGate, expert_capacity, places_in_queue
 from reid_nas.models.convolutions import Conv3x3
-from reid_nas.system.errors import InputError, did_you_mean
+from reid_nas.system.errors import InputError, did_you_mean, first_line
 
 Layer = TypeVar("Layer", bound=nn.Module)
 NormFactory = Callable[[int], nn.Module]
@@ -224,7 +224,21 @@ def build_operation(name: str, inputs: int, outputs: int, norm: NormFactory) -> 
             f"Unknown operation '{name}'; {did_you_mean(name, [*OPERATIONS, SKIP, SWITCH])} "
             "An operation of your own needs reid_nas.register_operation first, as in a --plugin."
         )
+    if name not in _OURS:
+        _require_usable(name, inputs, outputs, norm)
     return OPERATIONS[name](inputs, outputs, norm)
+
+
+def _require_usable(name: str, inputs: int, outputs: int, norm: NormFactory) -> None:
+    """A fault in a user's operation would otherwise show far from its cause, or only once it is drawn."""
+    rule = "operation(inputs, outputs, norm) must give a module from [N, inputs, H, W] to [N, outputs, H, W]."
+    try:
+        with torch.device("meta"):
+            shape = list(OPERATIONS[name](inputs, outputs, norm).eval()(torch.zeros(2, inputs, 16, 8)).shape)
+    except Exception as error:  # it may do anything
+        raise InputError(f"The operation '{name}' fails: {first_line(error)}. {rule}") from error
+    if shape != [2, outputs, 16, 8]:
+        raise InputError(f"The operation '{name}' turns {[2, inputs, 16, 8]} into {shape}. {rule}")
 
 
 class Switch(nn.Module):

@@ -16,6 +16,8 @@ _CANDIDATES = 16
 _STRANGERS = (0.03, 5.0)
 """How many of a track's strangers may reach its threshold: if nobody recurs, and if people clearly do.
 Average linkage turns most of them down."""
+COHESION = 0.88
+"""Of two groups of one person's tracks, the mean cosine across them is at least this share of that within."""
 _KNOWN_STRANGERS = 0.005
 _CLEAR_RECURRENCE = 0.6
 _FEWEST_KNOWN_PAIRS = 10
@@ -82,7 +84,10 @@ def cosines_of(features: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 
 def associate(
-    tracks: Tracks, threshold: float | None = None, strangers: tuple[float, float] = _STRANGERS
+    tracks: Tracks,
+    threshold: float | None = None,
+    strangers: tuple[float, float] = _STRANGERS,
+    cohesion: float = 0.0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a person for each track, numbered from 0 by first appearance, and each track's threshold.
 
@@ -115,12 +120,28 @@ def associate(
         least = (needed[kept] * len(others) + needed[joined] * len(some)) / 2
         if kept == joined or sums[kept] @ sums[joined] < least:
             continue
+        if cohesion and _are_look_alikes(tracks, some, others, sums[[kept, joined]], cohesion):
+            continue
         if not tracks.overlap(np.array(some)[:, None], np.array(others)).any():
             person[others] = kept
             some += others
             sums[kept] += sums[joined]
             needed[kept] += needed[joined]
     return encode(person.tolist()), thresholds
+
+
+def _are_look_alikes(
+    tracks: Tracks, some: list[int], others: list[int], sums: np.ndarray, cohesion: float
+) -> bool:
+    """Two people in like clothes pass any threshold, but each is still more like themselves.
+
+    So is one person in two cameras' light, and therefore only groups that share a camera are judged.
+    """
+    sizes = np.array([len(some), len(others)])
+    if sizes.min() < 2 or not np.isin(tracks.cameras[some], tracks.cameras[others]).any():
+        return False
+    within = (np.square(sums).sum(1) - sizes) / (sizes * (sizes - 1))
+    return bool(sums[0] @ sums[1] / sizes.prod() < cohesion * within.mean())
 
 
 def associate_crops(

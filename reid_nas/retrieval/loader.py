@@ -124,6 +124,10 @@ def _completed(sides: Sides, usual: Size) -> Size:
 def _open(path: Path, torchreid: str | None, sides: Sides, input: InputKind | None) -> Model:
     if path.suffix.lower() == ".onnx":
         return _open_onnx(path, sides, input)
+    if path.suffix.lower() in (".py", ".pt2"):
+        raise InputError(
+            f"{path} is a program, and opening it would run it. Give the model that it came from."
+        )
     if name := torchreid_name(path, torchreid):
         module, size = load_torchreid_model(name, path), _completed(sides, usual_size(name))
         require_size(module, name, size)

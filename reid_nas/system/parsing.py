@@ -169,7 +169,8 @@ def _explain(model: type[BaseModel], detail: Mapping[str, Any]) -> tuple[str, st
     message = detail["msg"].removeprefix("Value error, ").replace("Input should", "should").rstrip(".")
     if not isinstance(detail["input"], dict | list | tuple):
         message += f" (got {detail['input']!r:.60})"
-    return key, f"{key}: {message}." if key else f"{message}."
+    message += "" if message.endswith("?") else "."
+    return key, f"{key}: {message}" if key else message
 
 
 def _nested_model(annotation: Any) -> type[BaseModel] | None:
