@@ -34,9 +34,8 @@ def contest(data: str, out: Path, limit_ms: float, seed: int, steps: int, search
     lengths = {"search.steps": searching, "train.steps": steps - searching, "search.max_latency_ms": limit_ms}
     searched = reid_nas.run(data, out=out / "searched", overrides=common | lengths)
     search = json.loads((out / "searched/search.json").read_text())
-    height, width = next(one for one in search["paths"] if one["name"] == search["hand_cut"])["input"].split(
-        "x"
-    )
+    sizes = {path["name"]: path["input"] for path in search["paths"]}
+    height, width = sizes[search["hand_cut"]].split("x")
     own = {"train.steps": steps, "data.height": int(height), "data.width": int(width)}
     by_hand = reid_nas.train(data, arch="hand_cut", out=out / "hand_cut", overrides=common | own)
     return {"searched": searched, "hand-cut": by_hand}

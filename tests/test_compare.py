@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scipy import stats
-from support import BLOCKS, cli, latency_by_work, macs_of, read_json, spare_timing, training_set
+from support import BLOCKS, ROOT, cli, latency_by_work, macs_of, read_json, spare_timing, training_set
 
-from reid_nas import load_network
+from reid_nas import build_supernet, load_network
 from reid_nas.arch import load_architecture
 from reid_nas.models.network import Network
 from reid_nas.nas.limits import PathFinder
@@ -194,3 +194,21 @@ def test_a_machine_that_slows_during_the_search_keeps_the_hand_cut_network(peopl
     by_hand = next(path for path in search["paths"] if path["name"] == "hand_cut_1")
     assert by_hand["input"] == "64x32"
     assert search["limits"]["search.max_latency_ms"]["limit"] == pytest.approx(1.1 * by_hand["latency_ms"])
+
+
+def test_under_a_fixed_limit_a_slowed_machine_takes_a_smaller_hand_cut_network(people, tmp_path, monkeypatch):
+    sizes, slowdowns = [[height, 32] for height in (96, 92, 88, 84, 80, 32)], iter([1, 1.5])
+    template = (ROOT / "tests/tiny_template.yaml").read_text().partition("\n")[2]
+    (space := tmp_path / "space.yaml").write_text(f"inputs: {sizes}\n{template}")
+    found = build_supernet(2, overrides={"model.space": str(space), "model.weights": "none"}).arch
+    limit = latency_by_work(Network(found.derive(found.first_path())), (96, 32))
+
+    def latencies_ms(works):
+        slowdown = next(slowdowns)
+        return [slowdown * work for work in works]
+
+    monkeypatch.setattr("reid_nas.nas.limits.latencies_ms", latencies_ms)
+    words = (f"model.space={space}", f"search.max_latency_ms={limit}", "search.steps=4")
+    assert cli("search", "--data", people, "--out", tmp_path / "run", *BLOCKS, *words).status == 0
+    search = read_json(tmp_path / "run/search.json")
+    assert [path["input"] for path in search["paths"] if path["name"] == search["hand_cut"]] == ["32x32"]

@@ -40,6 +40,7 @@ from reid_nas.training.validation import path_of, validation_scores
 NEAR_TIE = 0.1
 _STEPS_PER_FINALIST, _MOST_AT_THE_LIMIT, _RUNGS = 30, 16, (4, 10)
 """Scoring a path takes about as long as ten steps, so a short search scores few."""
+_HAND_CUT_SIZES, _ESTIMATE_SLACK = 4, 1.4
 _RANGE_OF_THE_FRONT = 4
 _SCORED_IMAGES = 1500
 
@@ -81,14 +82,15 @@ def search(
     def conclude() -> None:
         save_model(supernet, folder.supernet_file)
         rng, lmda = np.random.default_rng(config.seed), trainer.engine.lmda
-        named = list(_finalists(finder, _logits(supernet, lmda), length["steps"], rng))
+        found = list(_finalists(finder, _logits(supernet, lmda), length["steps"], rng))
+        named, latencies = _timed_beside_hand_cut(config, finder, found)
         if not validation:  # a favourite is then chosen by its name, so no other name may take its place
             named.sort(key=lambda finalist: not finalist[0].startswith(FAVOURITE))
         finalists, paths, statistics = _distinct(named, finder.space), [], {}
-        latencies, finder.limits = timed_with_limits(config, finder, list(finalists.values()))
         with Progress("score") as progress:
-            for (name, picks), latency in zip(finalists.items(), latencies, strict=True):
+            for name, picks in finalists.items():
                 scores, statistics[name] = scored(picks)
+                latency = latencies[finder.space.derive(picks)]
                 paths.append(_stored(name, picks, finder, latency, scores, folder, config.train.widen == 1))
                 progress.update(len(paths) / len(finalists))
         write_bytes(folder.statistics_file, save(statistics))
@@ -105,13 +107,8 @@ def _logits(supernet: Network, lmda: float = 1.0) -> Scores:
 def _finalists(
     finder: PathFinder, scores: Scores, steps: int, rng: np.random.Generator
 ) -> Iterator[tuple[str, Picks]]:
-    """Yields the favourite, the hand-cut network, other draws at the limits, and a ladder of latencies."""
-    limits, first, count = finder.limits, finder.space.first_path(), steps // _STEPS_PER_FINALIST
-    favourite = finder.best_within(scores)
-    # A latency is only estimated so far, so sizes a little over its limit may prove to be within it.
-    loose = {key: limit * (1.1 if key == "latency_ms" else 1) for key, limit in limits.items()}
-    for number, picks in enumerate(finder.at_sizes(first, loose)[: 4 if "latency_ms" in limits else 1], 1):
-        yield f"{HAND_CUT}_{number}", picks
+    """Yields the favourite, other draws at the limits, and a ladder of latencies."""
+    limits, count, favourite = finder.limits, steps // _STEPS_PER_FINALIST, finder.best_within(scores)
     yield FAVOURITE, favourite
     for number, picks in enumerate(finder.at_sizes(favourite, limits)[:2] if limits else (), 1):
         yield f"{FAVOURITE}_{number}", picks
@@ -126,6 +123,25 @@ def _finalists(
     for number, latency in enumerate(rungs.tolist(), 1):
         picks = finder.best_within(scores, rung := {**limits, "latency_ms": latency})
         yield f"rung_{number}", next(iter(finder.at_sizes(picks, rung)), picks)
+
+
+def _timed_beside_hand_cut(
+    config: Config, finder: PathFinder, found: list[tuple[str, Picks]]
+) -> tuple[list[tuple[str, Picks]], dict[Architecture, float]]:
+    """Adds the hand-cut network's largest sizes within the limits. Their timings decide, not the estimate."""
+    space, is_timed = finder.space, "latency_ms" in finder.limits
+    loose = {
+        key: limit * (_ESTIMATE_SLACK if key == "latency_ms" else 1) for key, limit in finder.limits.items()
+    }
+    sizes = finder.at_sizes(space.first_path(), loose)[: None if is_timed else 1]
+    paths = {space.derive(picks): picks for picks in (*sizes, *dict(found).values())}
+    timings, finder.limits = timed_with_limits(config, finder, list(paths.values()))
+    latencies = dict(zip(paths, timings, strict=True))
+    within = [
+        one for one in sizes if not is_timed or latencies[space.derive(one)] <= finder.limits["latency_ms"]
+    ]
+    by_hand = [(f"{HAND_CUT}_{n}", picks) for n, picks in enumerate(within[:_HAND_CUT_SIZES], 1)]
+    return [*by_hand, *found], latencies
 
 
 def _distinct(named: Iterable[tuple[str, Picks]], space: Architecture) -> dict[str, Picks]:
