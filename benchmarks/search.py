@@ -34,6 +34,8 @@ def contest(data: str, out: Path, limit_ms: float, seed: int, steps: int, search
     lengths = {"search.steps": searching, "train.steps": steps - searching, "search.max_latency_ms": limit_ms}
     searched = reid_nas.run(data, out=out / "searched", overrides=common | lengths)
     search = json.loads((out / "searched/search.json").read_text())
+    if search["hand_cut"] is None:
+        raise SystemExit(f"No size of the hand-cut network is within {limit_ms:.3f} ms. Raise the limit.")
     sizes = {path["name"]: path["input"] for path in search["paths"]}
     height, width = sizes[search["hand_cut"]].split("x")
     own = {"train.steps": steps, "data.height": int(height), "data.width": int(width)}

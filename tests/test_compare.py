@@ -11,6 +11,7 @@ from support import BLOCKS, ROOT, cli, latency_by_work, macs_of, read_json, spar
 
 from reid_nas import build_supernet, load_network
 from reid_nas.arch import load_architecture
+from reid_nas.config_files import parse_overrides
 from reid_nas.models.network import Network
 from reid_nas.nas.limits import PathFinder
 from reid_nas.nas.rivals import rank_correlation, rivals_of, verdict
@@ -212,3 +213,22 @@ def test_under_a_fixed_limit_a_slowed_machine_takes_a_smaller_hand_cut_network(p
     assert cli("search", "--data", people, "--out", tmp_path / "run", *BLOCKS, *words).status == 0
     search = read_json(tmp_path / "run/search.json")
     assert [path["input"] for path in search["paths"] if path["name"] == search["hand_cut"]] == ["32x32"]
+
+
+def test_the_rival_cut_by_hand_is_as_large_as_one_that_won_by_its_timing(people, tmp_path, monkeypatch):
+    space = build_supernet(2, overrides=parse_overrides(BLOCKS[:2])).arch
+    limit, speeds = 0.9 * latency_by_work(Network(space.derive(space.first_path())), (64, 32)), iter([1, 0.5])
+
+    def latencies_ms(works):
+        speed = next(speeds)
+        return [speed * work for work in works]
+
+    monkeypatch.setattr("reid_nas.nas.limits.latencies_ms", latencies_ms)
+    monkeypatch.setattr("reid_nas.nas.search.validation_scores", lambda *_: {"mAP": 0.5, "rank1": 0.5})
+    words = (f"search.max_latency_ms={limit}", "search.steps=4", "data.validation=0.3")
+    assert cli("search", "--data", people, "--out", tmp_path, *BLOCKS, *words).status == 0
+    assert read_json(tmp_path / "arch.json")["input"] == [64, 32]
+    result = cli(
+        "compare", tmp_path, "--random", 1, "--seeds", 1, "--without", "pruned", "train.steps=1", "--json"
+    ).json()
+    assert result["plain"][0]["macs"] == result["searched"][0]["macs"]

@@ -185,7 +185,7 @@ def test_a_registered_operation_is_a_candidate(monkeypatch):
 @pytest.mark.parametrize(
     ("operation", "told"),
     [
-        (lambda inputs, outputs, norm: nn.Conv2d(inputs, outputs, (5, 1)), r"into \[2, 8, 12, 8\]"),
+        (lambda inputs, outputs, norm: nn.Conv2d(inputs, outputs, (5, 1)), r"into \[2, 8, 60, 32\]"),
         (lambda inputs, outputs: nn.Conv2d(inputs, outputs, 1), "takes 2 positional arguments"),
     ],
 )

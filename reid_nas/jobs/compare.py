@@ -131,6 +131,10 @@ def _field(run: Run, random: int, without: Sequence[str]) -> list[Rival]:
         raise InputError("search.json does not belong to this run's config.yaml. Give an unedited run.")
     if picks and not limits and (finder.space.inputs or finder.space.cuts):
         limits = {"latency_ms": finder.costs(picks)["latency_ms"]}
+    elif picks and (timed := search["limits"].get("search.max_latency_ms")):
+        # Rivals go by estimates, and get the room that the searched network had when it was timed.
+        room = max(1, timed["limit"] / timed["measured"])
+        limits = {**limits, "latency_ms": room * finder.costs(picks)["latency_ms"]}
     rivals = rivals_of(searched, finder, limits, random, run.config.seed, without)
     return [
         Rival("searched", "searched", searched, picks),

@@ -231,14 +231,18 @@ def build_operation(name: str, inputs: int, outputs: int, norm: NormFactory) -> 
 
 def _require_usable(name: str, inputs: int, outputs: int, norm: NormFactory) -> None:
     """A fault in a user's operation would otherwise show far from its cause, or only once it is drawn."""
-    rule = "operation(inputs, outputs, norm) must give a module from [N, inputs, H, W] to [N, outputs, H, W]."
+    given, wanted = ([2, channels, 64, 32] for channels in (inputs, outputs))
+    rule = (
+        "operation(inputs, outputs, norm) must give a module from [N, inputs, H, W] to [N, outputs, H, W], "
+        "which also runs on the meta device."
+    )
     try:
         with torch.device("meta"):
-            shape = list(OPERATIONS[name](inputs, outputs, norm).eval()(torch.zeros(2, inputs, 16, 8)).shape)
+            shape = list(OPERATIONS[name](inputs, outputs, norm).eval()(torch.zeros(given)).shape)
     except Exception as error:  # it may do anything
         raise InputError(f"The operation '{name}' fails: {first_line(error)}. {rule}") from error
-    if shape != [2, outputs, 16, 8]:
-        raise InputError(f"The operation '{name}' turns {[2, inputs, 16, 8]} into {shape}. {rule}")
+    if shape != wanted:
+        raise InputError(f"The operation '{name}' turns {given} into {shape}. {rule}")
 
 
 class Switch(nn.Module):

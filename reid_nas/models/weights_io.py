@@ -116,5 +116,5 @@ def zero_dead_weights(model: nn.Module) -> None:
 
     A few hundred of them make torchreid's `osnet_x0_25` five times as slow in ONNX Runtime.
     """
-    for weight in model.parameters():
+    for weight in filter(torch.is_floating_point, model.parameters()):
         weight.masked_fill_(weight.abs() < _LEAST_WEIGHT, 0)
