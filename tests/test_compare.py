@@ -182,14 +182,19 @@ def test_rank_correlation():
     assert rank_correlation(entries) == pytest.approx(0.5) and rank_correlation(entries[:2]) is None
 
 
-def test_a_machine_that_slows_during_the_search_keeps_the_hand_cut_network(people, tmp_path, monkeypatch):
-    slowdowns = iter([1, 3])
+def drift(monkeypatch, *factors):
+    """Each timing in turn takes this many times as long."""
+    remaining = iter(factors)
 
     def latencies_ms(works):
-        slowdown = next(slowdowns)
-        return [slowdown * work for work in works]
+        factor = next(remaining)
+        return [factor * work for work in works]
 
     monkeypatch.setattr("reid_nas.nas.limits.latencies_ms", latencies_ms)
+
+
+def test_a_machine_that_slows_during_the_search_keeps_the_hand_cut_network(people, tmp_path, monkeypatch):
+    drift(monkeypatch, 1, 3)
     assert cli("search", "--data", people, "--out", tmp_path, *BLOCKS, "search.steps=4").status == 0
     search = read_json(tmp_path / "search.json")
     by_hand = next(path for path in search["paths"] if path["name"] == "hand_cut_1")
@@ -198,17 +203,12 @@ def test_a_machine_that_slows_during_the_search_keeps_the_hand_cut_network(peopl
 
 
 def test_under_a_fixed_limit_a_slowed_machine_takes_a_smaller_hand_cut_network(people, tmp_path, monkeypatch):
-    sizes, slowdowns = [[height, 32] for height in (96, 92, 88, 84, 80, 32)], iter([1, 1.5])
+    sizes = [[height, 32] for height in (96, 92, 88, 84, 80, 32)]
     template = (ROOT / "tests/tiny_template.yaml").read_text().partition("\n")[2]
     (space := tmp_path / "space.yaml").write_text(f"inputs: {sizes}\n{template}")
     found = build_supernet(2, overrides={"model.space": str(space), "model.weights": "none"}).arch
     limit = latency_by_work(Network(found.derive(found.first_path())), (96, 32))
-
-    def latencies_ms(works):
-        slowdown = next(slowdowns)
-        return [slowdown * work for work in works]
-
-    monkeypatch.setattr("reid_nas.nas.limits.latencies_ms", latencies_ms)
+    drift(monkeypatch, 1, 1.5)
     words = (f"model.space={space}", f"search.max_latency_ms={limit}", "search.steps=4")
     assert cli("search", "--data", people, "--out", tmp_path / "run", *BLOCKS, *words).status == 0
     search = read_json(tmp_path / "run/search.json")
@@ -217,13 +217,8 @@ def test_under_a_fixed_limit_a_slowed_machine_takes_a_smaller_hand_cut_network(p
 
 def test_the_rival_cut_by_hand_is_as_large_as_one_that_won_by_its_timing(people, tmp_path, monkeypatch):
     space = build_supernet(2, overrides=parse_overrides(BLOCKS[:2])).arch
-    limit, speeds = 0.9 * latency_by_work(Network(space.derive(space.first_path())), (64, 32)), iter([1, 0.5])
-
-    def latencies_ms(works):
-        speed = next(speeds)
-        return [speed * work for work in works]
-
-    monkeypatch.setattr("reid_nas.nas.limits.latencies_ms", latencies_ms)
+    limit = 0.9 * latency_by_work(Network(space.derive(space.first_path())), (64, 32))
+    drift(monkeypatch, 1, 0.5)
     monkeypatch.setattr("reid_nas.nas.search.validation_scores", lambda *_: {"mAP": 0.5, "rank1": 0.5})
     words = (f"search.max_latency_ms={limit}", "search.steps=4", "data.validation=0.3")
     assert cli("search", "--data", people, "--out", tmp_path, *BLOCKS, *words).status == 0

@@ -106,8 +106,9 @@ class CameraCrops:
         manifest = Manifest(self._root, self._overwrite)
         counts, other_tracks = Counter[tuple[bool, bool]](), set()
         for _, cells in manifest:
-            counts[self._is_own(cells), cells[0].startswith(self._place)] += 1
-            if not self._is_own(cells):
+            is_own = self._is_own(cells)
+            counts[is_own, cells[0].startswith(self._place)] += 1
+            if not is_own:
                 other_tracks.add((cells[1], cells[2]))
         is_listed, receipts = any(is_own for is_own, _ in counts), self._receipts()
         if is_listed and not (replace or self._overwrite):
