@@ -139,7 +139,7 @@ class Length(Frozen):
 
 
 class Recipe(Length):
-    """A recipe says how the weights learn."""
+    """How the weights learn: the batches, the optimiser and the schedule."""
 
     batch_size: int = _key(64, "Images in a step, over all processes together.", ge=2, le=65_536)
     instances: Count = _key(4, "Images of each person in a batch; 1 shuffles freely.")
@@ -162,6 +162,9 @@ class Recipe(Length):
         1.0, "The same for its layers down to a quarter of the image's size, which cost much of a step."
     )
     weight_decay: float = _key(0.1, "Decoupled with `muon` and `adamw`, and L2 otherwise.", ge=0)
+    keep_norms: bool = _key(
+        True, "With `muon`, each pretrained block's matrices keep their norms. Decay would shrink them away."
+    )
     momentum: Share = _key(0.9, "Momentum, or Adam's first beta.")
     beta2: Share = _key(0.999, "Adam's second beta, or RMSprop's alpha.")
     nesterov: bool = _key(False, "Nesterov momentum for `sgd`.")
@@ -241,7 +244,7 @@ class SearchConfig(Length):
 
     @property
     def limits(self) -> dict[str, float]:
-        """They are named after the cost: `params`, `macs` or `latency_ms`."""
+        """The limits that are set, by the name of the cost: `params`, `macs` or `latency_ms`."""
         return {key.removeprefix("max_"): limit for key in LIMIT_KEYS if (limit := getattr(self, key))}
 
     @model_validator(mode="after")
@@ -339,7 +342,7 @@ class Config(Hardware):
         return next(iter(self.starts.models), self.loss.teacher)
 
     def recipe(self, stage: Stage) -> Recipe:
-        """The search is the first part of the training, so its rate stays at the peak and does not fall."""
+        """Return a stage's recipe. The search begins the training, so its rate stays at the peak."""
         recipe = self.train.model_dump(include=set(Recipe.model_fields))
         if stage == "search":
             recipe |= {"schedule": "step", "milestones": (), "low_resolution": 0, "validate_every": 0}
@@ -358,7 +361,7 @@ class Config(Hardware):
         return self
 
     def changed(self, **changes: Any) -> "Config":
-        """Returns a copy with trusted new values: `changed(seed=1, train={"lr": 0.1})`."""
+        """Return a copy with trusted new values: `changed(seed=1, train={"lr": 0.1})`."""
         for name, change in changes.items():
             if isinstance(change, dict):
                 changes[name] = getattr(self, name).model_copy(update=change)

@@ -1,4 +1,4 @@
-"""A config is the defaults, then a preset, then a file, then overrides: layers of values by dotted key."""
+"""Builds a config from layers of values by dotted key: the defaults, a preset, a file, and overrides."""
 
 import json
 import logging
@@ -67,7 +67,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 
 def read_request(source: PathLike | None, overrides: Overrides | None = None) -> Request:
-    """`source` is a preset's name or a file, which builds on its `base`."""
+    """Read what a user asks for. `source` is a preset's name, or a file that builds on its `base`."""
     name, own = source and os.fspath(source), dotted(overrides or {})
     if not name or name in presets():
         return Request(name or None, own)
@@ -100,6 +100,7 @@ def _read_values(path: Path, warns: bool) -> dict[str, Any]:
 
 
 def override(config: Config, *layers: Overrides, source: str = "Config") -> Config:
+    """Return the config with these layers of values on top, and validate it."""
     content = config.model_dump()
     for key, value in (item for layer in layers for item in dotted(layer).items()):
         section, _, name = key.partition(".")
@@ -114,7 +115,7 @@ def override(config: Config, *layers: Overrides, source: str = "Config") -> Conf
 
 
 def dotted(content: Mapping[Any, Any]) -> dict[str, Any]:
-    """Spreads sections out into dotted keys. From Python, a path may come as a `Path`."""
+    """Return the values by dotted key, with any `Path` as a string."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -141,7 +142,7 @@ def _preset_values(name: str) -> dict[str, Any]:
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
-    """A path in a config file means what lies beside the file; failing that, in the working folder."""
+    """Make a path relative to the config file's `folder` if it exists there, and leave it otherwise."""
     if key in _PATH_KEYS and isinstance(value, list):
         return [_anchored(key, one, folder) for one in value]
     names = {"hub", "none", *(path.stem for path in shipped_configs().glob("*/*"))}
@@ -184,12 +185,12 @@ def _meaning(key: str) -> str:
 
 
 def as_written(value: Any) -> str:
-    """Gives a value as an override takes it."""
+    """Return a value as it is written in an override."""
     return value if isinstance(value, str) else json.dumps(value)
 
 
 def reference() -> Iterator[str]:
-    """Yields the lines of docs/configuration.md, which `make docs` writes."""
+    """Yield the lines of docs/configuration.md, which `make docs` writes."""
     described = describe_config()
     yield from ("# Presets and keys", "", "<!-- Generated from reid_nas/config.py by `make docs`. -->", "")
     yield from ("| Preset | For |", "|---|---|")

@@ -1,4 +1,4 @@
-"""Whatever an earlier release stored is turned into the current form here, as it is read."""
+"""Turns whatever an earlier release stored into the current form, as it is read."""
 
 import copy
 import json
@@ -37,7 +37,7 @@ def architecture(content: Content) -> Content:
 
 
 def _attending_to_branches(content: Content) -> Content:
-    """Before version 4, attention acted only on a cell's branch, and did nothing in a cell without one."""
+    """Put each cell's attention on its branch, which was its only place before version 4."""
     content = copy.deepcopy(content)
     with suppress(KeyError, TypeError, AttributeError):  # validation names what is wrong with such a file
         for stage in content["stages"]:
@@ -51,7 +51,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _has_open_shape(space: Content) -> bool:
-    """The search by trials took spaces in which any part of the shape could be a list."""
+    """Return whether the space lists widths, depths or heads, as the search by trials allowed."""
     parts = [
         space.get("stem"),
         space.get("head"),
@@ -95,6 +95,7 @@ _ADDED_KEYS: dict[int, Content] = {
         "model.without": [],
         "search.max_cost": None,
         "search.latency_weight": 0,
+        "train.keep_norms": False,
         "latency.batch": 1,
         "latency.threads": 1,
         "latency.runtime": "onnxruntime",
@@ -119,12 +120,12 @@ _REMOVED_KEYS = {
     "train.towers": ("auto", 1),
     "loss.teacher_torchreid": (None,),
 }
-"""Each has the values at which nothing is lost with it."""
+"""Each removed key, with the values at which its removal changes nothing."""
 _RENAMED_SPACES = {"auto": "cpu", "shapes": "cpu", "pretrained_parts": "pretrained", "mobile_large": "mobile"}
 
 
 def config(values: Content, source: object) -> tuple[Content, list[str]]:
-    """Takes a file's values by dotted key. Also returns the settings that no longer have an effect."""
+    """Return a file's values in the current version, and those of its settings that now have no effect."""
     values, version = dict(values), version_of(values, CONFIG_VERSION, source, default=2)
     if version == CONFIG_VERSION:
         return values, []
@@ -154,13 +155,13 @@ def config(values: Content, source: object) -> tuple[Content, list[str]]:
 
 
 def continuing(values: Content, record: Mapping[str, Any]) -> Content:
-    """These names stood for other networks before version 3, and a run from then keeps the one it stored."""
+    """Drop the names that meant other networks before version 3, so that a run from then keeps its own."""
     renamed = () if "base" in record else ("backbone", "backbone_plain", "pretrained")
     return {k: v for k, v in values.items() if not (k in ("train.arch", "model.space") and v in renamed)}
 
 
 def as_teacher(values: Content) -> Content:
-    """Before version 4, `compress` stored its one model as the teacher of an ordinary search."""
+    """Make the one given model the teacher of a search, as `compress` stored it before version 4."""
     if len(models := list(values.get("starts.models") or ())) != 1:
         return values
     return {key: one for key, one in values.items() if key != "starts.models"} | {"loss.teacher": models[0]}
@@ -173,14 +174,14 @@ def plan(content: Content, source: object) -> Content:
 
 
 def model_architecture(content: Any, model_version: str) -> Any:
-    """Version 1 ignored the stride of a backbone's stage, and its weights were trained so."""
+    """Return the architecture that a model was trained with. Version 1 ignored a backbone's strides."""
     if model_version == "1" and isinstance(content, dict) and content.get("stem", {}).get("backbone"):
         return content | {"stages": [stage | {"stride": 2} for stage in content["stages"]]}
     return content
 
 
 def weight_name(key: str) -> str:
-    """Version 1 had no trunk, and kept the further towers' heads apart from the first."""
+    """Return a weight's current name. Version 1 had no trunk, and kept further towers' heads apart."""
     if key.startswith(("stem.", "stages.", "side_stages.")):
         return f"trunk.{key}"
     if side := re.match(r"side_heads\.(\d{1,2})\.", key):
@@ -189,7 +190,7 @@ def weight_name(key: str) -> str:
 
 
 def trainer_state(state: Content, version: int, weights: Sequence[tuple[str, int, float, float]]) -> Content:
-    """Before version 3, an optimiser's state went by the weights' positions in its groups.
+    """Key the optimisers' state by the weights' names. Before version 3 it went by their positions.
 
     `weights` gives each one's name, the number of its optimiser, its peak rate and its decay.
     """
@@ -210,7 +211,7 @@ def trainer_state(state: Content, version: int, weights: Sequence[tuple[str, int
 
 
 def curves(events: Path) -> Iterator[tuple[int, dict[str, float]]]:
-    """Version 1 kept its curves only as TensorBoard's events."""
+    """Yield the records of version 1's curves, which were kept only as TensorBoard's events."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
     for event in LegacyEventFileLoader(str(events)).Load():
@@ -219,7 +220,7 @@ def curves(events: Path) -> Iterator[tuple[int, dict[str, float]]]:
 
 
 def search_result(content: Content | None, folder: Path) -> Content | None:
-    """A search by trials becomes one that scored its trials. One that was stopped ends with those it has."""
+    """Return `search.json` in the current form. A search by trials gets its finished trials as paths."""
     if (content and "paths" in content) or not (folder / "rounds.json").exists():
         return content and {"paths": []} | content
     record = json.loads((folder / "rounds.json").read_bytes())

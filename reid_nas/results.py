@@ -14,7 +14,7 @@ from reid_nas.system.files import read_text, write_json
 from reid_nas.system.parsing import Frozen, parse_json
 
 Result = dict[str, Any]
-"""This is what a public function returns, and `--json` prints."""
+"""What a public function returns, and `--json` prints."""
 HAND_CUT = "hand_cut"
 MAP_TOLERANCE = 0.01
 """Two scores that are nearer than this do not show which model is better."""
@@ -22,7 +22,7 @@ _MAX_BYTES = 200_000_000
 
 
 class Identities(Frozen):
-    """These people do not teach a supernet's weights. They are named `<source's number>/<label>`."""
+    """The people who are held out from a supernet's weights. Each is named `<source's number>/<label>`."""
 
     logits: tuple[str, ...] = ()
     validation: tuple[str, ...] = ()
@@ -46,12 +46,12 @@ class Route(Frozen):
 
 
 class Plan(Frozen):
-    """A plan holds what a run drew or measured as it began, so that it continues in the same way."""
+    """What a run drew or measured as it began, so that it continues in the same way."""
 
     version: int = migrate.PLAN_VERSION
-    identities: Identities
+    identities: Identities = Identities()
     limits: dict[str, float] | None = None
-    """Those of the search, by the name of the cost."""
+    """The search's limits, by the name of the cost."""
     latency_scale: float = 1.0
     latency_offset: float = 0.0
     """These two turn a path's estimated latency into milliseconds on the device."""
@@ -64,6 +64,8 @@ class Plan(Frozen):
 
 
 class Record(TypedDict):
+    """`run.json`: the command, the software and the data with which a run began."""
+
     command: str
     versions: dict[str, str]
     hardware: str
@@ -73,7 +75,7 @@ class Record(TypedDict):
     base: NotRequired[str]
     """The preset that the config built on."""
     plugins: NotRequired[list[str]]
-    """They go into the commands that the report suggests. Nothing imports them from here."""
+    """The plugins' names, for the commands that the report suggests. Nothing imports them from here."""
     models: NotRequired[dict[str, str]]
     """A checksum of each model and plugin that the run depends on, by its key."""
     warnings: NotRequired[list[str]]
@@ -96,7 +98,7 @@ class Validation(TypedDict):
 
 
 class ScoredPath(Cost):
-    """This is one finalist of a search. Its files are named from the run folder."""
+    """One finalist of a search. Its files are named relative to the run folder."""
 
     name: str
     arch: str
@@ -108,6 +110,8 @@ class ScoredPath(Cost):
 
 
 class SearchResult(Length, Cost):
+    """`search.json`: what a search chose, and the finalists that it scored."""
+
     picks: dict[str, str]
     probabilities: dict[str, dict[str, float]]
     near_ties: list[str]
@@ -133,7 +137,7 @@ class Threshold(TypedDict):
 
 
 class Distributions(TypedDict):
-    """These are the shares of pairs whose cosine lies between each two edges."""
+    """Histograms of the cosines of matching and of other pairs, as shares of those pairs."""
 
     edges: list[float]
     matches: list[float]
@@ -141,7 +145,7 @@ class Distributions(TypedDict):
 
 
 class Metrics(Cost):
-    """The first dataset's scores also stand at the top level."""
+    """`metrics.json`: a run's scores and latency. The first dataset's scores also stand at the top level."""
 
     datasets: dict[str, Result]
     latency_ms: float
@@ -171,6 +175,8 @@ class Metrics(Cost):
 
 
 class Queries(TypedDict):
+    """`queries.json`: the details of the first dataset's ranking, which the report shows."""
+
     dataset: str
     cmc: list[float]
     cameras: dict[str, dict[str, float]]
@@ -180,6 +186,8 @@ class Queries(TypedDict):
 
 
 class Comparison(TypedDict):
+    """`compare.json`: the searched network beside its baselines."""
+
     searched: list[Result]
     random: list[Result]
     plain: list[Result]
@@ -197,6 +205,8 @@ T = TypeVar("T", bound=Mapping[str, object])
 
 @dataclass(frozen=True)
 class ResultFile(Generic[T]):
+    """Writes and reads one of these JSON files, with its version."""
+
     path: Path
     kind: type[T]
 
@@ -209,7 +219,7 @@ class ResultFile(Generic[T]):
         return cast(T, versioned)
 
     def read(self) -> T | None:
-        """Returns None if the run has not come that far."""
+        """Return the content, or None if the run has not come that far."""
         content = read_json(self.path) if self.exists() else None
         if content is not None:
             migrate.version_of(content, migrate.RESULTS_VERSION, self.path)

@@ -1,4 +1,4 @@
-"""The one owner of a run folder's names."""
+"""A run's folder: the names of its files, and reading them."""
 
 import json
 import re
@@ -76,6 +76,8 @@ def _line(step: int, values: Mapping[str, float]) -> str:
 
 
 class RunFolder:
+    """Names and reads the files of one run."""
+
     def __init__(self, path: Path):
         self.path = path
         self.config_file = path / "config.yaml"
@@ -102,12 +104,12 @@ class RunFolder:
         return str(self.path)
 
     def own_files(self) -> list[Path]:
-        """All that is named above."""
+        """Return every file and folder that the constructor names."""
         named = (getattr(value, "path", value) for value in vars(self).values())
         return [path for path in named if path != self.path]
 
     def checkpoint_files(self, stage: str) -> tuple[Path, Path]:
-        """The newest, and the one before it."""
+        """Return a stage's newest checkpoint, and the one before it."""
         return self.checkpoints / f"{stage}.pt", self.checkpoints / f"{stage}.previous.pt"
 
     def curves(self, stage: str) -> MetricsLog:
@@ -137,7 +139,7 @@ class RunFolder:
         return self.trained_on_file.read_text() if self.trained_on_file.exists() else ""
 
     def has_record(self) -> bool:
-        """Other tools write a run.json too."""
+        """Return whether the folder has our `run.json`. Other tools write a file of that name too."""
         try:
             return "fingerprints" in read_json(self.record.path)
         except InputError:
@@ -166,14 +168,17 @@ class RunFolder:
         return validate(Plan, migrate.plan(read_json(self.plan_file), self.plan_file), str(self.plan_file))
 
     def read_arch(self) -> Architecture:
-        """Returns the network that was found or trained, with its input size."""
+        """Return the network that was found or trained, with its input size."""
         winner = None if self.arch_file.exists() else self.winner()
         arch = load_architecture(str(self.path / winner["arch"] if winner else self.arch_file))
         return arch if arch.input else arch.at_size(read_stored_config(self.config_file).data.size_or((0, 0)))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system frees the lock however the process ends. A refused command leaves nothing."""
+        """Hold the folder against other processes, and remove it again if no run begins in it.
+
+        The operating system frees the lock however the process ends.
+        """
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         require_writable(self.path)
         lock = FileLock(self.path / ".lock", timeout=0)

@@ -190,6 +190,19 @@ def test_muon_steps_as_torchs_does():
     assert (kernel.flatten(1) - matrix).norm() < 0.05 * (matrix - start).norm()  # theirs is in bf16
 
 
+def test_muon_turns_a_pretrained_weight_and_keeps_its_norm_through_a_long_training():
+    weights = [nn.Parameter(scale * torch.randn(16, 8, 1, 1)) for scale in (0.1, 3)]
+    before = [weight.detach().clone() for weight in weights]
+    muon = Muon([{"params": weights, "relative": True, "keep_norm": True}], 0.2, 0.9, weight_decay=0.1)
+    for _ in range(300):
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        muon.step()
+    for weight, start in zip(weights, before, strict=True):
+        assert weight.norm().item() == pytest.approx(start.norm().item(), rel=1e-4)
+        assert torch.cosine_similarity(weight.flatten(), start.flatten(), dim=0) < 0.5
+
+
 @pytest.mark.parametrize("pad", [0, 10])
 def test_augmentation_is_the_same_by_opencv_and_by_torch(pad):
     rng = np.random.default_rng(0)

@@ -45,7 +45,7 @@ ANYWHERE = {
     """,
     "blocks": """
         train.frozen=0.5 train.frozen_stem=0 train.fold_stem=false train.backbone_lr_ratio=1
-        model.weights=none
+        model.weights=none train.keep_norms=false
     """,
     "whole": "train.layer_decay=0.5 train.low_resolution=1 model.backbone=test_resnet",
     "from": "train.keep_start=0.5",

@@ -24,6 +24,8 @@ _LEVELS = np.linspace(0, 1, 256)
 
 
 class Augmentation(NamedTuple):
+    """The random changes that were drawn for each image of a batch."""
+
     shift: np.ndarray
     """[N, 2] rows and columns to move by; the edge is repeated."""
     flip: np.ndarray
@@ -145,7 +147,7 @@ def through_unseen_cameras(data: TrainingSet, seed: int) -> TrainingSet:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory on CUDA, so that the host does not wait for the copy."""
+    """Copy an array to a device. On CUDA it goes through pinned memory, so that the host does not wait."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
@@ -156,7 +158,7 @@ def _constants(device: torch.device) -> Tensor:
 
 
 def apply_with_torch(batch: Tensor, packed: Tensor, size: Size) -> Tensor:
-    """From uint8 [N, H, W, 3] and a packed plan. It needs nothing from the host, so it can be recorded."""
+    """Augment uint8 images [N, H, W, 3] by a packed plan, on their device. A CUDA graph can record it."""
     shift, flip, colour, erase, black, gamma = packed.split([2, 1, 12, 4, 1, 1], dim=1)
     shift, colour, (fill, mean, std) = shift.long(), colour.reshape(-1, 3, 4), _constants(batch.device)
     count, height, width, _ = batch.shape

@@ -3,7 +3,7 @@
 import platform
 import shlex
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,19 @@ from reid_nas.arch import load_architecture
 from reid_nas.config import Config
 from reid_nas.config_files import Request, flattened, save_config
 from reid_nas.data.checks import describe
+from reid_nas.data.dataset import Dataset
 from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
 from reid_nas.data.manifest import write_manifest
 from reid_nas.data.training_record import training_record
 from reid_nas.data.training_set import FEWEST_COMPARED, draw_identities, is_bare
 from reid_nas.export.latency import Timer
-from reid_nas.jobs.context import FROM_MODELS, Run, job_of
+from reid_nas.jobs.context import Run, job_of
 from reid_nas.jobs.dependencies import checksums, named_models
 from reid_nas.jobs.fitting import given_start, starting_network
 from reid_nas.jobs.given_models import learnt_by
 from reid_nas.jobs.resolve import network_of, resolve_config, resolve_for_data
 from reid_nas.jobs.routes import plan_routes
-from reid_nas.jobs.settings import Unused, unused_in_data, unused_in_run, warn_unused_keys
+from reid_nas.jobs.settings import unused_in_run, unused_in_splits, warn_unused_keys
 from reid_nas.jobs.short_fits import draw_folds
 from reid_nas.nas.limits import plan_limits
 from reid_nas.results import Identities, Plan
@@ -75,51 +76,70 @@ def begin_run(
         trains: False if the job ends after the search.
         given: The keys to name if they have no effect. By default, all that depart from the preset.
     """
-    preset, job = request.preset or default_preset(request.values, device), job_of(request)
+    preset = request.preset or default_preset(request.values, device)
     asked = request.config(preset)
-    if not trains and (asked.train.arch or asked.train.start_from):
-        raise InputError(NOTHING_TO_SEARCH)
-    if job == FROM_MODELS and (
-        asked.train.arch or asked.train.start_from or asked.train.inherit or not trains
-    ):
-        raise InputError(
-            "Only `run --from` reads starts.models, and it chooses the network and its first weights itself. "
-            "To teach a network of your choice, set loss.teacher=MODEL in its place."
-        )
+    _require_one_job(asked, trains)
     log.info(f"Running on {describe_device(device)}, with the preset {preset}.")
     given = _departures(request, preset, asked) if given is None else given
     config = resolve_config(asked, device)
     warn_unused_keys(given, unused_in_run(config, network_of(config), device.type, trains))
 
     with Timer(config.latency, time_on) as timer:
-        # Before the data is read, so that an impossible limit is refused at once.
-        has_one_space = not (config.train.arch or job == FROM_MODELS)
-        plan = plan_limits(config, timer) if has_one_space else Plan(identities=Identities())
-        inputs = open_run_inputs(config, None)
-        _require_enough_crops(config, inputs)
-        space, config = config.model.space, resolve_for_data(config, inputs)
-        if job == FROM_MODELS:
-            folds = draw_folds(inputs.sources[0], config, _learnt_before(config))
+        if config.starts.models:
             typed = given if request.is_complete else request.values
-            routes = plan_routes(config, inputs.sources[0], timer, device, typed)
-            plan = plan.model_copy(update={"routes": routes, "folds": folds})
-        elif config.model.space != space:
-            plan = plan_limits(config, timer)
+            config, inputs, plan = _plan_routes(config, timer, device, typed)
+        else:
+            config, inputs, plan = _plan_one_network(config, timer)
     plan = with_identities(plan, config, inputs, holds_out=config.search.objective != "train")
     plan = plan.model_copy(update={"timed_elsewhere": time_on is not None})
 
-    unused = list(unused_in_data(inputs.all, plan.identities != Identities() or job == FROM_MODELS))
-    if job == FROM_MODELS and not inputs.sources[0].query:
-        reason = "no test split is drawn from so few people. To keep one, lower starts.people."
-        unused.insert(0, Unused(["data.test_share"], reason))
-    warn_unused_keys(given, unused)
-    if asked.data.validation not in ("auto", 0) and any(source.validation for source in inputs.sources):
-        warn_unused_keys(given, [Unused(["data.validation"], "the dataset's own validation split is used.")])
+    warn_unused_keys(given, unused_in_splits(asked, inputs, draws_identities=plan.identities != Identities()))
     _require_vacant(folder)
-    _check_ahead(config, inputs)
-    run = Run(job, config, plan, inputs, folder, timer)
+    for dataset in inputs.scored if config.evaluation.rerank else ():
+        require_feasible(str(config.evaluation.rerank), len(dataset.query) + len(dataset.gallery))
+    run = Run(job_of(request), config, plan, inputs, folder, timer)
     _write_first_files(run, preset, device)
     return run
+
+
+def _require_one_job(asked: Config, trains: bool) -> None:
+    """Refuse a config that asks for another job than the command does."""
+    has_network = asked.train.arch or asked.train.start_from
+    if has_network and not trains:
+        raise InputError(NOTHING_TO_SEARCH)
+    if asked.starts.models and (has_network or asked.train.inherit or not trains):
+        raise InputError(
+            "Only `run --from` reads starts.models, and it chooses the network and its first weights itself. "
+            "To teach a network of your choice, set loss.teacher=MODEL in its place."
+        )
+
+
+def _plan_one_network(config: Config, timer: Timer) -> tuple[Config, Inputs, Plan]:
+    """Open the data of a job that searches one space or trains one network, and settle its limits."""
+    # The limits come before the data, so that an impossible one is refused at once.
+    plan = Plan() if config.train.arch else plan_limits(config, timer)
+    inputs = open_run_inputs(config, None)
+    if config.loss.teacher and not config.train.adapt:
+        _require_enough_crops(inputs.sources)
+    space, config = config.model.space, resolve_for_data(config, inputs)
+    if config.model.space != space:  # its sizes now have the shape of the crops
+        plan = plan_limits(config, timer)
+    if config.loss.teacher:  # what a later stage needs must open now
+        open_teacher(config.loss.teacher)
+    starting_network(config, 2, given_start(config))
+    return config, inputs, plan
+
+
+def _plan_routes(
+    config: Config, timer: Timer, device: torch.device, typed: Collection[str]
+) -> tuple[Config, Inputs, Plan]:
+    """Open the data of `run --from`, and settle the routes and the folds on which they are compared."""
+    inputs = open_run_inputs(config, None)
+    site = inputs.sources[0]
+    _require_enough_crops([site])
+    config = resolve_for_data(config, inputs)
+    folds = draw_folds(site, config, _learnt_before(config))
+    return config, inputs, Plan(routes=plan_routes(config, site, timer, device, typed), folds=folds)
 
 
 def _departures(request: Request, preset: str, asked: Config) -> list[str]:
@@ -138,11 +158,10 @@ def open_run_inputs(config: Config, begun: Mapping[str, str] | None) -> Inputs:
     )
 
 
-def _require_enough_crops(config: Config, inputs: Inputs) -> None:
+def _require_enough_crops(judged: Sequence[Dataset]) -> None:
     """Refuse bare crops that are too few to hold some out and to learn from twice as many."""
-    judged = inputs.sources[:1] if config.starts.models else inputs.sources
     crops, fewest = sum(len(source.train) for source in judged), 3 * FEWEST_COMPARED
-    if config.original and not config.train.adapt and all(map(is_bare, judged)) and crops < fewest:
+    if all(map(is_bare, judged)) and crops < fewest:
         raise InputError(
             f"{judged[0].root}: {crops} crops with no labels are too few to learn from and to judge by. "
             f"Give at least {fewest}; about 2,000 do well."
@@ -165,17 +184,8 @@ def with_identities(plan: Plan, config: Config, inputs: Inputs, holds_out: bool)
     return plan.model_copy(update={"identities": people})
 
 
-def _check_ahead(config: Config, inputs: Inputs) -> None:
-    """Open now whatever a later stage will need."""
-    if config.loss.teacher:
-        open_teacher(config.loss.teacher)
-    for dataset in inputs.scored if config.evaluation.rerank else ():
-        require_feasible(str(config.evaluation.rerank), len(dataset.query) + len(dataset.gallery))
-    if not config.starts.models:  # each route has checked its own
-        starting_network(config, 2, given_start(config))
-
-
 def _require_vacant(folder: RunFolder) -> None:
+    """Refuse a folder in which the run would overwrite someone else's file."""
     written_first = [folder.record.path, folder.plan_file, folder.trained_on_file, *folder.split_files()]
     found = [path for path in (*folder.own_files(), *written_first) if path.exists()]
     if folder.has_record():  # a run that was killed as it began

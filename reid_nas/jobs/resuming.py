@@ -16,7 +16,7 @@ from reid_nas.jobs.dependencies import checksums, named_models
 from reid_nas.jobs.opening import NOTHING_TO_SEARCH, open_run_inputs, with_identities
 from reid_nas.jobs.resolve import resolve_config, resolve_for_data
 from reid_nas.models.file import locate_model
-from reid_nas.results import Identities, Plan, Record
+from reid_nas.results import Plan, Record
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import describe_device
@@ -54,9 +54,7 @@ def resume_run(
     _require_same_settings(request, stored, config, record, folder)
     require_same_data(folder, fingerprints(inputs))
 
-    plan = folder.read_plan() or with_identities(
-        Plan(identities=Identities()), config, inputs, holds_out=True
-    )
+    plan = folder.read_plan() or with_identities(Plan(), config, inputs, holds_out=True)
     if config.train.validate_every and not plan.identities.validation:
         raise InputError("This run set nobody aside to validate on. Leave train.validate_every at 0.")
     if searched:
@@ -67,9 +65,7 @@ def resume_run(
         log.info(f"Running on {describe_device(device)}, with the settings in {folder.config_file}.")
         _require_same_timing(plan, time_on, folder)
         if config.train.keep_start and config.train.start_from:
-            locate_model(
-                Path(config.train.start_from)
-            )  # it is needed at the end, to average the weights with
+            locate_model(Path(config.train.start_from))  # the weights are averaged with it at the end
         with timer:  # so that a device that is out of reach is named before the training
             pass
     kept = stored.changed(report={"images": config.report.images}) if is_finished else config

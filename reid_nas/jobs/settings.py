@@ -1,6 +1,6 @@
-"""Which keys take effect where. A key that a user gave either does, or is named.
+"""Finds the keys that a user gave and that would have no effect.
 
-It is a warning where the result is still the right one, and an error where it is not what was asked for.
+Such a key gives a warning where the result is still the right one, and otherwise an error.
 """
 
 import os
@@ -12,6 +12,7 @@ from reid_nas.arch import SWITCH, Architecture
 from reid_nas.config import LENGTH_KEYS, Config, Stage
 from reid_nas.config_files import Overrides, dotted, load_config
 from reid_nas.data.dataset import Dataset
+from reid_nas.data.inputs import Inputs
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 from reid_nas.system.hardware import using_threads
@@ -35,23 +36,28 @@ KEYS_OF_COMMAND = {
     "export --int8": (*_READING_IMAGES, *_INPUT_SIZE, *_OPENING_DATA, *_TIMING),
     "data": ("threads", *_OPENING_DATA),
 }
-"""These commands train nothing."""
+"""The keys that each command reads, for the commands that train nothing."""
 
 
 class Unused(NamedTuple):
+    """Keys that have no effect, and why."""
+
     keys: Sequence[str]
     """Whole keys, or sections with their dot."""
     reason: str
     refused: bool = False
+    """Whether giving one is an error."""
 
 
 def listed(locations: Locations) -> list[str]:
+    """Return one path or several as a list of strings."""
     return [
         os.fspath(one) for one in ([locations] if isinstance(locations, str | os.PathLike) else locations)
     ]
 
 
 def warn_unused_keys(given: Iterable[str], unused: Iterable[Unused]) -> None:
+    """Name each given key that has no effect, with the first reason that applies."""
     left = list(given)
     for keys, reason, refused in sorted(unused, key=lambda one: not one.refused):
         sections = tuple(key for key in keys if key.endswith("."))
@@ -65,9 +71,9 @@ def warn_unused_keys(given: Iterable[str], unused: Iterable[Unused]) -> None:
 
 @contextmanager
 def model_settings(command: str, overrides: Overrides | None) -> Iterator[Config]:
-    """Gives the config of a job that trains nothing, with its thread count in force.
+    """Yield the config of a job that trains nothing, with its thread count in force.
 
-    A key of a sister command is a slip that does no harm. Any other asks for what cannot be had here.
+    A key that another such command reads gives a warning. Any other key is refused.
     """
     settings, given, own = load_config("cpu", overrides), dotted(overrides or {}), KEYS_OF_COMMAND[command]
     known = {key for keys in KEYS_OF_COMMAND.values() for key in keys}
@@ -80,6 +86,7 @@ def model_settings(command: str, overrides: Overrides | None) -> Iterator[Config
 
 
 def unused_in_data(datasets: Sequence[Dataset], draws_identities: bool = False) -> Iterator[Unused]:
+    """Yield the keys that these datasets give no use."""
     if not any(dataset.needs_split for dataset in datasets):
         keys = ["data.test_share"] + ([] if draws_identities else ["data.split_seed"])
         yield Unused(keys, "the data has a split of its own.")
@@ -89,8 +96,19 @@ def unused_in_data(datasets: Sequence[Dataset], draws_identities: bool = False) 
         yield Unused(["evaluation.min_gap_seconds"], "the test images have no times.")
 
 
+def unused_in_splits(asked: Config, inputs: Inputs, draws_identities: bool) -> Iterator[Unused]:
+    """Yield the keys that a run's datasets give no use."""
+    has_folds = bool(asked.starts.models)
+    if has_folds and not inputs.sources[0].query:
+        reason = "no test split is drawn from so few people. To keep one, lower starts.people."
+        yield Unused(["data.test_share"], reason)
+    yield from unused_in_data(inputs.all, draws_identities or has_folds)
+    if asked.data.validation not in ("auto", 0) and any(source.validation for source in inputs.sources):
+        yield Unused(["data.validation"], "the dataset's own validation split is used.")
+
+
 def unused_in_training(config: Config, arch: Architecture, device: str) -> Iterator[Unused]:
-    """`arch` is the space or the architecture that is trained."""
+    """Yield the keys that have no effect on training `arch`, which may be a space."""
     loss, init, stem = config.loss, config.init, arch.stem
     uses_std = {init.method, init.output_method} & {
         "normal",
@@ -113,7 +131,11 @@ def unused_in_training(config: Config, arch: Architecture, device: str) -> Itera
             "there is no backbone.",
         ),
         (stem.has_backbone, ["init.branch_scale"], "a branch in a backbone begins at 0."),
-        (not stem.has_blocks, _of_both("frozen_stem"), "the network is not made of pretrained blocks."),
+        (
+            not stem.has_blocks,
+            _of_both("frozen_stem", "keep_norms"),
+            "the network is not made of pretrained blocks.",
+        ),
         (not stem.has_blocks or not config.train.frozen_stem, ["train.fold_stem"], "no stem is frozen."),
         (config.starts_at_random, ["train.frozen_stem"], "random weights are never frozen."),
         (not stem.has_own_stages, _of_both("layer_decay"), "the network has no whole timm model."),
@@ -139,6 +161,7 @@ def _unused_in_recipe(stage: Stage, config: Config) -> Iterator[Unused]:
         yield Unused([f"{stage}.gamma"], f"{stage}.milestones is empty.")
     uses = {
         "adamw_lr_ratio": recipe.optimizer == "muon",
+        "keep_norms": recipe.optimizer == "muon",
         "nesterov": recipe.optimizer == "sgd" and recipe.momentum > 0,
         "beta2": recipe.optimizer != "sgd",
     }
@@ -146,7 +169,7 @@ def _unused_in_recipe(stage: Stage, config: Config) -> Iterator[Unused]:
 
 
 def unused_in_run(config: Config, arch: Architecture, device: str, trains: bool) -> Iterator[Unused]:
-    """This is for `run` and `train`, or with `trains` false, for `search`."""
+    """Yield the keys that have no effect on `run` or `train`, or with `trains` false, on `search`."""
     train, search = config.train, config.search
     if train.arch:
         yield Unused(["search.", "model.space", "model.without", "data.holdout"], "nothing is searched.")

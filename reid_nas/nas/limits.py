@@ -12,7 +12,7 @@ from reid_nas.export.latency import Timer
 from reid_nas.export.timing_graph import timing_graph
 from reid_nas.models.network import derive
 from reid_nas.nas.sampler import ConstrainedSampler, Limits
-from reid_nas.results import Identities, Plan
+from reid_nas.results import Plan
 from reid_nas.retrieval.loader import Model
 from reid_nas.system.errors import InputError
 from reid_nas.training.teacher import open_teacher
@@ -39,7 +39,7 @@ def speedup_limit(teachers_latency: float, speedup: float) -> float:
 
 def sampler_of(config: Config, plan: Plan | None = None) -> ConstrainedSampler:
     """Build the sampler of a search. Its limits hold for the network that is trained, which may be wider."""
-    space, plan = config.model.space, plan or Plan(identities=Identities())
+    space, plan = config.model.space, plan or Plan()
     assert isinstance(space, Architecture)
     limits = dict(config.search.limits if plan.limits is None else plan.limits)
     if isinstance(config.search.max_cost, float):
@@ -108,7 +108,6 @@ def plan_limits(config: Config, timer: Timer) -> Plan:
     if len(limits) > 1 and all(sampler.excess(path, limits) > 1 for path in cheapest.values()):
         raise InputError(f"No network in the space meets the limits on {' and '.join(limits)} together.")
     return Plan(
-        identities=Identities(),
         limits=dict(limits),
         latency_scale=sampler.latency_scale,
         latency_offset=sampler.latency_offset,

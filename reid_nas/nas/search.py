@@ -43,7 +43,7 @@ from reid_nas.training.architect import Architect
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.teacher import Teacher
 from reid_nas.training.trainer import Runtime, Trainer
-from reid_nas.training.validation import path_of, validation_scores
+from reid_nas.training.validation import imprint_classifier, path_of, validation_scores
 
 NEAR_TIE = 0.1
 _SCORED_IMAGES = 1500
@@ -89,6 +89,8 @@ def search(
     if start:
         inherit(supernet, load_model(start)[0], start)
     choices = cast(Choices, supernet.to(runtime.device).choices)
+    if start and not data.has_no_labels:
+        imprint_classifier(supernet, data)
     weight = config.search.latency_weight
     architect = Architect(
         choices,

@@ -15,7 +15,7 @@ from reid_nas.training.optimisers import Optimisers
 Tensors = dict[str, Tensor]
 Step = Callable[[Tensors], Tensors]
 WARM_UP_STEPS = 3
-"""They come before a recording, so that optimiser states and cuDNN's plans exist."""
+"""Ordinary steps before a recording, so that optimiser states and cuDNN's plans exist."""
 _LOSS_TOLERANCE, _UPDATE_TOLERANCE = 0.02, 0.3
 """Two ordinary steps differ too, since a GPU adds in no fixed order."""
 
@@ -34,7 +34,7 @@ class _Recording(NamedTuple):
 
 @contextmanager
 def _refusing_waits() -> Iterator[None]:
-    """A wait that reached CUDA would spoil the capture, and leave PyTorch's random numbers unusable."""
+    """Raise if the host waits for the GPU. A wait would spoil the capture and PyTorch's random numbers."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -45,7 +45,7 @@ def _refusing_waits() -> Iterator[None]:
 
 
 class CudaGraphStep:
-    """It takes a few ordinary steps, records one, and replays that from then on."""
+    """Takes a few ordinary steps, records one, and replays that from then on."""
 
     def __init__(self, network: nn.Module, optimisers: Optimisers, device: torch.device):
         self._network, self._optimisers, self._device = network, optimisers, device
@@ -56,7 +56,7 @@ class CudaGraphStep:
         self._recording: _Recording | None = None
 
     def __call__(self, step: Step, inputs: Tensors, constants: Hashable, lr_factor: float) -> Tensors:
-        """`step` must not read the device. It is recorded anew when the `constants` that it reads change."""
+        """Take a `step`, which must not read the device. It is recorded anew when its `constants` change."""
         variant = constants, tuple((key, tensor.shape) for key, tensor in inputs.items())
         if variant != self._variant:
             self._variant, self._warm_ups, self._recording = variant, 0, None
@@ -69,7 +69,7 @@ class CudaGraphStep:
         return self._record_and_check(step, inputs)
 
     def _ordinary(self, step: Step, inputs: Tensors) -> Tensors:
-        """It runs on the stream that will record, since libraries keep a workspace for each stream."""
+        """Take the step on the stream that will record it, since libraries keep a workspace for each."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
@@ -78,7 +78,7 @@ class CudaGraphStep:
         return summary
 
     def _record_and_check(self, step: Step, inputs: Tensors) -> Tensors:
-        """Takes the step in the ordinary way and again by its recording, which is kept only if they agree."""
+        """Take the step in the ordinary way and again by its recording, which is kept only if they agree."""
         weights = [weight.detach() for weight in self._network.parameters()]
         moments = [one for of in self._optimisers.state_dict().values() for one in of.values()]
         state = [*weights, *self._network.buffers(), *moments]

@@ -83,7 +83,8 @@ class Muon(torch.optim.Optimizer):
     """Momentum, made orthogonal (Jordan et al., 2024). torch's own takes no kernels, and works in bf16.
 
     In a group that is `relative`, each update is in proportion to its weight's size. Pretrained layers
-    differ tenfold in size, so one plain rate would hardly move some and wreck others.
+    differ tenfold in size, so one plain rate would hardly move some and wreck others. Such updates shrink
+    with their weight, so nothing balances a decay. With `keep_norm`, a weight only turns, and has no decay.
     """
 
     _step_supports_amp_scaling = True
@@ -91,9 +92,8 @@ class Muon(torch.optim.Optimizer):
     """As in torch's fused optimisers: where this is 1, the step changes nothing."""
 
     def __init__(self, params: Iterable[Any], lr: float, momentum: float, weight_decay: float):
-        super().__init__(
-            params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "relative": False}
-        )
+        rates = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(params, rates | {"relative": False, "keep_norm": False})
 
     @torch.no_grad()
     @_in_tf32()
@@ -121,6 +121,9 @@ class Muon(torch.optim.Optimizer):
         if group["relative"]:
             norms = torch.stack(torch._foreach_norm(weights)).view(-1, 1, 1)
             updates.mul_((norms / (rows**0.5 * _KAIMING_ROW_NORM)).clamp_min(_LEAST_RELATIVE_SIZE))
-        kept = 1 - rate * group["weight_decay"]
+        kept = 1 if group["keep_norm"] else 1 - rate * group["weight_decay"]
         for weight, update in zip(weights, updates.reshape(gradients.shape), strict=True):
             _in_memory_order(weight).mul_(kept).sub_(update)
+        if group["keep_norm"]:
+            now = torch.stack(torch._foreach_norm(weights))
+            torch._foreach_mul_(weights, torch.where(now > 0, norms.flatten() / now, 1).unbind())

@@ -23,6 +23,8 @@ class GroupSettings(NamedTuple):
     weight_decay: float
     relative: bool = False
     """Whether Muon scales each update by its weight's norm."""
+    keep_norm: bool = False
+    """Whether Muon then gives the weight its former norm, in place of decaying it."""
 
 
 class Optimisers:
@@ -68,7 +70,7 @@ class Optimisers:
                 group.update(settings)
 
     def layout(self) -> list[tuple[str, int, float, float]]:
-        """Gives each scheduled weight's name, the number of its optimiser, its peak rate and its decay."""
+        """Return each scheduled weight's name, the number of its optimiser, its peak rate and its decay."""
         return [
             (self._names[weight], number, group["peak_lr"], group["weight_decay"])
             for number, member in enumerate(self.members)
@@ -116,10 +118,12 @@ def _groups(network: Network, recipe: Recipe, config: Config) -> list[list[dict[
         backbone_factor = pretrained.get(weight, 1)
         if uses_muon and is_matrix(weight.shape) and weight not in readout_weights:
             # Muon needs no factor for µP: its updates have the right spectral size at any width.
+            is_relative = weight in pretrained and network.arch.stem.has_blocks
             settings = GroupSettings(
                 lr=recipe.lr * backbone_factor,
                 weight_decay=recipe.weight_decay,
-                relative=weight in pretrained and network.arch.stem.has_blocks,
+                relative=is_relative,
+                keep_norm=is_relative and recipe.keep_norms,
             )
             matrices[settings].append(weight)
         else:
@@ -168,7 +172,7 @@ def _standard(groups: list[dict[str, Any]], recipe: Recipe) -> Optimizer:
 
 
 def lr_factor(recipe: Recipe, progress: float, step: int, epoch: int) -> float:
-    """The share of the peak rate, for a step that begins at `progress` in [0, 1)."""
+    """Return the share of the peak rate, for a step that begins at `progress` in [0, 1)."""
     one_step = progress / step if step else recipe.warmup / 100
     rising = min(1.0, (progress + one_step) / recipe.warmup) if recipe.warmup else 1.0
     falling = min(1.0, max(0.0, progress - recipe.warmup) / (1 - recipe.warmup))

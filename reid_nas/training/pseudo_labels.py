@@ -13,16 +13,21 @@ from reid_nas.models.network import Network
 
 
 class Labeller(Protocol):
+    """Guesses which tracks or bare crops show the same person."""
+
     @property
     def relabel_at(self) -> Sequence[float]:
         """The shares of the stage at which it is asked."""
 
     def __call__(self, network: Network, data: TrainingSet, scale: float) -> tuple[np.ndarray, np.ndarray]:
-        """A person for each image, numbered from 0, and each person's mean features."""
+        """Return a person for each image, numbered from 0, and each person's mean features."""
 
 
 class PseudoLabels:
-    """Two identities that no camera saw both of may be one person, so neither is pushed from the other."""
+    """Holds the latest guess of who is in each image.
+
+    Two identities that share no camera may be one person, so the loss does not push them apart.
+    """
 
     def __init__(self, data: TrainingSet, device: torch.device):
         self._tracks, self._device, self.rounds_done = data, device, 0
@@ -39,7 +44,7 @@ class PseudoLabels:
         self._cameras = torch.from_numpy(cameras).to(self._device)
 
     def class_mask(self, pids: Tensor) -> Tensor:
-        """[images, classes]: each image's own class, and those that it is to be told from."""
+        """Return a mask [images, classes] of each image's own class and its sure negatives."""
         return self._cameras[pids] @ self._cameras.T > 0
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,6 +13,8 @@ _MAX_CAMERAS = 32
 
 
 class RouteCounts:
+    """Counts the images that each switch operation sends to each expert, by camera."""
+
     def __init__(self, network: Network, cameras: Sequence[str]):
         self._cameras = cameras
         self._experts = {
@@ -36,7 +38,7 @@ class RouteCounts:
             self._counts[cell].view(-1).index_add_(0, places, torch.ones(len(places), device=camids.device))
 
     def take(self) -> dict[str, float]:
-        """Shares of the images since the last call, by TensorBoard tag."""
+        """Return the shares of the images since the last call, by TensorBoard tag."""
         shares = {}
         for cell, counts in self._counts.items():
             if not counts.any():

@@ -88,7 +88,7 @@ class Teacher:
 
     @staticmethod
     def batch_at(step: int) -> int:
-        """Gives the number of the batch that is shown at this step."""
+        """Return the number of the batch that is shown at this step."""
         return step // (_BATCHES_IN_A_PASS * _PASSES) * _BATCHES_IN_A_PASS + step % _BATCHES_IN_A_PASS
 
     def targets(self, batches: Batches, number: int) -> Tensor:
@@ -100,7 +100,7 @@ class Teacher:
 
 
 def _whitening(features: Tensor, dim: int) -> Tensor:
-    """Damps what varies most at this site, which is more often the camera than the person.
+    """Return a projection that damps what varies most at a site, which is more often camera than person.
 
     It keeps the `dim` strongest directions, and turns them to lie as near the teacher's own axes as they can.
     """

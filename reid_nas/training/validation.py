@@ -1,6 +1,5 @@
 """Scores among training identities that a network has not learnt from, and statistics that suit it."""
 
-import copy
 from itertools import islice
 
 import numpy as np
@@ -64,17 +63,16 @@ def refresh_statistics(network: Network, data: TrainingSet, seed: int) -> None:
 
 
 def path_of(supernet: Network, picks: ArchSample, data: TrainingSet, seed: int) -> Network:
-    """Returns one path with the supernet's weights, and BatchNorm statistics of its own from `data`."""
+    """Return one path with the supernet's weights, and BatchNorm statistics of its own from `data`."""
     network = derive(supernet, picks)
     refresh_statistics(network, data, seed)
     return network
 
 
 def imprint_classifier(network: Network, data: TrainingSet) -> None:
-    """Starts a new classifier at each person's mean features. A random one would undo what was learnt."""
+    """Start a new classifier at each person's mean features. A random one would undo what was learnt."""
     assert network.classifier is not None
-    as_in_training = copy.deepcopy(network)  # where BatchNorm follows the new data
-    refresh_statistics(as_in_training, data, 0)
+    as_in_training = path_of(network, network.arch.first_path(), data, 0)  # BatchNorm follows the new data
     chosen = evenly_chosen(data.pids, _IMAGES_PER_PERSON)
     centres = mean_features(_features(as_in_training, data, chosen), data.pids[chosen])
     network.classifier.imprint(torch.from_numpy(centres))
