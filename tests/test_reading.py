@@ -117,9 +117,8 @@ def test_a_band_of_16_bit_values_is_stretched_whatever_its_dead_pixels(people, t
 
 
 def test_a_run_of_an_earlier_release_keeps_its_16_bit_pixels(people, tmp_path):
-    found = training_images(thermal(tmp_path, people)[1], begun={"source 1 train": "1 images, 0123456789ab"})[
-        1
-    ]
+    _, deep = thermal(tmp_path, people)
+    _, found = training_images(deep, begun={"source 1 train": "1 images, 0123456789ab"})
     assert np.unique(found).tolist() == [200, 201, 202, 203]
 
 
@@ -228,7 +227,7 @@ def test_of_a_large_site_only_a_sample_and_what_is_drawn_are_read(own_people, tm
     read = set()
     monkeypatch.setenv("REID_NAS_CACHE", str(tmp_path))
     monkeypatch.setattr(files, "LARGE_SET", 100)
-    monkeypatch.setattr(files, "_SAMPLE", 10)
+    monkeypatch.setattr(files, "_SAMPLE_SIZE", 10)
     monkeypatch.setattr(files, "read_bytes", lambda path: read.add(path) or Path(path).read_bytes())
     inputs = open_inputs(DataConfig(sources=str(tmp_path / "m.csv")), of_a_site=True)
     fingerprints(inputs)
@@ -256,7 +255,7 @@ def test_a_start_reads_each_file_once(people, monkeypatch, tmp_path):
     for _ in ("first", "later"):
         reads.clear()
         monkeypatch.setattr(files, "_checksums", {})
-        monkeypatch.setattr(files, "_kept", {})
+        monkeypatch.setattr(files, "_cached_bytes", {})
         inputs = open_inputs(DataConfig(sources=[str(people)]))
         fingerprints(inputs)
         TrainingSet.join(inputs.sources, SIZE)

@@ -1,4 +1,4 @@
-"""What can be known about a dataset before any training."""
+"""Check a dataset before any training: its files, its labels, and whether it can be scored."""
 
 import json
 import os
@@ -33,8 +33,11 @@ def _extent_or_fault(path: str) -> Extent | str | None:
         return str(error)
 
 
-def _read_through(*groups: Sequence[str]) -> tuple[dict[str, str], Extent | None]:
-    """Return each file's fault, and the extent of the 16-bit ones. A group that passed is not read again."""
+def _check_files(*groups: Sequence[str]) -> tuple[dict[str, str], Extent | None]:
+    """Decode the files, and return the fault of each unreadable one and the extent of the 16-bit ones.
+
+    The result for a group without faults is cached by its content, so it is not decoded again.
+    """
     faults, extents = dict[str, str](), list[Extent | None]()
     for paths in groups:
         passed = cache_folder("checked") / f"{content_digest(paths)}.json"
@@ -42,7 +45,7 @@ def _read_through(*groups: Sequence[str]) -> tuple[dict[str, str], Extent | None
             stored = json.loads(passed.read_text())
             extents.append(stored and Extent(*stored))
             continue
-        paths = sorted(paths)  # the boxes of a frame together
+        paths = sorted(paths)  # keeps a frame's boxes together, so that it is decoded once
         found = list(in_parallel(_extent_or_fault, paths))
         own = {path: fault for path, fault in zip(paths, found, strict=True) if isinstance(fault, str)}
         extents.append(joined(extent for extent in found if isinstance(extent, Extent)))
@@ -52,13 +55,13 @@ def _read_through(*groups: Sequence[str]) -> tuple[dict[str, str], Extent | None
     return faults, joined(extents)
 
 
-def _read_splits(dataset: Dataset, every_file: bool) -> tuple[dict[str, str], Extent | None]:
+def _check_splits(dataset: Dataset, every_file: bool) -> tuple[dict[str, str], Extent | None]:
     splits = ([crop.path for crop in crops] for crops in dataset.splits().values())
-    return _read_through(*(splits if every_file else map(sampled, splits)))
+    return _check_files(*(splits if every_file else map(sampled, splits)))
 
 
-def _accept_unreadable(faults: dict[str, str], skip: bool) -> None:
-    """Name every fault: as a warning if they are to be skipped, and otherwise as an error."""
+def _report_unreadable(faults: dict[str, str], skip: bool) -> None:
+    """List every unreadable file, in a warning if they are to be skipped, and otherwise in an error."""
     listing = f"{len(faults)} of the files cannot be read:" + "".join(f"\n  {f}" for f in faults.values())
     if faults and not skip:
         raise InputError(f"{listing}\nReplace or remove them, or skip them with data.skip_unreadable=true.")
@@ -73,25 +76,24 @@ def _training_on(dataset: Dataset, train: Sequence[Crop]) -> Dataset:
 def without_unreadable(
     dataset: Dataset, skip: bool, preferred: Levels | None = None, version: DataVersion = DataVersion.CURRENT
 ) -> Dataset:
-    """Check the files, and mark 16-bit ones with their levels, which are the `preferred` ones if those fit.
+    """Refuse unreadable files, or with `skip` leave them out, and mark 16-bit files with their levels.
 
-    Without `skip`, a large split is checked by a sample.
+    The `preferred` levels are used if they fit. Without `skip`, only a sample of a large split is checked.
     """
-    faults, extent = _read_splits(dataset, every_file=skip)
-    _accept_unreadable(faults, skip)
+    faults, extent = _check_splits(dataset, every_file=skip)
+    _report_unreadable(faults, skip)
     if faults:
         dataset = dataset.noting(f"{len(faults):,} unreadable files are left out, such as {min(faults)}.")
-    elif not extent:
+        dataset = dataset.with_each_split(lambda crops: [crop for crop in crops if crop.path not in faults])
+        dataset = _training_on(dataset, dataset.train)
+    if not extent:
         return dataset
-    levels = None
-    if extent:
-        is_current = version is DataVersion.CURRENT
-        levels = choose_levels(extent.levels(), preferred) if is_current else extent.by_depth()
-    train, query, gallery = (
-        [Crop(with_levels(crop.path, levels), *crop[1:]) for crop in crops if crop.path not in faults]
-        for crops in dataset.splits().values()
+    levels = (
+        choose_levels(extent.levels(), preferred) if version is DataVersion.CURRENT else extent.by_depth()
     )
-    return replace(_training_on(dataset, train), query=query, gallery=gallery)
+    return dataset.with_each_split(
+        lambda crops: [crop._replace(path=with_levels(crop.path, levels)) for crop in crops]
+    )
 
 
 def _test_images_in(train: Iterable[Crop], dataset: Dataset, checksum: Checksum = checksum) -> set[Crop]:
@@ -101,7 +103,7 @@ def _test_images_in(train: Iterable[Crop], dataset: Dataset, checksum: Checksum 
 
 
 def without_test_images(source: Dataset, scored: Iterable[Dataset], checksum: Checksum = checksum) -> Dataset:
-    """Leave out of training whatever one of the `scored` datasets tests."""
+    """Remove from the training split every image that is a test image of one of the `scored` datasets."""
     for dataset in scored:
         if leaked := _test_images_in(source.train, dataset, checksum):
             whose = "" if dataset.name == source.name else f" of {dataset.name}"
@@ -112,6 +114,7 @@ def without_test_images(source: Dataset, scored: Iterable[Dataset], checksum: Ch
 
 
 def why_unscorable(dataset: Dataset, min_gap: float = MIN_GAP) -> str | None:
+    """Return the reason and the remedy if the test split gives no meaningful score, and otherwise None."""
     if not dataset.query or not dataset.gallery:
         if dataset.needs_split and dataset.tracks:
             return (
@@ -143,10 +146,11 @@ def require_scorable(dataset: Dataset, min_gap: float = MIN_GAP) -> None:
 
 
 def concerns(dataset: Dataset, min_gap: float = MIN_GAP) -> list[str]:
-    """List what does not stop a run, but bears on its scores."""
+    """List the problems that do not stop a run, but affect its scores."""
     matching, mislabelled = _queries_in_gallery(dataset)
     shared = [] if dataset.numbered_apart else sorted(identities(dataset.train) & identities(dataset.query))
-    unmatched, examples = int((~dataset.labels(min_gap).matched()).sum()), ", ".join(shared[:10])
+    examples = ", ".join(shared[:10])
+    unmatched = int((~dataset.labels(min_gap).matched()).sum())
     leaked = len(_test_images_in(dataset.train, dataset))
     counts = {
         f"of {len(dataset.query):,} queries have no match, and are not scored.": unmatched,
@@ -164,12 +168,12 @@ def concerns(dataset: Dataset, min_gap: float = MIN_GAP) -> list[str]:
                 f"{split} has {len(crops):,} images; the official {dataset.layout} has {official:,}."
             )
     if dataset.labelled and not dataset.tracks:  # a track is as long as its person stayed
-        found += _imbalance(dataset) + _overruled_folders(dataset)
+        found += _imbalance(dataset) + _ignored_folders(dataset)
     return found
 
 
 def _queries_in_gallery(dataset: Dataset) -> tuple[int, int]:
-    """Count the queries with a copy in the gallery: as a match by its labels, and as another person."""
+    """Count the queries with a duplicate in the gallery: those labelled as a match, and those mislabelled."""
     copies: dict[str | None, list[Crop]] = {}
     for crop in dataset.gallery:
         copies.setdefault(checksum(crop.path), []).append(crop)
@@ -184,10 +188,10 @@ def _queries_in_gallery(dataset: Dataset) -> tuple[int, int]:
     return matching, mislabelled
 
 
-def _overruled_folders(dataset: Dataset) -> list[str]:
-    """Warn where names like 0001_c2 give the person, though each folder may have been meant as one."""
+def _ignored_folders(dataset: Dataset) -> list[str]:
+    """Warn if names like 0001_c2 give the person, although each folder may have been meant as one."""
     places = {(os.path.dirname(crop.path), crop.pid) for crop in dataset.train}
-    folders = [Path(folder) for folder in {folder for folder, _ in places}]
+    folders = list({Path(folder) for folder, _ in places})
     if dataset.root.is_dir() and 1 < len(folders) < len(places) and not instead_of_people(folders):
         first = dataset.train[0]
         if is_named(first.path) and parse_name(first.path).pid == first.pid != Path(first.path).parent.name:
@@ -199,7 +203,7 @@ def _overruled_folders(dataset: Dataset) -> list[str]:
 
 
 def _imbalance(dataset: Dataset) -> list[str]:
-    """Name a person who has most of the images or of the queries, and a training set with no pairs."""
+    """Warn of a person who has most of the images or queries, and of training with one image per person."""
     found = []
     if dataset.train and len(identities(dataset.train)) == len(dataset.train):
         found.append(
@@ -245,14 +249,15 @@ def describe(dataset: Dataset) -> dict[str, Any]:
 def inspect(dataset: Dataset) -> dict[str, Any]:
     """Report what was found and what is wrong with it, without stopping at a fault."""
     dataset = without_test_images(dataset, [dataset])
-    faults, doubts = _read_splits(dataset, every_file=True)[0], concerns(dataset)
+    faults, _ = _check_splits(dataset, every_file=True)
+    warnings = concerns(dataset)
     refusal = why_unscorable(dataset) if dataset.labelled else None
-    problems = [*faults.values(), *filter(None, [refusal]), *doubts]
+    problems = [*faults.values(), *filter(None, [refusal]), *warnings]
     return describe(dataset) | {
         "unreadable": list(faults),
         "problems": problems,
         "notes": list(dataset.notes),
-        "warnings": [*dataset.notes, *doubts],
+        "warnings": [*dataset.notes, *warnings],
     }
 
 
@@ -261,8 +266,8 @@ def readable_images(locations: Sequence[Path], skip_unreadable: bool) -> list[st
     paths = [
         path for place in locations for path in (find_images(place) if os.path.isdir(place) else [str(place)])
     ]
-    faults, extent = _read_through(paths)
-    _accept_unreadable(faults, skip_unreadable)
+    faults, extent = _check_files(paths)
+    _report_unreadable(faults, skip_unreadable)
     if len(faults) == len(set(paths)):
         raise InputError(f"There are no images in {', '.join(map(str, locations))}. Check the path.")
     levels = extent.levels() if extent else None
@@ -270,7 +275,7 @@ def readable_images(locations: Sequence[Path], skip_unreadable: bool) -> list[st
 
 
 def at_depth_of(gallery_path: str, query_path: str) -> str:
-    """Mark a 16-bit query with its gallery's levels, or with its own if those would clip most of it."""
+    """Mark a 16-bit query with its gallery's levels, or with its own if the gallery's would clip it."""
     if not (extent := read_extent(query_path)):
         return query_path
     levels, used = marked_levels(gallery_path), Levels(extent.low, extent.high)

@@ -1,6 +1,7 @@
-"""A dataset as an index of files, its labels for scoring, and its splits. Nothing here decodes an image."""
+"""Hold a dataset as an index of files, with its labels and its splits. Nothing here decodes an image."""
 
 import hashlib
+import math
 import os
 import re
 import unicodedata
@@ -27,7 +28,7 @@ SPLIT_WORDS = {
     "gallery": "gallery",
 }
 TRACKS_PER_CAMERA = 4
-"""The fewest from which a split is drawn: two to tell apart in training, and two in the test."""
+"""A camera needs this many tracks before a split is drawn from it: two to train on, and two to test."""
 _QUERIES_PER_TRACK = 8
 GENERATED_MARK = "GENERATED.txt"
 JUNK, DISTRACTOR = "-1", "0"
@@ -44,7 +45,7 @@ _PLACEHOLDER = re.compile(
 
 
 class DataVersion(IntEnum):
-    """The rules by which data is read. A run continues under those that it began with."""
+    """Names the rules by which data is read. A run continues under the rules that it began with."""
 
     AS_WRITTEN = 1
     """No labels are joined, and no test image is left out of training."""
@@ -79,7 +80,7 @@ class Dataset:
     junk: int = 0
     distractors: int = 0
     unlabelled: int = 0
-    """The count of images that are left out, since their label only says that nobody knew the person."""
+    """The number of images that were left out because their label is a placeholder, such as `unknown`."""
     official_counts: tuple[int, int, int] | None = None
     needs_split: bool = False
     """The source has no split of its own; until one is drawn, every crop stands in `train`."""
@@ -94,9 +95,9 @@ class Dataset:
     tracks: bool = False
     """Each identity in `train` is a track of one camera, and one person may have several."""
     tested_on_tracks: bool = False
-    """So are those of the test split, and a query is ranked only against its own camera's gallery."""
+    """The test identities are tracks, so a query is ranked only against its own camera's gallery."""
     numbered_apart: bool = False
-    """Training and test each count their people from the start, so equal labels are different people."""
+    """Training and test number their people separately, so one label in both is two different people."""
 
     @property
     def crops(self) -> list[Crop]:
@@ -110,7 +111,7 @@ class Dataset:
         return {name: getattr(self, name) for name in SPLITS}
 
     def parts(self) -> dict[str, Sequence[Crop]]:
-        """The splits as a user sees them: with `validation` apart from `train`."""
+        """Return the splits as a user sees them, with `validation` apart from `train`."""
         return {
             "train": [crop for crop in self.train if crop.pid not in self.validation],
             "validation": [crop for crop in self.train if crop.pid in self.validation],
@@ -118,7 +119,12 @@ class Dataset:
             "gallery": self.gallery,
         }
 
+    def with_each_split(self, change: Callable[[Sequence[Crop]], Sequence[Crop]]) -> "Dataset":
+        """Return a copy in which `change` has been applied to the crops of each split."""
+        return replace(self, train=change(self.train), query=change(self.query), gallery=change(self.gallery))
+
     def noting(self, note: str) -> "Dataset":
+        """Return a copy with one more note for the user."""
         return replace(self, notes=(*self.notes, note))
 
     def labels(self, min_gap: float = MIN_GAP) -> "Labels":
@@ -129,12 +135,12 @@ Reader = Callable[[], Dataset]
 
 
 def far_apart(seconds: np.ndarray, moment: float, min_gap: float) -> np.ndarray:
-    """Say which times are at least `min_gap` from the moment. An unknown time (NaN) always is."""
+    """Return a mask of the times that are at least `min_gap` from the moment, or are unknown (NaN)."""
     return ~(np.abs(seconds - moment) < min_gap - _CLOCK_ERROR)
 
 
 class Footage(NamedTuple):
-    """Where and when each crop was seen. Unlike `Labels`' own, these cameras are always the real ones."""
+    """Holds the real camera and the time of each crop, since `Labels` may hold made-up cameras."""
 
     query_cameras: np.ndarray
     query_seconds: np.ndarray
@@ -147,7 +153,7 @@ class Footage(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """Integer codes for scoring. A gallery item with the query's identity and camera is left out."""
+    """Holds integer labels for scoring. A gallery item with the query's identity and camera is left out."""
 
     query_pids: np.ndarray
     query_camids: np.ndarray
@@ -156,7 +162,7 @@ class Labels(NamedTuple):
     footage: Footage | None = None
 
     def people(self) -> Iterator[np.ndarray]:
-        """For each query, the gallery's rows of the same identity."""
+        """Yield, for each query, the gallery's rows of the same identity."""
         by_person = np.argsort(self.gallery_pids, kind="stable")
         starts, ends = (
             np.searchsorted(self.gallery_pids[by_person], self.query_pids, side).tolist()
@@ -174,14 +180,14 @@ class Labels(NamedTuple):
         return person[counts]
 
     def strangers(self, queries: int | slice, rows: slice | np.ndarray = _ALL) -> np.ndarray:
-        """Whether each of these rows of the gallery counts as wrong, for a query or for each of several."""
+        """Return a mask of the gallery rows that are negatives, for one query or for each of several."""
         wrong = np.not_equal.outer(self.query_pids[queries], self.gallery_pids[rows])
         if (seen := self.footage) and seen.within_camera:
             wrong &= np.equal.outer(seen.query_cameras[queries], seen.gallery_cameras[rows])
         return wrong
 
     def matched(self) -> np.ndarray:
-        """For each query, whether the gallery has a match that counts."""
+        """Return a mask of the queries that have a valid match in the gallery."""
         return np.array([len(self.matches(*row)) > 0 for row in enumerate(self.people())], bool)
 
     def why_no_match(self) -> str | None:
@@ -221,6 +227,7 @@ def labels_of(
     min_gap: float = MIN_GAP,
     within_camera: bool = False,
 ) -> Labels:
+    """Encode the identities, cameras and times of a test split for scoring."""
     crops, n = [*query, *gallery], len(query)
     pids = encode(crop.pid for crop in crops)
     # With each file as a camera of its own, only the query itself is left out.
@@ -229,8 +236,8 @@ def labels_of(
     images = [(crop.pid, checksum(crop.path) or crop.path) for crop in crops]
     of_queries = dict(zip(images[:n], cameras[:n], strict=True))
     camids = encode(of_queries.get(image, camera) for image, camera in zip(images, cameras, strict=True))
-    footage = None
-    if (timed := any(crop.seconds is not None for crop in crops)) or within_camera:
+    footage, timed = None, any(crop.seconds is not None for crop in crops)
+    if timed or within_camera:
         views, seconds = encode(crop.camid for crop in crops), seconds_of(crops)
         gap = min_gap if timed else 0.0
         footage = Footage(views[:n], seconds[:n], views[n:], seconds[n:], gap, within_camera)
@@ -259,7 +266,7 @@ def from_parts(dataset: Dataset, parts: Mapping[str, Sequence[Crop]]) -> Dataset
     if test and query:
         gallery = test
     elif test:
-        people = _grouped(test, "pid").values()
+        people = grouped(test, "pid").values()
         pick = _queries_of_track if dataset.tested_on_tracks else _queries
         picked = {crop for crops in people if len(crops) > 1 for crop in pick(crops)}
         query, gallery = [c for c in test if c in picked], [c for c in test if c not in picked]
@@ -277,7 +284,7 @@ def from_parts(dataset: Dataset, parts: Mapping[str, Sequence[Crop]]) -> Dataset
 
 
 def is_placeholder(label: str) -> bool:
-    """Whether a label, such as `unknown` or `-1`, stands for anyone who was not identified."""
+    """Return whether a label, such as `unknown` or `-1`, stands for anyone who was not identified."""
     return bool(_PLACEHOLDER.fullmatch(label))
 
 
@@ -286,30 +293,27 @@ def without_unlabelled(dataset: Dataset) -> Dataset:
     names = {(crop.pid, crop.pid.removeprefix(f"{crop.camid}/")) for crop in dataset.crops}
     if not (found := {pid: name for pid, name in names if is_placeholder(name)}):
         return dataset
-    train, query, gallery = ([c for c in crops if c.pid not in found] for crops in dataset.splits().values())
-    count = len(dataset.crops) - len(train) - len(query) - len(gallery)
+    kept = dataset.with_each_split(lambda crops: [crop for crop in crops if crop.pid not in found])
+    count = len(dataset.crops) - len(kept.crops)
     listing = " or ".join(f"'{name}'" for name in sorted(set(found.values()))[:5])
-    if count == len(dataset.crops):
+    if not kept.crops:
         raise InputError(
             f"{dataset.root}: every image is labelled {listing}. Label the people, or remove the labels."
         )
-    validation = dataset.validation.difference(found)
-    return replace(
-        dataset, train=train, query=query, gallery=gallery, validation=validation, unlabelled=count
-    ).noting(
+    return replace(kept, validation=dataset.validation.difference(found), unlabelled=count).noting(
         f"{count:,} images labelled {listing} are left out as unlabelled. "
         "If such a label is one person, give that person another name."
     )
 
 
-def _plain(label: str) -> str:
+def _canonical(label: str) -> str:
     """Strip a label of case, a final stop, and the zeros that spreadsheets add to numbers or take away."""
     text = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
     return re.sub(r"(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", text)
 
 
 def _seen_together(crops: Iterable[Crop]) -> bool:
-    """Whether two identities stand in different places of one frame, and so are two people."""
+    """Return whether two identities appear in one frame, which proves that they are two people."""
     first: dict[object, Crop] = {}
     for crop in crops:
         moment = crop.seconds if crop.frame is None else crop.frame
@@ -321,20 +325,21 @@ def _seen_together(crops: Iterable[Crop]) -> bool:
 
 
 def with_one_spelling(dataset: Dataset, field: str) -> Dataset:
-    """Join the values of `pid` or `camid` that a spreadsheet or a slip has spelt apart, as `0001` and `1`."""
-    crops, spellings = dataset.crops, dict[str, list[str]]()
+    """Merge the values of `pid` or `camid` that differ only in spelling, such as `0001` and `1`."""
+    crops = dataset.crops
+    spellings: dict[str, list[str]] = {}
     for label in sorted({getattr(crop, field) for crop in crops}, key=lambda label: (len(label), label)):
         camera, _, name = label.rpartition("/") if dataset.tracks and field == "pid" else ("", "", label)
-        spellings.setdefault(f"{camera}/{_plain(name)}", []).append(label)
+        spellings.setdefault(f"{camera}/{_canonical(name)}", []).append(label)
     groups = [labels for labels in spellings.values() if len(labels) > 1]
     if not groups:
         return dataset
-    people = _grouped(crops, "pid")
+    people = grouped(crops, "pid")
     for labels in groups:
         pair = f"'{labels[0]}' and '{labels[1]}'"
         if field == "camid" and dataset.tracks:  # each camera numbers its own tracks
             return dataset.noting(f"The cameras {pair} look alike. If they are one, spell it one way.")
-        # One such pair shows that spelling tells people apart in this data.
+        # One pair in the same frame shows that this data uses spelling to tell people apart.
         if field == "pid" and _seen_together(crop for label in labels for crop in people[label]):
             return dataset.noting(f"{pair} share a frame, so labels that look alike are different people.")
     joined = {label: labels[0] for labels in groups for label in labels}
@@ -343,20 +348,20 @@ def with_one_spelling(dataset: Dataset, field: str) -> Dataset:
         label = joined.get(getattr(crop, field), getattr(crop, field))
         return crop._replace(pid=label) if field == "pid" else crop._replace(camid=label)
 
-    train, query, gallery = (in_order(map(respelt, split)) for split in dataset.splits().values())
     validation = frozenset(respelt(crop).pid for crop in dataset.parts()["validation"])
-    return replace(dataset, train=train, query=query, gallery=gallery, validation=validation).noting(
+    dataset = dataset.with_each_split(lambda crops: in_order(map(respelt, crops)))
+    return replace(dataset, validation=validation).noting(
         f"{len(groups):,} {'identities' if field == 'pid' else 'cameras'} are spelt in several ways, such as "
         f"'{groups[0][0]}' and '{groups[0][1]}'. Each counts as one."
     )
 
 
 def _shuffled(names: Iterable[str], seed: int) -> list[str]:
-    """Sort names by a hash, so that adding a person moves nobody else past another."""
+    """Shuffle names by their hashes, so that adding a name does not reorder the others."""
     return sorted(names, key=lambda n: hashlib.sha256(f"{seed}/{n}".encode(errors="replace")).digest())
 
 
-def _grouped(crops: Iterable[Crop], field: str) -> dict[str, list[Crop]]:
+def grouped(crops: Iterable[Crop], field: str) -> dict[str, list[Crop]]:
     groups: dict[str, list[Crop]] = {}
     for crop in crops:
         groups.setdefault(getattr(crop, field), []).append(crop)
@@ -378,7 +383,7 @@ def with_balanced_queries(dataset: Dataset) -> Dataset:
     """
     if not (dataset.drawn_queries and dataset.query) or dataset.tested_on_tracks:
         return dataset
-    people = _grouped(dataset.query, "pid").values()
+    people = grouped(dataset.query, "pid").values()
     most = median_low(map(len, people)) * max(2, len(people) // 20)
     kept = {crops[n * len(crops) // most] for crops in people for n in range(most)}
     return replace(
@@ -394,8 +399,8 @@ def with_drawn_split(
     """Move `test_share` of the people out of `train`, from those that can be matched."""
     if dataset.tracks:
         return _with_drawn_tracks(dataset, test_share, seed)
-    people = _grouped(dataset.parts()["train"], "pid")
-    eligible = [pid for pid, crops in people.items() if len(_grouped(crops, "camid")) > 1]
+    people = grouped(dataset.parts()["train"], "pid")
+    eligible = [pid for pid, crops in people.items() if len(grouped(crops, "camid")) > 1]
     if dataset.same_camera or not eligible:
         eligible = [pid for pid, crops in people.items() if len(crops) > 1]
     count = max(2 if len(people) >= 4 else 1, round(test_share * len(people)))
@@ -413,10 +418,10 @@ def with_drawn_split(
 
 
 def _with_drawn_tracks(dataset: Dataset, test_share: float, seed: int) -> Dataset:
-    """Draw test tracks in each camera. The default gap is used, so that any gap scores the same split."""
-    tracks = _grouped(dataset.parts()["train"], "pid")
+    """Draw test tracks in each camera, always by the default gap, so the split does not depend on the gap."""
+    tracks = grouped(dataset.parts()["train"], "pid")
     tested: set[str] = set()
-    for crops in _grouped(dataset.parts()["train"], "camid").values():
+    for crops in grouped(dataset.parts()["train"], "camid").values():
         names = identities(crops)
         eligible = [name for name in names if _queries_of_track(tracks[name], beyond_gap=True)]
         if len(eligible) < 2:
@@ -434,9 +439,13 @@ def _with_drawn_tracks(dataset: Dataset, test_share: float, seed: int) -> Datase
 
 
 def _queries_of_track(crops: Sequence[Crop], beyond_gap: bool = False) -> Sequence[Crop]:
-    """Pick queries along a track, each with a match beyond the gap. Only `beyond_gap` may give none."""
+    """Pick queries along a track, each of which has a match at least `MIN_GAP` seconds away.
+
+    If there are none, return the track's first crop, or with `beyond_gap` an empty list.
+    """
     timeline = sorted(crops, key=lambda crop: (crop.seconds or 0, crop.frame or 0))
-    spread = timeline[: -1 : max(4, -(-len(crops) // _QUERIES_PER_TRACK))]
+    step = max(4, math.ceil(len(crops) / _QUERIES_PER_TRACK))
+    spread = timeline[:-1:step]
     others = seconds_of(crop for crop in timeline if crop not in spread)
     times = zip(spread, seconds_of(spread), strict=True)
     queries = [crop for crop, moment in times if far_apart(others, moment, MIN_GAP).any()]
@@ -455,8 +464,8 @@ def _with_tested(dataset: Dataset, tested: set[str], queries: set[Crop]) -> Data
 
 
 def _queries(crops: Sequence[Crop]) -> Sequence[Crop]:
-    """Pick a person's queries: one from each camera that has a second image, or of one camera, a quarter."""
-    views = _grouped(crops, "camid").values()
+    """Pick a person's queries: one from each camera with two images, or a quarter if there is one camera."""
+    views = grouped(crops, "camid").values()
     if len(views) == 1:
         return crops[::4]
     return [view[0] for view in views if len(view) > 1] or crops[:1]

@@ -1,6 +1,7 @@
-"""Image files: finding them, their bytes and checksums, and the boxes in them. Nothing here needs torch."""
+"""Find image files, read and hash their bytes, and parse the boxes in their paths. Nothing needs torch."""
 
 import hashlib
+import math
 import os
 import re
 import zlib
@@ -13,9 +14,9 @@ from reid_nas.system.errors import InputError
 MAX_FILE_BYTES = 500_000_000
 LARGE_SET = 200_000
 """Beyond this many images, a set is checked by a sample and decoded as it is used."""
-_SAMPLE = 2_000
-_LARGEST_KEPT, _MOST_KEPT = 8192, 40_000
-"""Opening a small file costs more than holding it, above all on a network disk."""
+_SAMPLE_SIZE = 2_000
+_MAX_CACHED_BYTES, _MAX_CACHED_FILES = 8192, 40_000
+"""Small files are cached in memory, since opening them twice is slow, above all on a network disk."""
 # HEIC cannot be decoded. It is listed so that it is reported rather than passed over.
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
@@ -23,7 +24,7 @@ _SUFFIXES = (
 )
 PREVIEW = "preview-of-boxes.png"
 """`crops` leaves this picture of whole frames beside its crops."""
-_LITTER = {
+_IGNORED_NAMES = {
     PREVIEW,
     "__macosx",
     "__pycache__",
@@ -37,11 +38,11 @@ _FRAGMENT = re.compile(r"(.*)#xywh=(\d{1,9}),(\d{1,9}),(\d{1,9}),(\d{1,9})", re.
 Checksum = Callable[[str], str | None]
 
 _checksums: dict[str, tuple[int, str]] = {}
-_kept: dict[str, tuple[int, bytes]] = {}
+_cached_bytes: dict[str, tuple[int, bytes]] = {}
 
 
 class Box(NamedTuple):
-    """Pixels of an upright image. A box travels in the image's path: `frame.jpg#xywh=4,0,24,32`."""
+    """Names pixels of an upright image. It is written at the end of a path: `frame.jpg#xywh=4,0,24,32`."""
 
     x: int
     y: int
@@ -63,17 +64,19 @@ def is_image_name(name: str) -> bool:
 
 
 def entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's contents by name, without what operating systems and notebooks leave there."""
+    """List a folder in order of name, without the files that operating systems and notebooks leave there."""
     try:
         with os.scandir(folder) as listing:
-            found = [e for e in listing if not e.name.startswith(".") and e.name.lower() not in _LITTER]
+            found = [
+                e for e in listing if not e.name.startswith(".") and e.name.lower() not in _IGNORED_NAMES
+            ]
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
     return sorted(found, key=lambda entry: entry.name)
 
 
 def find_images(folder: Path | str, _ancestors: frozenset[str] = frozenset()) -> list[str]:
-    """Every image below `folder`, following links but not their loops."""
+    """List every image below `folder`. Links are followed, unless they form a loop."""
     real = os.path.realpath(folder)
     if any(Path(ancestor).is_relative_to(real) for ancestor in _ancestors):
         return []
@@ -87,7 +90,7 @@ def find_images(folder: Path | str, _ancestors: frozenset[str] = frozenset()) ->
 
 
 def read_bytes(path: str) -> bytes:
-    """The whole file, whatever box `path` names in it."""
+    """Return the bytes of the whole file, ignoring any box in `path`."""
     path = split_box(path)[0]
     try:
         if not os.path.isfile(path):
@@ -110,8 +113,8 @@ def stamp(file: str) -> int:
 
 
 def read_again(file: str) -> bytes:
-    """Return a file's bytes, from memory if `checksum` kept them and the file is unchanged."""
-    kept = _kept.get(file)
+    """Return a file's bytes, from memory if `checksum` cached them and the file is unchanged."""
+    kept = _cached_bytes.get(file)
     return kept[1] if kept and kept[0] == stamp(file) else read_bytes(file)
 
 
@@ -127,13 +130,13 @@ def checksum(path: str) -> str | None:
         if not raw:
             return None
         known = _checksums[file] = now, hashlib.sha256(raw).hexdigest()[:32]
-        if len(raw) <= _LARGEST_KEPT and len(_kept) < _MOST_KEPT:
-            _kept[file] = now, raw
+        if len(raw) <= _MAX_CACHED_BYTES and len(_cached_bytes) < _MAX_CACHED_FILES:
+            _cached_bytes[file] = now, raw
     return join_box(known[1], box)
 
 
 def crc_checksum(path: str) -> str | None:
-    """Return the checksum of earlier releases, only to continue their runs. Different images can share it."""
+    """Return the CRC-32 checksum by which stopped runs of earlier releases know their data."""
     file, box = split_box(path)
     try:
         raw = read_again(file)
@@ -156,4 +159,4 @@ def is_large(paths: Sequence[str]) -> bool:
 
 def sampled(paths: Sequence[str]) -> Sequence[str]:
     """Return all the paths, or an even sample of a large set."""
-    return paths[:: -(-len(paths) // _SAMPLE)] if is_large(paths) else paths
+    return paths[:: math.ceil(len(paths) / _SAMPLE_SIZE)] if is_large(paths) else paths

@@ -1,4 +1,4 @@
-"""Readers for the folders in which people keep their own crops, labelled by names or by sub-folders."""
+"""Read users' own folders of crops, which are labelled by file names or by sub-folders."""
 
 import os
 import re
@@ -34,6 +34,7 @@ def unpadded(digits: str) -> str:
 
 
 def is_named(path: str) -> bool:
+    """Return whether a file's name gives an identity and a camera, as `0001_c2` does."""
     return bool(_NAME.match(os.path.basename(path)))
 
 
@@ -52,12 +53,12 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def images_in(folder: Path) -> list[str]:
-    """Not those of its sub-folders."""
+    """List the images directly in `folder`, and not those of its sub-folders."""
     return [entry.path for entry in entries(folder) if is_image_name(entry.name) and not os.path.isdir(entry)]
 
 
 def instead_of_people(folders: Sequence[Path]) -> str | None:
-    """What these folders stand for, if their names show that it is not people."""
+    """Return "cameras" or "recordings" if the folders' names show that they are not people, else None."""
     names = [folder.name for folder in folders]
     if names and all(CAMERA_NAME.fullmatch(name) and not _CLASS_NAME.fullmatch(name) for name in names):
         return "cameras"
@@ -65,7 +66,7 @@ def instead_of_people(folders: Sequence[Path]) -> str | None:
 
 
 def crops_by_folder(folder: Path) -> list[Crop]:
-    """Each sub-folder is a person. Cameras come from the names, or from a further level of folders."""
+    """Read each sub-folder as a person. Cameras come from file names, or from a further level of folders."""
     people = subfolders(folder)
     if kind := instead_of_people(people):
         raise NoLabels(
@@ -76,10 +77,10 @@ def crops_by_folder(folder: Path) -> list[Crop]:
     if loose := images_in(folder):
         raise InputError(f"{loose[0]} lies in no person's folder. Move it into one, or remove it.")
     found = [(person, path) for person in people for path in find_images(person)]
-    below = (path[len(str(person)) + 1 :].partition(os.sep) for person, path in found)
+    below = (path.removeprefix(f"{person}{os.sep}").partition(os.sep) for person, path in found)
     by_name = [parse_name(path).camid if is_named(path) else "" for _, path in found]
     by_folder = [camera if file and CAMERA_NAME.fullmatch(camera) else "" for camera, _, file in below]
-    cameras = min(by_name, by_folder, key=lambda own: own.count(""))
+    cameras = by_name if by_name.count("") <= by_folder.count("") else by_folder
     if cameras.count("") >= len(cameras) / 2:
         cameras = [""] * len(cameras)
     elif "" in cameras:
@@ -91,7 +92,7 @@ def crops_by_folder(folder: Path) -> list[Crop]:
 
 
 def crops_of_splits(splits: Sequence[Sequence[Path]]) -> tuple[list[list[Crop]], int]:
-    """The crops in each split's folders, and the count of junk images, which are left out."""
+    """Return the crops in each split's folders, and the count of junk images, which are left out."""
     listed = [[path for folder in split for path in find_images(folder)] for split in splits]
     named = any(is_named(path) for paths in listed for path in paths)
     if not named and not any(images_in(folder) for split in splits for folder in split):
@@ -101,22 +102,22 @@ def crops_of_splits(splits: Sequence[Sequence[Path]]) -> tuple[list[list[Crop]],
 
 
 def recognise_people(folder: Path) -> Reader | None:
-    """A reader, if the sub-folders of `folder` are people, or splits or cameras that hold people."""
+    """Return a reader if the sub-folders of `folder` are people, or splits or cameras that hold people."""
     inside = subfolders(folder)
     splits = [path for path in inside if SPLIT_NAME.fullmatch(path.name) and find_images(path)]
     if len(splits) > 1:
         return partial(_read_splits, folder, splits)
     if len(inside) > 1 and instead_of_people(inside) == "cameras" and find_images(folder):
         return partial(_read_people, folder)
-    return partial(_read_people, folder) if sum(map(_shows_a_person, inside)) >= 2 else None
+    return partial(_read_people, folder) if sum(map(_could_be_a_person, inside)) >= 2 else None
 
 
 def recognise_flat(folder: Path) -> Reader | None:
-    """A reader, if `folder` itself holds crops whose names give the identity."""
+    """Return a reader if `folder` itself holds crops whose names give the identity."""
     return partial(_read_flat, folder) if any(map(is_named, images_in(folder))) else None
 
 
-def _shows_a_person(folder: Path) -> bool:
+def _could_be_a_person(folder: Path) -> bool:
     return bool(images_in(folder)) or any(
         CAMERA_NAME.fullmatch(camera.name) and images_in(camera) for camera in subfolders(folder)
     )
@@ -151,11 +152,13 @@ def _read_people(folder: Path) -> Dataset:
     if instead_of_people(subfolders(folder)) and all(map(is_named, find_images(folder))):
         return _read_flat(folder)
     crops = in_order(crops_by_folder(folder))
-    return Dataset(folder.name, folder, "a folder per person", crops, needs_split=True, notes=_doubts(crops))
+    return Dataset(
+        folder.name, folder, "a folder per person", crops, needs_split=True, notes=_notes_on_folders(crops)
+    )
 
 
-def _doubts(crops: list[Crop]) -> tuple[str, ...]:
-    """Signs that a folder is not one person."""
+def _notes_on_folders(crops: list[Crop]) -> tuple[str, ...]:
+    """List the signs that a folder is not one person."""
     named: dict[str, set[str]] = {crop.pid: set() for crop in crops}
     for crop in crops:
         if is_named(crop.path):
@@ -170,13 +173,13 @@ def _doubts(crops: list[Crop]) -> tuple[str, ...]:
 
 
 def recognise_unlabelled(folder: Path) -> Reader | None:
-    """A reader, unless the names in `folder` show that it holds people or splits."""
+    """Return a reader of unlabelled crops, unless the names in `folder` show people or splits."""
     if all(map(is_named, find_images(folder))):
         return None
     inside = [path for path in subfolders(folder) if find_images(path)]
     if not inside:
-        crops = (Crop(path, "", "") for path in images_in(folder))
-        return lambda: Dataset(folder.name, folder, "a folder of crops", in_order(crops))
+        crops = in_order(Crop(path, "", "") for path in images_in(folder))
+        return partial(Dataset, folder.name, folder, "a folder of crops", crops)
     if instead_of_people(inside):
         return partial(_read_cameras, folder, inside)
     is_wrapper = len(inside) == 1 and not images_in(folder) and subfolders(inside[0])

@@ -1,4 +1,4 @@
-"""Drawn pedestrians for the demo and the tests, saved in Market-1501's layout.
+"""Draw pedestrians for the demo and the tests, and save them in Market-1501's layout.
 
 People differ in clothing, which has so few colours that many people share each one. Pose, background and
 occlusion change with every image. Light and sharpness change with the camera, so an image's average
@@ -51,7 +51,7 @@ class Person:
         )
 
 
-def _box(image: np.ndarray, rng: np.random.Generator, top: int) -> None:
+def _draw_clutter(image: np.ndarray, rng: np.random.Generator, top: int) -> None:
     x, y = int(rng.integers(-20, WIDTH)), int(rng.integers(top, HEIGHT))
     far = (x + int(rng.integers(15, 45)), y + int(rng.integers(15, 60)))
     cv2.rectangle(image, (x, y), far, rng.integers(30, 226, 3).tolist(), cv2.FILLED)
@@ -94,13 +94,14 @@ def _draw_in_a_crowd(image: np.ndarray, person: Person, rng: np.random.Generator
         image[:] = np.roll(image, shift, axis=1)
     framing = cv2.getRotationMatrix2D((WIDTH / 2, HEIGHT / 2), rng.uniform(-8, 8), rng.uniform(0.75, 1.3))
     image[:] = cv2.warpAffine(image, framing, (WIDTH, HEIGHT), borderMode=cv2.BORDER_REPLICATE)
-    _box(image, rng, top=0)
+    _draw_clutter(image, rng, top=0)
 
 
 def _in_changing_light(image: np.ndarray, camera: int, rng: np.random.Generator) -> np.ndarray:
-    """Add the fog or the coloured glare that some cameras suffer from, to another degree in each image.
+    """Add fog or coloured glare to the images of two cameras, with a different strength in each image.
 
-    A norm can undo either, but would cost the clear cameras real colours. So a switch has a choice to make.
+    Instance normalisation can undo either, but would remove real colours from the clear cameras. This gives a
+    switch gate a real choice to make.
     """
     if camera == _FOGGY_CAMERA:
         return image + rng.uniform(0.4, 0.8) * (rng.uniform(170, 230) - image)
@@ -113,10 +114,10 @@ def _photograph(person: Person, camera: int, rng: np.random.Generator, hard: boo
     look = np.random.default_rng(camera)
     image = np.full((HEIGHT, WIDTH, 3), look.integers(60, 200, 3), np.uint8)
     for _ in range(5):
-        _box(image, rng, top=-30)
+        _draw_clutter(image, rng, top=-30)
     (_draw_in_a_crowd if hard else draw_figure)(image, person, rng)
     if rng.random() < 0.25:
-        _box(image, rng, top=HEIGHT // 2)
+        _draw_clutter(image, rng, top=HEIGHT // 2)
     light = look.uniform(0.8, 1.15, 3) * look.uniform(0.7, 1.1) * rng.uniform(0.85, 1.15)
     blurred = cv2.GaussianBlur(image, (0, 0), look.uniform(0.5, 1.5))
     lit = _in_changing_light(blurred * light, camera, rng) if hard else blurred * light

@@ -1,9 +1,9 @@
-"""Image files as upright 8-bit RGB arrays, and as the network's input."""
+"""Decode image files to upright 8-bit RGB arrays, and convert those to the network's input."""
 
 import io
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import TypeVar
 
 import cv2
@@ -20,7 +20,7 @@ from reid_nas.system.hardware import using_threads
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _ITEMS_AHEAD = 4096
-_LEVELS = ((np.arange(256)[:, None] / 255 - IMAGENET_MEAN) / IMAGENET_STD).astype(np.float32)
+_NORMALISED_VALUES = ((np.arange(256)[:, None] / 255 - IMAGENET_MEAN) / IMAGENET_STD).astype(np.float32)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,7 +41,7 @@ def read_samples(path: str) -> np.ndarray:
     """Return upright RGB [H, W, 3] as uint8, or as uint16 for a deeper file."""
     file, box = split_box(path)
     if box is None:
-        return _read_whole(file)
+        return _read_file(file)
     frame = _read_frame(file, stamp(file))
     crop = frame[box.y : box.y + box.height, box.x : box.x + box.width]
     if not crop.size:
@@ -54,12 +54,12 @@ def read_samples(path: str) -> np.ndarray:
 
 @lru_cache(maxsize=16)
 def _read_frame(file: str, _stamp: int) -> np.ndarray:
-    """A frame is decoded once for all its boxes, if they are read in the order of their paths."""
-    return _read_whole(file)
+    """Decode a frame and cache it, so that its boxes need only one decoding when read in order."""
+    return _read_file(file)
 
 
-def _read_whole(file: str) -> np.ndarray:
-    """Return uint8 or uint16. Floats run to 1 or to 255."""
+def _read_file(file: str) -> np.ndarray:
+    """Decode a whole file to uint8 or uint16. Floats may run from 0 to 1, or from 0 to 255."""
     raw = read_again(file)
     try:
         pixels = _decode(raw)
@@ -70,11 +70,11 @@ def _read_whole(file: str) -> np.ndarray:
     if pixels.dtype == np.uint8:
         return pixels
     low, peak = float(pixels.min()), float(pixels.max())
-    if pixels.dtype.kind != "f":
-        if low >= 0 and peak < 2**16:
-            return pixels.astype(np.uint16)
-    # Resampling leaves floats a little outside their range. A peak between the two could mean either.
-    elif -peak / 4 <= low <= 255 and (peak <= 1.25 or 16 <= peak <= 1.25 * 255):
+    is_float = pixels.dtype.kind == "f"
+    if not is_float and low >= 0 and peak < 2**16:
+        return pixels.astype(np.uint16)
+    # Resampling leaves floats a little outside their range. A peak between 1.25 and 16 is ambiguous.
+    if is_float and -peak / 4 <= low <= 255 and (peak <= 1.25 or 16 <= peak <= 1.25 * 255):
         return (pixels * (255 if peak < 16 else 1)).round().clip(0, 255).astype(np.uint8)
     raise InputError(
         f"{file}: its values, from {low:g} to {peak:g}, are not levels of light; save it in 8 bits, or in 16"
@@ -99,9 +99,9 @@ def _decode(raw: bytes) -> np.ndarray:
 
 
 def _header(raw: bytes) -> tuple[Image.Image | None, tuple[int, int]]:
-    """Only the header is read, so the size is known before anything is allocated."""
+    """Return the header and the size, decoding no pixels. The header is None if Pillow lacks the mode."""
     try:
-        header = Image.open(io.BytesIO(raw), formats=_supported_formats())
+        header = Image.open(io.BytesIO(raw), formats=_FORMATS)
     except UnidentifiedImageError:
         if not raw.startswith(tuple(TiffImagePlugin.PREFIXES)):
             raise
@@ -112,19 +112,14 @@ def _header(raw: bytes) -> tuple[Image.Image | None, tuple[int, int]]:
 
 
 def _needs_pillow(header: Image.Image) -> bool:
-    """OpenCV ignores an AVIF's orientation and the depth that a PPM or a JPEG 2000 declares.
+    """Return whether OpenCV would decode this image wrongly.
 
-    It also premultiplies a TIFF's alpha, and fails on its 32-bit grey.
+    OpenCV ignores an AVIF's orientation and the depth that a PPM or a JPEG 2000 declares. It also
+    premultiplies a TIFF's alpha, and fails on its 32-bit grey.
     """
     if header.format == "TIFF":
         return header.has_transparency_data or header.mode in ("I", "F")
     return header.format in ("AVIF", "PPM", "JPEG2000")
-
-
-@cache
-def _supported_formats() -> list[str]:
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
 
 
 def resize(image: np.ndarray, size: Size) -> np.ndarray:
@@ -132,7 +127,7 @@ def resize(image: np.ndarray, size: Size) -> np.ndarray:
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], chunk: int = 128) -> Iterator[R]:
-    """`map` on torch's count of threads, each of which uses one core, with few results waiting at once."""
+    """Map a function over items in order, on as many threads as torch uses, holding few results at once."""
     threads = torch.get_num_threads()
     if threads == 1 or len(items) <= chunk:
         yield from map(function, items)
@@ -149,6 +144,6 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], chunk: int = 128
 
 
 def normalise(images: np.ndarray) -> torch.Tensor:
-    """uint8 RGB [N, H, W, 3] to the network's input: float32 [N, 3, H, W], channels-last in memory."""
+    """Convert uint8 RGB [N, H, W, 3] to the network's input: float32 [N, 3, H, W], channels-last."""
     rows = np.ascontiguousarray(images).reshape(-1, *images.shape[2:])
-    return torch.from_numpy(cv2.LUT(rows, _LEVELS[None]).reshape(images.shape)).permute(0, 3, 1, 2)
+    return torch.from_numpy(cv2.LUT(rows, _NORMALISED_VALUES[None]).reshape(images.shape)).permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""From the paths that a user typed to the datasets of a job, opened and checked."""
+"""Find, open and check the datasets of a job, from the paths that a user gave."""
 
 import hashlib
 import mimetypes
@@ -33,7 +33,13 @@ from reid_nas.data.dataset import (
     without_unlabelled,
 )
 from reid_nas.data.files import content_digest, entries, is_image_name, sampled
-from reid_nas.data.folders import images_in, recognise_flat, recognise_people, recognise_unlabelled
+from reid_nas.data.folders import (
+    images_in,
+    recognise_flat,
+    recognise_people,
+    recognise_unlabelled,
+    subfolders,
+)
 from reid_nas.data.generated import demo_dataset
 from reid_nas.data.images import read_samples
 from reid_nas.data.layouts import recognise, recognise_torchreid
@@ -75,9 +81,9 @@ def open_dataset(
     Args:
         location: A manifest, or a folder that is a dataset or has one below it.
         options: How to read and split it.
-        needs_test: Without it, a dataset that is all training data stays whole.
-        needs_labels: Without it, bare crops are taken too, with an empty `pid`, and a few plain
-            folders are cameras rather than people. With neither need, no split is drawn.
+        needs_test: If False, no test split is drawn from a dataset that is all training data.
+        needs_labels: If False, unlabelled crops are accepted, with an empty `pid`, and a few plain
+            folders are cameras rather than people. If both are False, no split is ever drawn.
         version: An earlier one reads the data as a run of an earlier release did.
     """
     path = Path(os.path.abspath(os.path.expanduser(location)))
@@ -105,7 +111,7 @@ def open_dataset(
 
 
 def _advice_on(file: Path) -> str | None:
-    """Say what to do with a file that leads to a dataset, but is not one."""
+    """Return advice for a file that was given in place of a dataset, such as an archive or a video."""
     suffix = file.suffix.lower()
     if suffix in _ARCHIVES:
         return f"{file} is an archive. Unpack it, and give the folder."
@@ -135,17 +141,15 @@ def _read(top: Path, options: DataConfig, needs_labels: bool) -> Dataset:
             if is_manifest(table, by_alias, needs_labels)
         }
 
-    def described(folder: Path) -> Found:
+    def standard(folder: Path) -> Found:
         return {folder: reader} if (reader := recognise(folder, options)) else manifests(folder, False)
 
     def by(recogniser: Callable[[Path], Reader | None]) -> Callable[[Path], Found]:
         return lambda folder: {folder: reader} if (reader := recogniser(folder)) else {}
 
-    # From the surest sign of a dataset to the weakest. Many a table has columns like `image` and `label`.
-    weaker = [by(recognise_people), manifests, by(recognise_flat)]
-    if not needs_labels:
-        weaker = [manifests, by(_recognise_site), by(recognise_flat)]
-    for look in (described, by(recognise_torchreid), *weaker):
+    # The surest signs of a dataset come first. Many other tables have columns like `image` and `label`.
+    weaker = [by(recognise_people), manifests] if needs_labels else [manifests, by(_recognise_site)]
+    for look in (standard, by(recognise_torchreid), *weaker, by(recognise_flat)):
         found = _search(top, look, set())
         if len(found) > 1:
             listing = "".join(f"\n  {path}" for path in found)
@@ -171,15 +175,15 @@ def _recognise_site(folder: Path) -> Reader | None:
 
 
 def _search(folder: Path, look: Callable[[Path], Found], visited: set[str], depth: int = 0) -> Found:
+    """Return what `look` finds in `folder`, or else in the folders below it. Run folders are skipped."""
     real = os.path.realpath(folder)
     if real in visited or (depth and (os.path.exists(folder / RUN_RECORD) or not os.access(folder, os.R_OK))):
         return {}
     visited.add(real)
     found = look(folder)
     if not found and depth < _MAX_DEPTH:
-        for entry in entries(folder):
-            if os.path.isdir(entry):
-                found |= _search(Path(entry.path), look, visited, depth + 1)
+        for inner in subfolders(folder):
+            found |= _search(inner, look, visited, depth + 1)
     return found
 
 
@@ -189,7 +193,7 @@ class Inputs:
     scored: Sequence[Dataset]
     """The sources that have a test split, then the targets."""
     warnings: Sequence[str]
-    """All that bears on the scores, each led by its dataset's name."""
+    """The notes and concerns about the data, each beginning with its dataset's name."""
     version: DataVersion = DataVersion.CURRENT
 
     @property
@@ -198,12 +202,12 @@ class Inputs:
 
     @property
     def levels(self) -> Levels | None:
-        """The black and white of the first source that has 16-bit images, for the trained model to store."""
+        """Return the levels of the first source that has 16-bit images, for the trained model to store."""
         return _first_levels(self.sources)
 
     @cached_property
     def aspect_ratio(self) -> float:
-        """The median height over width of an even sample of the training crops."""
+        """Return the median height over width of an even sample of the training crops."""
         paths, ratios = [crop.path for source in self.sources for crop in source.train], []
         count = min(len(paths), _SHAPES_SAMPLED)
         for n in range(count):
@@ -214,7 +218,8 @@ class Inputs:
 
 
 def _first_levels(datasets: Iterable[Dataset]) -> Levels | None:
-    return next(filter(None, (marked_levels(crop.path) for one in datasets for crop in one.crops[:1])), None)
+    levels = (marked_levels(dataset.crops[0].path) for dataset in datasets if dataset.crops)
+    return next(filter(None, levels), None)
 
 
 def _distinct(datasets: Sequence[Dataset]) -> list[Dataset]:
@@ -230,16 +235,16 @@ def open_inputs(
     fewest_tested: int | None = None,
     begun: Mapping[str, str] | None = None,
 ) -> Inputs:
-    """Open and check the sources and the targets, and warn of what bears on the scores.
+    """Open and check the sources and the targets, and warn of anything that affects the scores.
 
     Args:
         options: The datasets, and how to read and split them.
         min_gap: The seconds within which a match from the query's camera does not count.
         of_a_site: The sources need no labels, and no test split is drawn from them.
-        needs_labels: Without it, a source may be bare crops, each of which is then a track of its own.
+        needs_labels: If False, a source may be unlabelled crops, each of which is then a track of its own.
             A labelled one is split as usual, and `scored` may be empty.
         fewest_tested: If given, the first source is the user's site, and the others only add training images.
-            No test split of fewer people than this is drawn, since cross-validation makes more of them.
+            No test split of fewer people than this is drawn, since cross-validation uses them better.
         begun: The fingerprints of a run that is to continue. If an earlier release made them, the data is
             read by that release's rules, since other images or identities would not fit the checkpoint.
     """
@@ -314,16 +319,18 @@ def _open_inputs(
         sources[1:] = [_without_copies(source, sources[0], warnings) for source in sources[1:]]
     latest = {dataset.name: dataset for dataset in (*opened.values(), *sources)}
     scored = [latest[dataset.name] for dataset in scored]
-    doubts = {name: concerns(dataset, min_gap) for name, dataset in latest.items()}
+    concerns_of = {name: concerns(dataset, min_gap) for name, dataset in latest.items()}
     if options.combine_all:
         warnings += [
             f"{source.name}: combineall trains on the people of its test, so its scores mean nothing."
             for source in tested
         ]
         others = [] if as_written else [dataset for dataset in scored if dataset not in sources]
-        sources = [without_test_images(_combined(source), others, version.checksum) for source in sources]
+        sources = [
+            without_test_images(_with_test_people(source), others, version.checksum) for source in sources
+        ]
         latest |= {source.name: source for source in sources}
-    warnings += [f"{name}: {text}" for name in latest for text in (*latest[name].notes, *doubts[name])]
+    warnings += [f"{name}: {text}" for name in latest for text in (*latest[name].notes, *concerns_of[name])]
     if sum(len(identities(source.train)) for source in sources) < 2:
         notes = "".join(f"\n  {warning}" for warning in warnings)
         raise InputError(f"{sources[0].root}: training needs images of at least two people. Add some.{notes}")
@@ -331,14 +338,14 @@ def _open_inputs(
 
 
 def _without_copies(source: Dataset, site: Dataset, warnings: list[str]) -> Dataset:
-    """Leave out a source's copies of the site's crops, or its held-out people would be learnt."""
+    """Remove a source's copies of the site's crops, which would leak the site's held-out people."""
     kept = without_test_images(source, [replace(site, query=site.train, gallery=())])
     if copies := len(source.train) - len(kept.train):
         warnings.append(f"{source.name}: {copies:,} images are also in {site.name}, and count only there.")
     return replace(kept, notes=source.notes)
 
 
-def _combined(source: Dataset) -> Dataset:
+def _with_test_people(source: Dataset) -> Dataset:
     """Add the test people to the training split."""
     tested = dict.fromkeys([*source.query, *source.gallery])
     people = [crop for crop in tested if not (source.distractors and crop.pid == DISTRACTOR)]
@@ -353,7 +360,7 @@ def fingerprint(crops: Sequence[Crop], version: DataVersion = DataVersion.CURREN
     """Hash the labels and the images' content, wherever the files lie. A large set is sampled."""
     paths, labels = [crop.path for crop in crops], repr([(crop.pid, crop.camid) for crop in crops])
     content = content_digest(paths if version is DataVersion.AS_WRITTEN else sampled(paths), version.checksum)
-    digits = 16 if version is DataVersion.CURRENT else 12  # by which `open_inputs` tells them apart
+    digits = 16 if version is DataVersion.CURRENT else 12  # the length tells `open_inputs` the version
     return f"{len(crops)} images, {hashlib.sha256(f'{content}{labels}'.encode()).hexdigest()[:digits]}"
 
 

@@ -1,4 +1,4 @@
-"""Readers for the public datasets."""
+"""Read the public datasets in the layouts in which they are distributed."""
 
 import os
 import re
@@ -50,7 +50,7 @@ _CUHK03_FOLDERS = ("images_detected", "images_labeled")
 
 
 class _Layout(NamedTuple):
-    """One of torchreid's datasets, whose file names and folders give the people and the cameras."""
+    """Describes one of torchreid's datasets, whose file names and folders give the people and the cameras."""
 
     folder: str
     """A pattern for the name of the dataset's folder."""
@@ -87,7 +87,7 @@ def dataset_name(folder: Path) -> str:
 
 
 def recognise(folder: Path, options: DataConfig) -> Reader | None:
-    """A reader for the public layout that `folder` has, if any."""
+    """Return a reader if `folder` has MSMT17's lists, or folders for training, queries and the gallery."""
     inside = {entry.name.lower(): Path(entry.path) for entry in entries(folder)}
     if "list_query.txt" in inside or "list_gallery.txt" in inside:
         return partial(_read_msmt17, folder, inside, options.combine_all)
@@ -97,7 +97,7 @@ def recognise(folder: Path, options: DataConfig) -> Reader | None:
         else:
             found = train in inside or (gallery != "gallery" and gallery in inside)
         if found:
-            return partial(_read_named, folder, inside, (train, query, gallery), options.distractors)
+            return partial(_read_split_folders, folder, inside, (train, query, gallery), options.distractors)
     return None
 
 
@@ -109,7 +109,7 @@ def _require(folder: Path, inside: dict[str, Path], *names: str) -> Path:
 
 
 def _other_training_folders(folder: Path) -> list[Path]:
-    """Under another usual name, or beside a test folder that holds the queries and the gallery."""
+    """Find a training folder under another usual name, or beside a `test` folder. Return at most one."""
     places = [folder, folder.parent] if SPLIT_WORDS.get(folder.name.lower()) == "test" else [folder]
     return [
         path
@@ -119,7 +119,7 @@ def _other_training_folders(folder: Path) -> list[Path]:
     ][:1]
 
 
-def _read_named(
+def _read_split_folders(
     folder: Path, inside: dict[str, Path], names: tuple[str, str, str], distractors: bool
 ) -> Dataset:
     train, query, gallery = names
@@ -129,19 +129,17 @@ def _read_named(
     }
     if train == "train":
         sources["val"] = [path for path, split in others.items() if split == "val"]
-    held = ("train", "val") if train == "train_all" else ()
+    within_train = ("train", "val") if train == "train_all" else ()
     notes = [
         f"The folder '{path.name}' is left out, as this layout has none."
         for path, split in others.items()
-        if split and split not in held and path not in sources.get(split, ())
+        if split and split not in within_train and path not in sources.get(split, ())
     ]
     if query in inside or gallery in inside:
-        sources |= {
-            "query": [_require(folder, inside, query)],
-            "gallery": [_require(folder, inside, gallery)],
-        }
-    enlarged = "images" in inside and "gallery" in sources and distractors
-    if enlarged:
+        sources["query"] = [_require(folder, inside, query)]
+        sources["gallery"] = [_require(folder, inside, gallery)]
+    adds_distractors = "images" in inside and "gallery" in sources and distractors
+    if adds_distractors:
         sources["gallery"].append(inside["images"])
     elif "images" in inside:
         notes.append("The folder 'images' is left out; data.distractors=true adds it to the gallery.")
@@ -156,20 +154,24 @@ def _read_named(
         dataset = replace(dataset, distractors=sum(crop.pid == DISTRACTOR for crop in dataset.gallery))
     if GENERATED_MARK.lower() in inside:
         return replace(dataset, layout="generated pedestrians", generated=True)
-    dataset = _as_published(dataset)
+    dataset = _with_public_name(dataset)
     # The counts are those of CUHK03's detected boxes, and of Market's plain gallery.
-    return replace(dataset, official_counts=None) if enlarged or folder.name.lower() == "labeled" else dataset
+    return (
+        replace(dataset, official_counts=None)
+        if adds_distractors or folder.name.lower() == "labeled"
+        else dataset
+    )
 
 
-def _as_published(dataset: Dataset) -> Dataset:
-    """With the name and the counts of the public dataset that its file names are from, if any."""
+def _with_public_name(dataset: Dataset) -> Dataset:
+    """Add the name and the official counts of the public dataset that the file names are from, if any."""
     name = os.path.basename(dataset.query[0].path).lower() if dataset.query else ""
     for layout, pattern, counts in _OFFICIAL:
         if re.match(pattern, name):
             return replace(dataset, layout=layout, official_counts=counts)
     if not re.match(_PLAIN_NAME, name):
         return dataset
-    cameras = len({crop.camid for crops in dataset.splits().values() for crop in crops})
+    cameras = len({crop.camid for crop in dataset.crops})
     if cameras == _MSMT_CAMERAS or "msmt" in dataset.name.lower():
         counts = _msmt17_counts(with_val=len(dataset.train) != _MSMT_COUNTS[0])
         # Some copies number the test people on from the training people, and others from the start.
@@ -217,17 +219,18 @@ def _read_msmt17(folder: Path, inside: dict[str, Path], combine_all: bool) -> Da
 
 
 def recognise_torchreid(folder: Path) -> Reader | None:
+    """Return a reader if `folder` holds CUHK01, CUHK02, CUHK03 or VIPeR as torchreid lays it out."""
     for place in (folder, *(folder / name for name in _CUHK03_FOLDERS)):
         for title, (pattern, views, name, _) in _TORCHREID.items():
             is_there = re.fullmatch(pattern, place.name) and all(
                 os.path.isdir(place / view) for view in views
             )
             if is_there and any(re.fullmatch(name, Path(path).name) for path in images_in(place / views[0])):
-                return partial(_read_torchreid, place, title, is_chosen=place == folder)
+                return partial(_read_torchreid, place, title, was_given=place == folder)
     return None
 
 
-def _read_torchreid(folder: Path, title: str, is_chosen: bool) -> Dataset:
+def _read_torchreid(folder: Path, title: str, was_given: bool) -> Dataset:
     layout, crops = _TORCHREID[title], []
     for view in layout.views:
         for path in images_in(folder / view):
@@ -239,19 +242,18 @@ def _read_torchreid(folder: Path, title: str, is_chosen: bool) -> Dataset:
     dataset = Dataset(folder.name if title == "VIPeR" else folder.parent.name, folder, title, crops)
     if title == "CUHK02":
         tested = {"P5-cam1": "query", "P5-cam2": "gallery"}
-        return from_parts(
-            dataset, {s: [c for c in crops if tested.get(c.camid, "train") == s] for s in SPLITS}
-        )
+        parts = {split: [c for c in crops if tested.get(c.camid, "train") == split] for split in SPLITS}
+        return from_parts(dataset, parts)
     if title != "CUHK03":
-        return _as_split(dataset, "splits.json")
+        return _with_torchreid_split(dataset, "splits.json")
     boxes = folder.name.removeprefix("images_")
-    if not is_chosen and boxes == "detected" and (other := folder.with_name("images_labeled")).is_dir():
+    if not was_given and boxes == "detected" and (other := folder.with_name("images_labeled")).is_dir():
         dataset = dataset.noting(f"The detected boxes are read. For the labeled ones, give {other}.")
-    return _as_split(replace(dataset, name=f"{dataset.name}-{boxes}"), f"splits_new_{boxes}.json")
+    return _with_torchreid_split(replace(dataset, name=f"{dataset.name}-{boxes}"), f"splits_new_{boxes}.json")
 
 
-def _as_split(dataset: Dataset, name: str) -> Dataset:
-    """By the first split in torchreid's file, if it has written one."""
+def _with_torchreid_split(dataset: Dataset, name: str) -> Dataset:
+    """Apply the first split in torchreid's split file, or mark the dataset as unsplit if there is none."""
     file = dataset.root.parent / name
     if not file.is_file():
         return replace(dataset, train=in_order(dataset.train), needs_split=True)

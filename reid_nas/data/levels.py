@@ -1,4 +1,4 @@
-"""Which values of a set of 16-bit images are black and white.
+"""Find which values of a set of 16-bit images are black and white.
 
 Cameras write 10 or 12 bits into 16 without saying so, and a thermal camera uses a narrow band far from zero.
 One file cannot tell either from darkness or fog, so the levels are found for a whole set.
@@ -14,7 +14,7 @@ _DEPTHS = (8, 10, 12, 16)
 
 
 class Levels(NamedTuple):
-    """The values that are read as 0 and as 255."""
+    """Holds the 16-bit values that are read as 0 and as 255."""
 
     black: int
     white: int
@@ -36,7 +36,7 @@ FULL_RANGE = Levels(0, 2**16 - 1)
 
 
 class Extent(NamedTuple):
-    """The values that 16-bit images use. `low` and `high` ignore padding, and dead or hot pixels."""
+    """Holds the range that 16-bit images use. `low` and `high` ignore padding, and dead or hot pixels."""
 
     low: int
     high: int
@@ -47,9 +47,9 @@ class Extent(NamedTuple):
         return Levels(0, next(2**bits - 1 for bits in _DEPTHS if self.peak < 2**bits))
 
     def levels(self) -> Levels:
-        """Return the range of their depth, or the narrowest range of 2**n values around them if that is less.
+        """Return the range of the images' bit depth, or a narrower range of 2**n values that covers them.
 
-        Rounding up leaves room for the extremes, and gives each grey level equally many values.
+        A power of two leaves room for the extremes, and gives each grey level equally many values.
         """
         depth, span = self.by_depth(), 2 ** (self.high - self.low).bit_length()
         if not 1 < span < depth.span:
@@ -59,7 +59,7 @@ class Extent(NamedTuple):
 
 
 class DeepPath(str):
-    """The path of an image in a set of 16-bit files, with the levels of the whole set."""
+    """Carries the levels of a whole set of 16-bit files along with the path of one of them."""
 
     levels: Levels
 

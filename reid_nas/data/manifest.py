@@ -1,4 +1,4 @@
-"""CSV manifests, as spreadsheets save them."""
+"""Read and write CSV manifests, in the forms in which spreadsheets save them."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 
 def clean(cell: str) -> str:
+    """Normalise a cell's Unicode, and strip spaces and invisible characters from its ends."""
     return unicodedata.normalize("NFC", cell.replace("\xa0", " ").strip().strip("\ufeff\u200b"))
 
 
@@ -49,11 +50,11 @@ def unguard(cell: str) -> str:
 
 
 class Column(NamedTuple):
-    """Patterns for a header in lower case, without spaces and punctuation."""
+    """Holds the patterns of a column's name, in lower case and without spaces or punctuation."""
 
     aliases: str
     last_resort: str | None = None
-    """Names that often mean something else, so they count only where no better one stands."""
+    """Names that often mean something else, and count only if no alias is there."""
 
 
 LABELS = {
@@ -83,6 +84,7 @@ _BOX_FORMS = (("left", "top", "right", "bottom"), ("left", "top", "width", "heig
 
 
 def candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
+    """Return the positions in the header that match a column best."""
     plain = [re.sub(r"[\W_]", "", cell) for cell in header]
     # A column's own name outranks its aliases.
     exact = name if name in NAMED else None
@@ -93,7 +95,7 @@ def candidates(name: str, column: Column, header: Sequence[str]) -> list[int]:
 
 
 def _positions(header: Sequence[str], source: Path) -> dict[str, int]:
-    """Where each known column stands. `header` is in lower case."""
+    """Return the position of each known column. `header` is in lower case."""
     found = {name: candidates(name, column, header) for name, column in (NAMED | EDGES).items()}
     if found["track"]:  # beside a track, an `id` numbers the rows and a `label` is the detector's class
         found["pid"] = candidates("pid", Column(LABELS["pid"].aliases), header)
@@ -109,23 +111,23 @@ def _positions(header: Sequence[str], source: Path) -> dict[str, int]:
 
 
 def _rows(text: str, delimiter: str, source: Path, after: int) -> Iterator[tuple[int, list[str]]]:
-    """Yield the rows after a line, with their lines. Quotes must close, or they would swallow rows."""
-    content = re.sub(rf'"[^\S\r\n{delimiter}]+(?=[\r\n{delimiter}]|$)', '"', text).encode(
-        errors="surrogatepass"
-    )
+    """Yield the line number and the cells of each row after a line. An unclosed quote is an error."""
+    spaces_after_quote = rf'"[^\S\r\n{delimiter}]+(?=[\r\n{delimiter}]|$)'
+    content = re.sub(spaces_after_quote, '"', text).encode(errors="surrogatepass")
     # This takes a quarter of StringIO's memory.
     lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", "surrogatepass", newline="")
     rows = csv.reader(islice(lines, after, None), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = after
     try:
         for row in rows:
-            yield (line := after + rows.line_num), row
+            line = after + rows.line_num
+            yield line, row
     except csv.Error as error:
         raise InputError(f"{source}, line {line + 1}: {error}. Check its quotes.") from None
 
 
 def _find_header(text: str, needs_labels: bool) -> tuple[str, int, list[str]] | None:
-    """The delimiter, the header's line and its names. Titles and a `sep=` line may stand above it."""
+    """Return the delimiter, the header's line and its names. Titles and a `sep=` line may come before it."""
     for labelled, delimiter in product((True, needs_labels), ",;\t|"):
         rows = csv.reader(
             io.StringIO(text[:_HEADER_WITHIN_BYTES], newline=""), delimiter=delimiter, skipinitialspace=True
@@ -139,7 +141,7 @@ def _find_header(text: str, needs_labels: bool) -> tuple[str, int, list[str]] | 
 
 
 def is_manifest(path: Path, by_alias: bool = True, needs_labels: bool = True) -> bool:
-    """Whether a file has a manifest's header. Without `by_alias`, synonyms of the columns do not count."""
+    """Return whether a file has a manifest's header. Without `by_alias`, only the exact names count."""
     if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
         return False
     try:
@@ -155,7 +157,7 @@ def is_manifest(path: Path, by_alias: bool = True, needs_labels: bool = True) ->
 
 @dataclass(frozen=True)
 class _Table:
-    """The cells of a manifest's known columns. Held by column, since there may be millions of rows."""
+    """Holds the cells of a manifest's known columns. It goes by column, as rows may number millions."""
 
     source: Path
     delimiter: str
@@ -171,15 +173,9 @@ class _Table:
         if (row := next((row for row in rows if not self.columns[name][row]), None)) is not None:
             raise self.fault(row, f"'{name}' is empty. Fill it in, or remove the row.")
 
-    def read(self, name: str, parse: Callable[[str], T], remedy: str = "") -> list[T]:
-        """A column's values, of which `parse` refuses some with a ValueError. A missing column is blank."""
-        values, parse = [], lru_cache(100_000)(parse)
-        for row, cell in enumerate(self.columns.get(name) or [""] * len(self.lines)):
-            try:
-                values.append(parse(cell))
-            except ValueError:
-                raise self.fault(row, f"'{name}' is {cell!r:.40}. {remedy}") from None
-        return values
+    def read(self, name: str, parse: Callable[[str], T]) -> list[T]:
+        """Parse each cell of a column. A missing column is read as blank cells."""
+        return list(map(lru_cache(100_000)(parse), self.columns.get(name) or [""] * len(self.lines)))
 
 
 def _read_table(path: Path, needs_labels: bool) -> _Table:
@@ -192,7 +188,8 @@ def _read_table(path: Path, needs_labels: bool) -> _Table:
             f"A manifest is a CSV file that starts with: {','.join(COLUMNS)}"
         )
     delimiter, header_line, names = header
-    if max(text.count("\n"), text.count("\r")) + (text[-1] not in "\r\n") - header_line > MAX_ROWS:
+    line_count = max(text.count("\n"), text.count("\r")) + (text[-1] not in "\r\n")
+    if line_count - header_line > MAX_ROWS:
         raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Divide it.")
     positions = _positions(names, path)
     keys = {position: name for name, position in positions.items()}
@@ -227,7 +224,7 @@ def read_manifest(path: Path, prefers_tracks: bool = False, needs_labels: bool =
     for name in LABELS:
         if name in columns and not (name == "pid" and "track" in columns):
             table.require_filled(name, rows)
-    is_of_crops = path.stem == "manifest" and "pid" not in columns  # every site's has this name
+    is_of_crops = path.stem == "manifest" and "pid" not in columns  # `crops` gives every manifest this name
     dataset = Dataset(
         path.parent.name if is_of_crops else path.stem,
         path,
@@ -235,24 +232,13 @@ def read_manifest(path: Path, prefers_tracks: bool = False, needs_labels: bool =
         needs_split="split" not in columns,
         generated=path.with_name(GENERATED_MARK).exists(),
     )
-    splits = table.read("split", _split_of, "Use train, query or gallery, or val or test.")
+    splits = _splits(table)
     paths = _paths(table)
     times: list[Sequence] = []
-    for name, remedy in (("frame", "Give a whole number."), ("seconds", "Give a number, like 12.5.")):
-        try:
-            times.append(table.read(name, partial(_time_of, name, table.delimiter), remedy))
-        except InputError as error:
-            if "pid" not in columns:
-                raise
-            # Beside a pid, such a column may hold anything. But a few slips must not cost all the times,
-            # without which a query's neighbouring frames would count as its matches.
-            known = table.read(name, partial(_time_or_none, name, table.delimiter))
-            if (unknown := known.count(None)) < len(rows) / 2:
-                dataset = dataset.noting(f"{unknown:,} rows are read without their '{name}'. {error}")
-                times.append(known)
-            else:
-                dataset = dataset.noting(f"The column '{name}' is not used. {error}")
-                times.append([None] * len(rows))
+    for name in ("frame", "seconds"):
+        values, notes = _times(table, name)
+        times.append(values)
+        dataset = replace(dataset, notes=(*dataset.notes, *notes))
     crops = list(map(Crop, paths, table.read("pid", unguard), table.read("camid", unguard), *times))
     if "track" in columns:
         dataset = _label_by_tracks(dataset, crops, splits, table, prefers_tracks)
@@ -269,30 +255,46 @@ def read_manifest(path: Path, prefers_tracks: bool = False, needs_labels: bool =
     return from_parts(dataset, {split: list(listed.values()) for split, listed in parts.items()})
 
 
-def _split_of(cell: str) -> str:
-    if cell and cell.lower() not in SPLIT_WORDS:
-        raise ValueError
-    return SPLIT_WORDS.get(cell.lower(), "train")
+def _splits(table: _Table) -> list[str]:
+    """Return each row's split, which is `train` if the manifest has no such column."""
+    for row, cell in enumerate(table.columns.get("split", ())):
+        if cell.lower() not in SPLIT_WORDS:
+            raise table.fault(row, f"'split' is {cell!r:.40}. Use train, query or gallery, or val or test.")
+    return table.read("split", lambda cell: SPLIT_WORDS.get(cell.lower(), "train"))
 
 
-def _time_of(name: str, delimiter: str, cell: str) -> float | None:
-    if not cell:
-        return None
-    value = number_of(cell, delimiter)
-    if not abs(value) < 1e15 or (name == "frame" and not value.is_integer()):
-        raise ValueError
-    return int(value) if name == "frame" else value
+def _times(table: _Table, name: str) -> tuple[list[float | None], list[str]]:
+    """Return each row's `frame` or `seconds`, and a note if some of the cells are invalid.
 
+    Beside a `pid` the column is optional, so it may hold anything. A few invalid cells still do not cost all
+    the times, without which a query's neighbouring frames would count as its matches.
+    """
 
-def _time_or_none(name: str, delimiter: str, cell: str) -> float | None:
-    try:
-        return _time_of(name, delimiter, cell)
-    except ValueError:
-        return None
+    def parse(cell: str) -> float | None:
+        value = number_of(cell, table.delimiter)
+        if not abs(value) < 1e15 or (name == "frame" and not value.is_integer()):
+            return None
+        return int(value) if name == "frame" else value
+
+    cells = table.columns.get(name, [])
+    values = table.read(name, parse)
+    invalid = next((row for row, cell in enumerate(cells) if cell and values[row] is None), None)
+    if invalid is None:
+        return values, []
+    remedy = "Give a whole number." if name == "frame" else "Give a number, like 12.5."
+    error = table.fault(invalid, f"'{name}' is {cells[invalid]!r:.40}. {remedy}")
+    if "pid" not in table.columns:
+        raise error
+    if (unknown := values.count(None)) < len(values) / 2:
+        return values, [f"{unknown:,} rows are read without their '{name}'. {error}"]
+    return [None] * len(values), [f"The column '{name}' is not used. {error}"]
 
 
 def _paths(table: _Table) -> list[str]:
-    """Each row's file and box. Boxes that have their files' size only tell where the files were cut from."""
+    """Return each row's file, with its box if it has one.
+
+    Boxes that are the size of their files are ignored, since they only say where those crops were cut from.
+    """
     folder, files = str(table.source.parent), []
     for cell in table.columns["path"]:
         file = os.path.join(folder, cell)
@@ -320,7 +322,7 @@ def _has_size(file: str, box: Box) -> bool:
 
 
 def _box(table: _Table, row: int, edges: Sequence[str]) -> Box | None:
-    """The row's box, if it has one, cut off at the frame's top and left."""
+    """Return the row's box, clipped at the frame's top and left, or None if the row has none."""
     cells = {name: table.columns[name][row] for name in edges}
     if not any(cells.values()):
         return None
@@ -341,7 +343,10 @@ def _box(table: _Table, row: int, edges: Sequence[str]) -> Box | None:
 def _label_by_tracks(
     dataset: Dataset, crops: list[Crop], splits: Sequence[str], table: _Table, preferred: bool
 ) -> Dataset:
-    """Relabel `crops` in place. Training and test each go by one column; a test keeps its people, if any."""
+    """Relabel `crops` in place by their tracks, deciding separately for training and for the test.
+
+    Training uses tracks if they are `preferred` or a pid is missing. The test uses them if it has no pids.
+    """
     trained = [row for row, split in enumerate(splits) if split in ("train", "val")]
     tested = [row for row, split in enumerate(splits) if split not in ("train", "val")]
     has_pids, tracks = "pid" in table.columns, table.read("track", unguard)

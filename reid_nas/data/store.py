@@ -1,4 +1,4 @@
-"""Training images as one array: decoded once into the cache, or for a large set, as they are used."""
+"""Provide training images as one array: decoded once into the cache, or for a large set, on each use."""
 
 import hashlib
 import json
@@ -23,12 +23,12 @@ from reid_nas.system.files import cache_folder, replacing, write_text
 from reid_nas.system.progress import Progress
 
 _MAX_CACHED_BYTES = 20 * 2**30
-_SEAL_BYTES = 4
+_TRAILER_BYTES = 4
 _OWN_FILE = re.compile(r"(\.partial-\d+-)?[0-9a-f]{32}-\d+x\d+(-\d+)?\.(u8|json)")
 
 
 class LazyImages:
-    """Images that are indexed like a uint8 array [N, H, W, 3], and decoded each time."""
+    """Acts like a uint8 array [N, H, W, 3], and decodes the images each time that it is indexed."""
 
     def __init__(self, paths: Sequence[str], size: Size):
         self._paths, self._size, self._rows = paths, size, np.arange(len(paths))
@@ -76,15 +76,15 @@ def decoded(paths: Sequence[str], size: Size) -> Images:
             _write(partial, source, sorted(range(len(paths)), key=paths.__getitem__))
             if content_digest(paths) != digest:
                 raise InputError("The training images changed while they were read. Try again.")
-            seal = _seal(store, np.memmap(partial, np.uint8, "r"))
+            trailer = _trailer(store, np.memmap(partial, np.uint8, "r"))
             with partial.open("ab") as file:
-                file.write(seal)
+                file.write(trailer)
         return np.asarray(np.memmap(store, np.uint8, "r", shape=source.shape))
 
 
 def _write(path: Path, source: LazyImages, rows: Sequence[int]) -> None:
     """Decode the images into a file. `rows` keeps a frame's boxes together, so it is decoded once."""
-    # Written, not mapped: a full disk is then an error rather than a bus fault.
+    # Writing through a memory map would turn a full disk into a bus fault rather than an error.
     with path.open("wb") as file, Progress("decode") as progress:
         for done, (row, image) in enumerate(zip(rows, in_parallel(source.read, rows), strict=True), 1):
             file.seek(row * image.nbytes)
@@ -92,9 +92,9 @@ def _write(path: Path, source: LazyImages, rows: Sequence[int]) -> None:
             progress.update(done / len(rows))
 
 
-def _seal(store: Path, pixels: np.ndarray) -> bytes:
-    """Return the last bytes of a store: a checksum of its pixels and its name, which shows damage."""
-    return zlib.crc32(pixels.data, zlib.crc32(store.name.encode())).to_bytes(_SEAL_BYTES)
+def _trailer(store: Path, pixels: np.ndarray) -> bytes:
+    """Return the last bytes of a store: a checksum of its pixels and its name, which reveals damage."""
+    return zlib.crc32(pixels.data, zlib.crc32(store.name.encode())).to_bytes(_TRAILER_BYTES)
 
 
 def _mapped(store: Path, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -105,26 +105,28 @@ def _mapped(store: Path, shape: tuple[int, ...]) -> np.ndarray | None:
         os.utime(store)
     except (OSError, ValueError):  # an empty file cannot be mapped
         return None
-    pixels, seal = content[:-_SEAL_BYTES], content[-_SEAL_BYTES:].tobytes()
-    return pixels.reshape(shape) if len(pixels) == math.prod(shape) and seal == _seal(store, pixels) else None
+    pixels, trailer = content[:-_TRAILER_BYTES], content[-_TRAILER_BYTES:].tobytes()
+    is_intact = len(pixels) == math.prod(shape) and trailer == _trailer(store, pixels)
+    return pixels.reshape(shape) if is_intact else None
 
 
 def prune_cache() -> None:
     """Remove the decoded copies of images that have been deleted or changed."""
     folder = cache_folder("decoded")
-    with suppress(Timeout), FileLock(folder / "lock", timeout=0):  # whoever holds it has just done so
+    with suppress(Timeout), FileLock(folder / "lock", timeout=0):  # its holder has just pruned
         _prune(folder)
 
 
 def _prune(folder: Path) -> None:
-    """Keep only whole stores of unchanged files, and of those the most recently used that fit."""
+    """Delete unfinished stores, those of changed files, and the least recently used beyond the size limit."""
     kept, total = set[str](), 0
     for store in sorted(folder.glob("[!.]*.u8"), key=lambda path: -path.stat().st_mtime):
         sources = store.with_suffix(".json")
         with suppress(OSError, ValueError):
             if all(stamp(file) == known for file, known in json.loads(sources.read_text()).items()):
                 total += store.stat().st_size
-                kept |= {store.name, sources.name} if total <= _MAX_CACHED_BYTES else set()
+                if total <= _MAX_CACHED_BYTES:
+                    kept |= {store.name, sources.name}
     for path in folder.iterdir():
         if path.name not in kept and _OWN_FILE.fullmatch(path.name):  # the folder may be a user's own
             with suppress(OSError):  # Windows will not delete a store that another run has mapped

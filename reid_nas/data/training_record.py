@@ -1,14 +1,13 @@
-"""A record of the images that a model was trained on, by which a test on its training people is noticed.
+"""Record the images that a model was trained on, so that a test on its training people is noticed.
 
-It goes by content, so it holds when files are moved, renamed or labelled otherwise. It has no names or paths.
+The record hashes content, so it holds when files are moved, renamed or relabelled. It has no names or paths.
 """
 
 import base64
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 
-from reid_nas.data.dataset import Crop, Dataset, identities
+from reid_nas.data.dataset import Crop, Dataset, grouped, identities
 from reid_nas.data.files import checksum
 
 _MAX_IMAGES = 50_000
@@ -27,13 +26,12 @@ def training_record(sources: Sequence[Dataset]) -> str:
 
     Beyond 50,000 images, each person gives an equal number, so that a large set's people are all there.
     """
-    turns, taken = [], Counter[tuple[str, str]]()
+    ranked: list[tuple[int, Crop]] = []  # each crop, with its number among its person's crops
     for source in sources:
-        for crop in source.train:
-            turns.append((taken[source.name, crop.pid], crop))
-            taken[source.name, crop.pid] += 1
-    turns.sort(key=lambda turn: turn[0])
-    return "".join(sorted({found for _, crop in turns[:_MAX_IMAGES] if (found := _short_hash(crop))}))
+        for crops in grouped(source.train, "pid").values():
+            ranked += enumerate(crops)
+    ranked.sort(key=lambda entry: entry[0])
+    return "".join(sorted({found for _, crop in ranked[:_MAX_IMAGES] if (found := _short_hash(crop))}))
 
 
 def count_trained_people(record: str, dataset: Dataset) -> int:

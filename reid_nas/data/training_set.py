@@ -1,4 +1,4 @@
-"""Decoded training images with their labels, and the people who are set aside from them."""
+"""Join decoded training images with their labels, and hold out people from them."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ from reid_nas.results import Identities
 from reid_nas.system.progress import log
 
 FEWEST_COMPARED = 30
-"""Among fewer bare crops, any model ranks much as its teacher does, so their agreement shows nothing."""
+"""Agreement with a teacher needs this many unlabelled crops. On fewer, all models rank much alike."""
 
 
 def is_bare(source: Dataset) -> bool:
@@ -32,20 +32,21 @@ def is_bare(source: Dataset) -> bool:
     return source.tracks and len(identities(source.train)) == len(source.train)
 
 
-def _named(sources: Sequence[Dataset]) -> list[str]:
-    """Each training image's person, under a name that outlives a move of the data."""
+def _person_names(sources: Sequence[Dataset]) -> list[str]:
+    """Name the person of each training image, in a way that stays the same when the data is moved."""
     return [f"{number}/{crop.pid}" for number, source in enumerate(sources, 1) for crop in source.train]
 
 
 def draw_identities(
     sources: Sequence[Dataset], validation: float, logits: float, seed: int, has_teacher: bool = False
 ) -> Identities:
-    """Set shares of the people aside, unless fewer than two would be left on either side.
+    """Hold out shares of the people for validation and for the architecture's logits.
 
-    Bare crops have no matches, so only a teacher can judge by them, and only for validation.
+    A share stays empty if fewer than two people would be left on either side. Unlabelled crops have no
+    matches, so they are held out only for validation against a teacher.
     """
-    images = Counter(_named(sources))
-    # Such a person's queries would decide every score.
+    images = Counter(_person_names(sources))
+    # A person with most of the images stays in training, since their queries would decide every score.
     dominant = {
         f"{n}/{found[0]}" for n, one in enumerate(sources, 1) if (found := dominant_person(one.train))
     }
@@ -64,15 +65,13 @@ def draw_identities(
         chosen = np.random.default_rng(seed).permutation(eligible)[:count]
         return tuple(among[number] for number in sorted(chosen))
 
-    own = {f"{number}/{pid}" for number, source in enumerate(sources, 1) for pid in source.validation}
-    if own and validation and sum(images[name] > 1 for name in own) < 2:
-        log.warning("The validation split lacks two people with two images each, so others are drawn.")
-        own = set()
-    validated = (
-        tuple(name for name in images if name in own)
-        if own and validation
-        else drawn(validation, list(images))
-    )
+    given = {f"{number}/{pid}" for number, source in enumerate(sources, 1) for pid in source.validation}
+    if validation and sum(images[name] > 1 for name in given) >= 2:
+        validated = tuple(name for name in images if name in given)
+    else:
+        if validation and given:
+            log.warning("The validation split lacks two people with two images each, so others are drawn.")
+        validated = drawn(validation, list(images))
     taken = set(validated)
     return Identities(
         logits=drawn(0 if by_teacher else logits, [name for name in images if name not in taken]),
@@ -80,13 +79,13 @@ def draw_identities(
     )
 
 
-def _spans(source: Dataset) -> np.ndarray:
+def _spans_of(source: Dataset) -> np.ndarray:
     return track_spans(source.train) if source.tracks else np.full((len(source.train), 2), np.nan)
 
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """Some rows of a store, with identities numbered from 0."""
+    """Selects rows of a store of images, with identities numbered from 0."""
 
     images: Images
     rows: np.ndarray
@@ -96,17 +95,19 @@ class TrainingSet:
     people: tuple[str, ...] = ()
     """The name of each identity."""
     spans: np.ndarray | None = None
-    """Where there are tracks, [images, 2]: the frames of each image's track; NaN for a labelled person."""
+    """[images, 2]: the first and last frame of each image's track, or NaN for a labelled person."""
     crops: Sequence[Crop] = ()
-    """One for each row of the store."""
+    """The crop of each row of the store."""
 
     @classmethod
     def join(cls, sources: Sequence[Dataset], size: Size) -> "TrainingSet":
+        """Decode the training splits of the sources into one set."""
         crops = [(source.name, crop) for source in sources for crop in source.train]
         cameras = [
             (f"{name} " if len(sources) > 1 else "") + (crop.camid or "unknown") for name, crop in crops
         ]
-        people = _named(sources)
+        people = _person_names(sources)
+        has_tracks = any(source.tracks for source in sources)
         return cls(
             decoded([crop.path for _, crop in crops], size),
             np.arange(len(crops)),
@@ -114,14 +115,12 @@ class TrainingSet:
             encode(cameras),
             tuple(dict.fromkeys(cameras)),
             tuple(dict.fromkeys(people)),
-            np.concatenate([_spans(source) for source in sources])
-            if any(s.tracks for s in sources)
-            else None,
+            np.concatenate([_spans_of(source) for source in sources]) if has_tracks else None,
             [crop for _, crop in crops],
         )
 
     def images_at(self, size: Size) -> Images:
-        """The same store at another size."""
+        """Return the same store at another image size."""
         return self.images if size == self.size else decoded([crop.path for crop in self.crops], size)
 
     @property
@@ -130,7 +129,7 @@ class TrainingSet:
 
     @property
     def has_no_labels(self) -> bool:
-        """Whether each crop is a track of its own."""
+        """Return whether each crop is a track of its own."""
         return self.spans is not None and self.num_identities == len(self.pids)
 
     @property
@@ -138,7 +137,7 @@ class TrainingSet:
         return self.images.shape[1], self.images.shape[2]
 
     def set_aside(self, people: Iterable[str]) -> "tuple[TrainingSet, TrainingSet | None]":
-        """The others, and these people."""
+        """Split the set into everyone else, and these people."""
         names = set(people)
         if not names:
             return self, None
@@ -146,14 +145,14 @@ class TrainingSet:
         return self.subset(~aside), self.subset(aside)
 
     def first_people(self, images: int) -> "TrainingSet":
-        """Whole identities, at least two, until there are about this many images."""
+        """Return the first identities, at least two, that together have about this many images."""
         return self.subset(self.pids < max(2, np.searchsorted(np.cumsum(np.bincount(self.pids)), images)))
 
     def with_site_repeated(self) -> "TrainingSet":
         """Repeat the first source's images until they are about as many as those of all the others."""
         of_site = np.array([name.startswith("1/") for name in self.people])[self.pids]
         repeats = round(int((~of_site).sum()) / max(1, int(of_site.sum())))
-        if repeats < 2 or self.has_no_labels:  # bare crops are known by being alone in their tracks
+        if repeats < 2 or self.has_no_labels:  # a repeated unlabelled crop would look like a track
             return self
         return self.subset(np.repeat(np.arange(len(self.rows)), np.where(of_site, repeats, 1)))
 
@@ -171,7 +170,10 @@ class TrainingSet:
         )
 
     def labels_against_itself(self) -> Labels:
-        """Each image queries those of other cameras; or all others, where one camera alone saw its person."""
+        """Return labels for scoring the set with every image as both a query and a gallery item.
+
+        Matches come from other cameras, or from all other images if only one camera saw the person.
+        """
         alone = ~Labels(self.pids, self.camids, self.pids, self.camids).matched()
         cameras = np.where(alone, -1 - self.rows, self.camids)
         labels = Labels(self.pids, cameras, self.pids, cameras)
