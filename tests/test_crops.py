@@ -409,6 +409,15 @@ def test_a_manifest_that_would_be_too_long_is_refused_before_any_crop(cut, monke
     assert cut(WALK, "--camera", "yard").refused(f"limit of {most}", *told)
 
 
+def test_a_cut_has_the_folder_that_the_release_gave_it(tmp_path):
+    """Otherwise the same command would refuse a folder that it filled before an upgrade."""
+    (tmp_path / "door").mkdir()
+    (tmp_path / "door/1.pgm").write_bytes(b"P5 64 64 255 " + bytes(range(64)) * 64)
+    (tmp_path / "t.txt").write_text("1,1,4,4,20,55\n")
+    reid_nas.crops(tmp_path / "door", tmp_path / "t.txt", tmp_path / "out", fps=10)
+    assert files_in(tmp_path / "out") == {"crops/door-2534e2de/428ff78c/0001_0000001.jpg"}
+
+
 def test_an_interrupted_run_loses_nothing(cut, street, tmp_path, monkeypatch):
     out, saved, add = tmp_path / "out", [], CameraCrops.add
     cut(WALK[:15])

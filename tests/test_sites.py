@@ -284,9 +284,8 @@ def test_pairs_that_share_a_frame_are_all_found():
 @pytest.mark.parametrize("columns", [4, 2], ids=["tracks", "bare crops"])
 def test_adapting_guesses_people_and_resumes_exactly(finished, site, tmp_path, monkeypatch, columns):
     monkeypatch.setattr("reid_nas.footage.adaptation._FEWEST_TO_TRAIN", 0)
-    monkeypatch.setattr(
-        "reid_nas.footage.adaptation._ACROSS_CAMERAS", (2.0, 2.0)
-    )  # this model shows no recurrence
+    # This model is too weak to show that people recur, so the default would link nobody.
+    monkeypatch.setattr("reid_nas.footage.adaptation._ACROSS_CAMERAS", (2.0, 2.0))
     data = tmp_path / "site.csv"
     data.write_text("".join(",".join(line.split(",")[:columns]) + "\n" for line in site.read_text().split()))
     command = ("adapt", finished, "--data", data, "train.steps=8", "train.batch_size=32", *QUIET, "--out")

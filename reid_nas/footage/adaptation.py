@@ -1,4 +1,4 @@
-"""Fitting a model to a site's cameras with no labels, and judging that on held-out tracks."""
+"""Adapt a model to a site's cameras with no labels, and score the result on held-out tracks."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
 from reid_nas.training.trainer import Runtime, Trainer
 
-_FALSE_ACCEPTS = 0.01
+_FALSE_MATCH_RATE = 0.01
 _SCORED_PER_TRACK, _MOST_CROPS = 12, 6000
 _FEWEST_SCORED = 5
 _BATCH, _FEWEST_IN_BATCH, _MOST_FOR_STATISTICS = 128, 16, 2048
@@ -41,17 +41,15 @@ _CROPS_PER_TRACK, _MOST_LABELLED, _STRETCHES = 4, 16_000, 8
 _FEWEST_TO_TRAIN, _MOST_PASSES = 500, 12
 _SHARE_HELD_OUT = 0.15
 _WITHIN_CAMERA, _ACROSS_CAMERAS = (0.03, 0.3), (0.2, 2.0)
-"""Strangers allowed. Fewer than in `link`: a false link that is taught is confirmed in every later round."""
+"""The fewest and most false matches allowed per track: below `link`'s, since training reinforces them."""
 
 
 class HeldOut:
-    """A few crops of each of some tracks."""
+    """Scores networks and sets thresholds on a few crops of each held-out track."""
 
     def __init__(self, tracks: TrainingSet):
-        chosen = evenly_chosen(
-            tracks.pids, max(2, min(_SCORED_PER_TRACK, _MOST_CROPS // tracks.num_identities))
-        )
-        self._data = tracks.subset(np.isin(np.arange(len(tracks.pids)), chosen))
+        per_track = max(2, min(_SCORED_PER_TRACK, _MOST_CROPS // tracks.num_identities))
+        self._data = tracks.subset(np.unique(evenly_chosen(tracks.pids, per_track)))
 
     def features(self, network: Network, by_camera: bool = True) -> np.ndarray:
         data = self._data
@@ -60,13 +58,13 @@ class HeldOut:
         return embed_crops(embedder, list(data.images[data.rows]), cameras)
 
     def threshold(self, features: np.ndarray) -> float | None:
-        """Return the cosine that lets in 1% of the pairs that share a frame, and so are different people."""
+        """Return the cosine with a false match rate of 1%. The negatives are tracks that share a frame."""
         data = self._data
         if data.spans is None:
             return None
         pairs = sharing_a_frame(data.camids, data.spans)
         pairs = pairs[:, data.pids[pairs[0]] != data.pids[pairs[1]]]
-        cosine = threshold_at(cosines_of(unit(features), pairs), _FALSE_ACCEPTS)
+        cosine = threshold_at(cosines_of(unit(features), pairs), _FALSE_MATCH_RATE)
         return cosine and min(1.0, cosine)
 
     def scores(self, features: Mapping[str, np.ndarray]) -> Result | None:
@@ -83,7 +81,7 @@ class HeldOut:
         }
 
 
-def _moments(data: TrainingSet) -> np.ndarray:
+def _position_in_time(data: TrainingSet) -> np.ndarray:
     """Return, for each crop, the share of its camera's tracks that began before its own."""
     first, shares = np.unique(data.pids, return_index=True)[1], np.empty(data.num_identities)
     for camera in np.unique(data.camids[first]):
@@ -94,11 +92,12 @@ def _moments(data: TrainingSet) -> np.ndarray:
 
 
 def sample_site(data: TrainingSet) -> TrainingSet:
-    """Return a few stretches of a large site. Unlike tracks drawn at random, they keep people's returns."""
+    """Sample a large site in a few stretches of time. Unlike random tracks, they keep people who return."""
     counts = np.bincount(data.camids[evenly_chosen(data.pids, _CROPS_PER_TRACK)])
     if data.spans is None or counts.sum() <= _MOST_LABELLED:
         return data
-    sample = data.subset(_moments(data) * _STRETCHES % 1 * counts[data.camids] < _MOST_LABELLED / len(counts))
+    position_in_stretch = _position_in_time(data) * _STRETCHES % 1
+    sample = data.subset(position_in_stretch * counts[data.camids] < _MOST_LABELLED / len(counts))
     log.info(
         f"Of {data.num_identities:,} tracks, {sample.num_identities:,} are used, from {_STRETCHES} stretches."
     )
@@ -114,7 +113,7 @@ def _images(network: Network, data: TrainingSet, rows: np.ndarray) -> Tensor:
 
 
 def fit_statistics(network: Network, data: TrainingSet) -> dict[str, Tensor]:
-    """A set for each camera, and in the network itself one for the whole site."""
+    """Return BatchNorm statistics for each camera, and write the whole site's into the network."""
 
     def estimated(rows: np.ndarray) -> Tensor:
         batches = _shuffled_batches(rows)[: _MOST_FOR_STATISTICS // _BATCH]
@@ -132,7 +131,7 @@ def fit_statistics(network: Network, data: TrainingSet) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def features_by_camera(network: Network, data: TrainingSet, rows: np.ndarray) -> np.ndarray:
-    """In one pass: each batch is of one camera, and is normalised by its own statistics."""
+    """Embed the rows in batches of one camera, each normalised by its own BatchNorm statistics."""
     features, was_training = np.empty((len(rows), network.head.dim), np.float32), network.training
     network.eval()
     with frozen_statistics(network):
@@ -150,7 +149,7 @@ def _linked(tracks: Tracks) -> np.ndarray:
 
 
 def likely_tracks(features: np.ndarray, cameras: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """Join bare crops within each camera, as far as the camera shows that people recur."""
+    """Cluster unlabelled crops into tracks within each camera, and return each crop's track."""
     tracks = np.arange(len(features))
     for camera in np.unique(cameras):
         rows = np.flatnonzero(cameras == camera)
@@ -164,6 +163,8 @@ def _has_tracks(data: TrainingSet) -> bool:
 
 @dataclass(frozen=True)
 class SiteLabeller:
+    """Makes pseudo-labels for `adapt`, by linking tracks on features that are normalised by camera."""
+
     relabel_at: Sequence[float] = (0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875)
 
     def __call__(self, network: Network, data: TrainingSet, scale: float) -> tuple[np.ndarray, np.ndarray]:
@@ -179,23 +180,26 @@ class SiteLabeller:
         return people, mean_features(features, people[chosen])
 
 
-def _held_out(data: TrainingSet) -> np.ndarray:
-    """Mark the crops of each camera's latest tracks. Unlike a random draw, those share frames."""
-    return (_moments(data) >= 1 - _SHARE_HELD_OUT - 1e-9) & (data.spans is not None and _has_tracks(data))
+def _held_out_mask(data: TrainingSet) -> np.ndarray:
+    """Return a mask of the crops of each camera's latest tracks, which unlike random ones share frames."""
+    if data.spans is None or not _has_tracks(data):
+        return np.zeros(len(data.pids), bool)
+    return _position_in_time(data) >= 1 - _SHARE_HELD_OUT - 1e-9
 
 
 def without_held_out(data: TrainingSet) -> TrainingSet:
-    return data.subset(~_held_out(data))
+    return data.subset(~_held_out_mask(data))
 
 
 def train_on_site(
     network: Network, data: TrainingSet, config: Config, runtime: Runtime, folder: RunFolder
 ) -> Length:
-    """Train with pseudo-labels that are drawn anew as it goes."""
+    """Train on pseudo-labels, which are made anew several times during the training."""
     if len(data.pids) < _FEWEST_TO_TRAIN:
         log.info(f"With under {_FEWEST_TO_TRAIN} crops, training would do harm: only statistics are fitted.")
         return {"steps": 0, "epochs": 0.0, "seconds": 0.0}
-    if (most := _MOST_PASSES * len(data.pids) // config.train.batch_size + 1) < (config.train.steps or 0):
+    most = _MOST_PASSES * len(data.pids) // config.train.batch_size + 1
+    if config.train.steps and config.train.steps > most:
         log.info(
             f"train.steps is cut to {most}, since more would overfit so few crops. train.epochs is not cut."
         )
@@ -204,27 +208,31 @@ def train_on_site(
 
 
 def fit_to_site(network: Network, start: Network | None, data: TrainingSet, trained: bool) -> Network:
-    """Give the network the site's statistics, thresholds and scores; or `start`, if training did harm."""
+    """Give the network the site's BatchNorm statistics, thresholds and scores, and return it.
+
+    If training lowered the held-out score, return a copy of `start` with the site's statistics instead.
+    """
     network.site = Site(fit_statistics(network, data))
     if not _has_tracks(data) and (data.spans is None or np.isinf(data.spans).any()):
-        return network  # of bare crops with no frames, any two may be one person
-    # Training pushes its own strangers apart, so a threshold set on them would let in too many others.
-    is_unseen = _held_out(data) if trained else np.ones(len(data.pids), bool)
+        return network  # without tracks or frames, no two crops are known to be different people
+    # Training pushes its own negatives apart, so a threshold set on them would pass too many others.
+    is_unseen = _held_out_mask(data) if trained else np.ones(len(data.pids), bool)
     held_out = HeldOut(data.subset(is_unseen) if is_unseen.any() else data)
     after, scores = held_out.features(network), None
     if start and is_unseen.any():
-        plain, alone = network, after
+        untrained, untrained_features = network, after
         if trained:
-            plain = copy.deepcopy(start)
-            plain.site = Site(fit_statistics(plain, data))
-            alone = held_out.features(plain)
-        features = {"before": held_out.features(start), "statistics": alone, "after": after}
+            untrained = copy.deepcopy(start)
+            untrained.site = Site(fit_statistics(untrained, data))
+            untrained_features = held_out.features(untrained)
+        features = {"before": held_out.features(start), "statistics": untrained_features, "after": after}
         scores = held_out.scores(features)
         if scores and scores["after"] < scores["statistics"] - MAP_TOLERANCE:
             log.info("Training lowered the score on the held-out tracks, so only the statistics are kept.")
-            network, after, scores = plain, alone, held_out.scores(features | {"after": alone})
-    together = held_out.threshold(held_out.features(network, by_camera=False))
+            network, after = untrained, untrained_features
+            scores = held_out.scores(features | {"after": after})
+    site_threshold = held_out.threshold(held_out.features(network, by_camera=False))
     network.site = replace(
-        network.site, threshold=together, camera_threshold=held_out.threshold(after), held_out=scores
+        network.site, threshold=site_threshold, camera_threshold=held_out.threshold(after), held_out=scores
     )
     return network

@@ -1,7 +1,8 @@
-"""Whether tracks fit their footage, and the transform under which they do.
+"""Check that tracks fit their footage, and find the transform under which they do.
 
-A box that follows a person shows much the same a moment later. It shows less of the same if it stays with the
-background while time passes, or moves while time stands. A box on the ground gains nothing by moving.
+The check compares pairs of one track's boxes, a moment apart. If the boxes follow a person, their two crops
+look more alike than two controls do: the first box in both frames, and the second box in both frames. Boxes
+on the background have no such advantage. A pair is informative if its box moves against the background.
 """
 
 from collections.abc import Iterable, Sequence
@@ -36,16 +37,16 @@ _BODY, _OUTLINE = (0.6, 0.8), (1.25, 1)
 _BANDS = np.tile(np.kron(np.eye(6).repeat(2, 0), np.eye(3)) / 8, (4, 1)).astype(np.float32)
 """This averages 4 by 12 points into the colours of six bands, which change little as a person walks."""
 _MIN_MOVE = 0.3
-"""A box tells something if it moves against the background by this share of its width."""
+"""A pair is informative if its box moves against the background by this share of its width."""
 _FITS, _FAILS = 0.5, 0.25
-"""These are shares of the pairs. In a crowded street true tracks reach 0.7, and others under 0.2."""
+"""Limits on `Verdict.following`. In a crowded street, right tracks reach 0.7 and wrong ones under 0.2."""
 _MARGIN, _STEP_MARGIN = 1.5, 1.2
 """These are the factors by which another transform, and each change in it, must raise the score."""
 
 
 @dataclass(frozen=True)
 class TrackTransform:
-    """How a file's numbers map onto the footage. Each field is an option of `crops`."""
+    """Maps the numbers of a track file onto the footage. Each field is an option of `crops`."""
 
     boxes: str = "ltwh"
     scale: tuple[float, float] = (1, 1)
@@ -54,15 +55,16 @@ class TrackTransform:
     first_frame: int = 1
 
     def frames(self, rows: np.ndarray) -> np.ndarray:
+        """Return the frame of the footage for each row."""
         return np.rint((rows[..., FRAME] - 1) * self.stride).astype(int) + self.first_frame
 
     def apply(self, rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """Return the rows with their frames and boxes mapped onto footage of this width and height."""
         corner, extent = rows[..., 2:4], rows[..., 4:6]
         extent = extent - corner if self.boxes == "corners" else extent
         corner = corner - extent / 2 if self.boxes == "centres" else corner
-        x, y, width, height = np.moveaxis(
-            np.concatenate([corner, extent], -1) * np.tile(self.scale, 2), -1, 0
-        )
+        scaled = np.concatenate([corner, extent], -1) * np.tile(self.scale, 2)
+        x, y, width, height = np.moveaxis(scaled, -1, 0)
         for turns_left in range(self.rotate // 90, 0, -1):
             x, y, width, height = size[1 - turns_left % 2] - y - height, x, height, width
         return np.stack([self.frames(rows), rows[..., TRACK], x, y, width, height, rows[..., VISIBILITY]], -1)
@@ -81,14 +83,16 @@ class TrackTransform:
         )
 
 
-SLIPS = [TrackTransform(first_frame=1 + frames) for frames in (0, -5, 5, -12, 12)]
-"""A decoder may lose frames without a word, so each part of the footage is also tried at these."""
+FRAME_SHIFTS = [TrackTransform(first_frame=1 + frames) for frames in (0, -5, 5, -12, 12)]
+"""A decoder may lose frames silently, so each part of the footage is also checked at these shifts."""
 
 
 def moving_pairs(rows: np.ndarray, fps: float) -> np.ndarray:
     """Pair boxes with their track's box a moment later, as [N, 2, columns] in order of time."""
     rows = rows[rows[:, VISIBILITY] > 0.5]
-    rows, gap = rows[np.argsort(rows[:, TRACK], kind="stable")], max(1, round(_PAIR_SECONDS * fps))
+    rows = rows[np.argsort(rows[:, TRACK], kind="stable")]
+    gap = max(1, round(_PAIR_SECONDS * fps))
+    # The tracks are laid out far apart on one axis, so that one search finds every later box.
     apart = 2 * abs(rows[:, FRAME]).max(initial=0) + 4 * gap
     keys = rows[:, FRAME] + apart * np.unique(rows[:, TRACK], return_inverse=True)[1]
     later = np.searchsorted(keys, keys + gap).clip(max=len(rows) - 1)
@@ -101,7 +105,7 @@ def moving_pairs(rows: np.ndarray, fps: float) -> np.ndarray:
 
 class Verdict(NamedTuple):
     following: float
-    """The share of the telling pairs that follow something, or 0 if too few tell."""
+    """The share of the informative pairs that follow something, or 0 if there are too few."""
     moments: int
     """How many of those pairs are independent: of different tracks, or apart in time."""
     tracks: int
@@ -109,7 +113,7 @@ class Verdict(NamedTuple):
 
 
 class Evidence:
-    """A sample of pairs, and thumbnails of the frames in which the `transforms` put them."""
+    """Holds a sample of pairs of boxes, and thumbnails of the frames in which the `transforms` put them."""
 
     def __init__(self, pairs: np.ndarray, transforms: Iterable[TrackTransform], size: tuple[int, int]):
         chosen = np.random.default_rng(0).choice(len(pairs), min(_PAIRS, len(pairs)), replace=False)
@@ -122,15 +126,15 @@ class Evidence:
         """How far the background has moved since the first thumbnail, or NaN where there is none."""
         self._last: int | None = None
 
-    def look(self, frames: Frames, frame: int) -> None:
-        """Keep a thumbnail of the frame that was reached, if it is wanted."""
+    def record(self, frames: Frames, frame: int) -> None:
+        """Keep a thumbnail of the current frame if a pair needs it, and measure the camera's motion."""
         slot = int(np.searchsorted(self.wanted, frame))
         if frame not in self.wanted[slot : slot + 1]:
             return
         # Averaging every pixel of a large frame would take longer than decoding it.
         doubled = cv2.resize(frames.pixels(), 2 * self._shape)
         image = self._thumbnails[slot] = cv2.resize(doubled, self._shape, interpolation=cv2.INTER_AREA)
-        if cv2.meanStdDev(image)[1].max() < 1:  # a blank frame tells nothing
+        if cv2.meanStdDev(image)[1].max() < 1:  # a blank frame shows nothing
             return
         self._camera[slot] = 0
         if self._last is not None:
@@ -141,40 +145,45 @@ class Evidence:
             self._camera[slot] = self._camera[self._last] + flow
         self._last = slot
 
-    def _gains(self, pairs: np.ndarray, part: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the pairs that tell, and by how many levels their crops are more alike than the controls."""
+    def _advantages(self, pairs: np.ndarray, part: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the informative pairs, and by how much their crops are more alike than the controls."""
         slots = np.searchsorted(self.wanted, pairs[..., FRAME]).clip(max=len(self.wanted) - 1)
         first, second = pairs[..., BOX].swapaxes(0, 1) * self._shrink
         drift = (self._camera[slots[:, 1]] - self._camera[slots[:, 0]]) @ np.eye(2, 4)
-        tells = (self.wanted[slots] == pairs[..., FRAME]).all(1) & (first[:, 2:].max(1) >= _MIN_PIXELS)
-        tells &= np.hypot(*(second - first - drift)[:, :2].T) >= _MIN_MOVE * first[:, 2:].min(1)
-        boxes = np.stack([first, second, first + drift, second - drift])[:, tells, None]
+        informative = (self.wanted[slots] == pairs[..., FRAME]).all(1) & (first[:, 2:].max(1) >= _MIN_PIXELS)
+        informative &= np.hypot(*(second - first - drift)[:, :2].T) >= _MIN_MOVE * first[:, 2:].min(1)
+        boxes = np.stack([first, second, first + drift, second - drift])[:, informative, None]
         x, y = (
             (boxes[..., n] + ((_centres(count) - 0.5) * part[n] + 0.5) * boxes[..., 2 + n])
             .clip(0, self._shape[n] - 1)
             .astype(int)
             for n, count in enumerate((4, 12))
         )
-        rows = slots[tells].T[[0, 1, 1, 0], :, None] * self._shape[1] + y
+        rows = slots[informative].T[[0, 1, 1, 0], :, None] * self._shape[1] + y
         colours = self._thumbnails.reshape(-1, 3).take(rows[:, :, None] * self._shape[0] + x[..., None], 0)
         before, after, staying, early = colours.reshape(4, -1, len(_BANDS)) @ _BANDS
         controls = np.minimum(abs(before - staying).mean(1), abs(after - early).mean(1))
-        return pairs[tells], controls - abs(before - after).mean(1)
+        return pairs[informative], controls - abs(before - after).mean(1)
 
     def score(self, transform: TrackTransform, pairs: np.ndarray | None = None) -> float:
-        """The body finds the person, and the outline tells transforms apart that are a few pixels off."""
+        """Return how well the boxes follow people under a transform. A higher score is better.
+
+        Sampling the body finds the person. Sampling the outline separates transforms a few pixels apart.
+        """
         pairs = transform.apply(self.pairs if pairs is None else pairs, self._size)
-        return sum(float(self._gains(pairs, part)[1].clip(0).sum()) for part in (_BODY, _OUTLINE))
+        return sum(float(self._advantages(pairs, part)[1].clip(0).sum()) for part in (_BODY, _OUTLINE))
 
     def verdict(self, transform: TrackTransform, pairs: np.ndarray | None = None) -> Verdict:
-        pairs, gains = self._gains(transform.apply(self.pairs if pairs is None else pairs, self._size), _BODY)
+        pairs, advantages = self._advantages(
+            transform.apply(self.pairs if pairs is None else pairs, self._size), _BODY
+        )
         if len(pairs) < _MIN_PAIRS:
             return Verdict(0, 0, 0)
-        track, gap, follows = pairs[:, 0, TRACK], np.median(np.diff(pairs[..., FRAME])), gains > 1
+        track, follows = pairs[:, 0, TRACK], advantages > 1
+        gap = np.median(np.diff(pairs[..., FRAME]))
         moments = set(zip(track, pairs[:, 0, FRAME] // gap, strict=True))
-        return Verdict(
-            follows.mean(), len(moments), sum(follows[track == n].mean() >= _FITS for n in set(track))
-        )
+        following_tracks = sum(follows[track == n].mean() >= _FITS for n in set(track))
+        return Verdict(follows.mean(), len(moments), following_tracks)
 
 
 def _centres(count: int) -> np.ndarray:
@@ -182,7 +191,7 @@ def _centres(count: int) -> np.ndarray:
 
 
 def find_transform(tracks: Tracks, frames: Frames, given: TrackTransform) -> tuple[TrackTransform, bool]:
-    """Return the transform that fits, and whether the pixels bear it out. A given one is only checked."""
+    """Return the transform that fits, and whether the pixels confirm it. A user's own is only checked."""
     pairs = moving_pairs(tracks.rows, frames.fps)
     if len(pairs) < _MIN_PAIRS:
         return given, False
@@ -196,14 +205,14 @@ def find_transform(tracks: Tracks, frames: Frames, given: TrackTransform) -> tup
     with Progress("Check") as progress:
         for frame in evidence.wanted[evidence.wanted > 0].tolist():
             if frames.reach(frame):
-                evidence.look(frames, frame)
+                evidence.record(frames, frame)
                 progress.update(frame / evidence.wanted[-1])
-    written, guess = evidence.verdict(given), "Are they another clip's?"
+    as_given, guess = evidence.verdict(given), "Are they another clip's?"
     if given == TrackTransform():
         # Where the boxes follow people already, a distant transform could only have found somebody else.
-        reach = round(frames.fps) if written.following >= _FITS else _MAX_OFFSET
+        reach = round(frames.fps) if as_given.following >= _FITS else _MAX_OFFSET
         offsets = [{"first_frame": 1 + n} for n in range(-reach, reach + 1) if n % 5 == 0]
-        best = _best_transform(evidence, [*_near_changes(*frames.size), *strides, *offsets])
+        best = _best_transform(evidence, [*_common_changes(*frames.size), *strides, *offsets])
         if best != given and (found := evidence.verdict(best)).following >= _FITS:
             # Among so many first frames, a track or two may meet another passer-by by chance.
             is_clear = evidence.score(best) > 3 * evidence.score(given)
@@ -213,22 +222,23 @@ def find_transform(tracks: Tracks, frames: Frames, given: TrackTransform) -> tup
                 tracks.warnings.append(f"The tracks did not fit, and were mended: {best}.")
                 return best, True
             guess = f"It may be that {best}."
-    if written.following < _FAILS and written.moments >= _MIN_MOMENTS:
+    if as_given.following < _FAILS and as_given.moments >= _MIN_MOMENTS:
         raise InputError(
-            f"The boxes of {tracks.path} do not fit the footage: only {written.following:.0%} of those "
+            f"The boxes of {tracks.path} do not fit the footage: only {as_given.following:.0%} of those "
             f"that move follow anything in it. {guess} {REMEDY}"
         )
-    return given, bool(written.following >= _FAILS)
+    return given, bool(as_given.following >= _FAILS)
 
 
 def _strides(count: int, last: int) -> list[dict[str, Any]]:
-    """A tracker that skips frames begins at the first, or after one stride."""
+    """List the strides that the footage's length allows, each starting at frame 1 and after one stride."""
     strides = sorted({2, 3, count // last, round(count / last)})
     possible = [n for n in strides if n > 1 and not 0 < count <= n * (last - 1)]
     return [{"stride": n, "first_frame": first} for n in possible for first in (1, n)]
 
 
-def _near_changes(width: int, height: int) -> list[dict[str, Any]]:
+def _common_changes(width: int, height: int) -> list[dict[str, Any]]:
+    """List the usual mistakes of scale, first frame, box form and rotation."""
     scales = [
         *((n, n) for n in _RATIOS),
         *((width / across, height / down) for across, down in _TRACKED_SIZES),
@@ -241,7 +251,7 @@ def _near_changes(width: int, height: int) -> list[dict[str, Any]]:
 
 
 def _best_transform(evidence: Evidence, changes: Sequence[dict[str, Any]]) -> TrackTransform:
-    """Make the best change, and others while they gain, since faults may come together."""
+    """Search greedily for the best transform, with up to three changes, since faults may come together."""
     best, score = TrackTransform(), cache(evidence.score)
     for _ in range(3):
         changed = max((replace(best, **change) for change in changes), key=score)
@@ -255,10 +265,10 @@ def _best_transform(evidence: Evidence, changes: Sequence[dict[str, Any]]) -> Tr
 
 
 def require_fit_throughout(evidence: Evidence, tracks: Tracks) -> None:
-    """Tracks that fit at first part from the footage if either has lost frames, or their rates differ."""
+    """Refuse tracks that drift from the footage, as they do after lost frames or at another frame rate."""
     for quarter in np.array_split(evidence.pairs, 4):
         following, moments, _ = evidence.verdict(TrackTransform(), quarter)
-        best = max(SLIPS, key=partial(evidence.score, pairs=quarter))
+        best = max(FRAME_SHIFTS, key=partial(evidence.score, pairs=quarter))
         is_better = evidence.score(best, quarter) > _MARGIN * evidence.score(TrackTransform(), quarter)
         found = evidence.verdict(best, quarter)
         # People may be hidden for a while, so the fewer the moments, the clearer they must be.
@@ -272,7 +282,7 @@ def require_fit_throughout(evidence: Evidence, tracks: Tracks) -> None:
 
 
 def require_inside(tracks: Tracks, width: int, height: int) -> None:
-    """Refuse what the numbers alone show, for boxes that move too little for the pixels to tell."""
+    """Refuse boxes that lie outside the frame. This is the check for boxes that hardly move."""
     corner, extent = tracks.rows[:, 2:4], tracks.rows[:, 4:6]
     if (extent > corner).all() and (corner + extent > (width, height)).any(1).mean() > 0.25:
         raise InputError(

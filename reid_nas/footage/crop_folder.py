@@ -1,4 +1,4 @@
-"""The folder that `crops` fills: a manifest, and below `crops/` the images of each camera.
+"""Manage the folder that `crops` fills: a manifest, and below `crops/` the images of each camera.
 
 Beside a camera's crops lies a receipt, with a digest of them and of their rows. If that no longer holds,
 someone has edited them, and only `overwrite` replaces them. Nothing else in the folder is ever changed.
@@ -9,7 +9,6 @@ import hashlib
 import io
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,7 +28,7 @@ from reid_nas.system.files import as_cell, read_text, replacing, require_writabl
 MANIFEST, _RECEIPT = "manifest.csv", "receipt.json"
 COLUMNS = ("path", "track", "camid", "frame", "seconds")
 _OWN_FILE = re.compile(r"\d{4,}_\d{7,}\.jpg|spans\.json|preview-of-boxes\.png|receipt\.json|\.partial.*")
-_PLACES = "[0-9a-f]" * 8
+_CUT_FOLDERS = "[0-9a-f]" * 8
 _JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95)
 
 
@@ -38,7 +37,7 @@ def _digest(text: str) -> str:
 
 
 class Manifest:
-    """The rows as they stand, with whatever columns and separator someone has saved them."""
+    """Reads the folder's manifest, with whatever columns and separator a user has saved it."""
 
     def __init__(self, root: Path, overwrite: bool = False):
         self.path = root / MANIFEST
@@ -47,16 +46,16 @@ class Manifest:
             self.header = next(csv.reader(text[:10_000].splitlines(), delimiter=self.delimiter), [])
             titles = [clean(cell).lower() for cell in self.header]
             if all(found := [candidates(name, NAMED[name], titles) for name in COLUMNS]):
-                self.places = [places[0] for places in found]
+                self.positions = [positions[0] for positions in found]
                 break
         else:
-            has_cameras = "crops/" in text  # whose rows no option of one camera may lose
+            has_cameras = "crops/" in text  # even --overwrite must not lose other cameras' rows
             if has_cameras or (text and not overwrite):
                 raise InputError(
                     f"{self.path} lacks the columns {','.join(COLUMNS)} that crops writes. Choose another "
                     f"--out, or {'restore them' if has_cameras else 'add --overwrite to begin it anew'}."
                 )
-            self.header, self.places, text = list(COLUMNS), list(range(len(COLUMNS))), ""
+            self.header, self.positions, text = list(COLUMNS), list(range(len(COLUMNS))), ""
         self._content = text.encode()
 
     def __iter__(self) -> Iterator[tuple[list[str], list[str]]]:
@@ -66,26 +65,26 @@ class Manifest:
         try:
             next(rows, None)
             for row in filter(any, rows):
-                yield row, [row[n] if n < len(row) else "" for n in self.places]
+                yield row, [row[n] if n < len(row) else "" for n in self.positions]
         except csv.Error as error:
             raise InputError(f"{self.path}, line {rows.line_num}: {error}. Check its quotes.") from None
 
 
 class CameraCrops:
-    """One camera's crops. Until `commit`, the manifest and the crops that it lists stay as they were."""
+    """Writes one camera's crops. The manifest and the crops that it lists do not change until `commit`."""
 
-    def __init__(self, root: Path, camera: str, work: str, overwrite: bool):
-        """`work` stands for all that decides the crops, so the same work finds its own files again."""
+    def __init__(self, root: Path, camera: str, inputs_digest: str, overwrite: bool):
+        """Name the crops' folder after `inputs_digest`, so that the same cut finds its files again."""
         self._root, self.camera, self._overwrite = root, camera, overwrite
         readable = re.sub(r"[^a-z0-9]+", "-", camera.lower()).strip("-")[:40] or "camera"
-        self._home = f"crops/{readable}-{_digest(camera)}/"
-        self._place = self._home + _digest(work)
-        self.folder = root / self._place
+        self._camera_prefix = f"crops/{readable}-{_digest(camera)}/"
+        self._cut_prefix = self._camera_prefix + _digest(inputs_digest)
+        self.folder = root / self._cut_prefix
         self._rows: list[tuple[int, int, float]] = []
         self._is_new, self._other_crops, self._other_tracks = False, 0, 0
 
     def _is_own(self, cells: Sequence[str]) -> bool:
-        return cells[0].startswith(self._home) or unguard(cells[2]) == self.camera
+        return cells[0].startswith(self._camera_prefix) or unguard(cells[2]) == self.camera
 
     def _fingerprint(self, rows: Iterable[tuple[Sequence[str], Sequence[str]]]) -> str:
         digest = hashlib.sha256()
@@ -97,20 +96,24 @@ class CameraCrops:
 
     def _receipts(self) -> dict[Path, Any]:
         receipts = {}
-        for path in self.folder.parent.glob(f"{_PLACES}/{_RECEIPT}"):
+        for path in self.folder.parent.glob(f"{_CUT_FOLDERS}/{_RECEIPT}"):
             with suppress(ValueError):
                 receipts[path.parent] = json.loads(path.read_bytes())
         return receipts
 
     def require_replaceable(self, replace: bool) -> Manifest:
+        """Refuse to replace a camera unless asked to, or an edited one without `overwrite`."""
         manifest = Manifest(self._root, self._overwrite)
-        counts, other_tracks = Counter[tuple[bool, bool]](), set()
+        is_listed = lists_this_cut = False
+        other_crops, other_tracks = 0, set()
         for _, cells in manifest:
-            is_own = self._is_own(cells)
-            counts[is_own, cells[0].startswith(self._place)] += 1
-            if not is_own:
+            if self._is_own(cells):
+                is_listed = True
+                lists_this_cut |= cells[0].startswith(self._cut_prefix)
+            else:
+                other_crops += 1
                 other_tracks.add((cells[1], cells[2]))
-        is_listed, receipts = any(is_own for is_own, _ in counts), self._receipts()
+        receipts = self._receipts()
         if is_listed and not (replace or self._overwrite):
             raise InputError(
                 f"{manifest.path} already has the camera '{self.camera}', from other footage, tracks or "
@@ -123,22 +126,20 @@ class CameraCrops:
                     f"The rows or crops of the camera '{self.camera}' in {manifest.path} are not known to be "
                     "untouched. Give another --camera or --out, or add --overwrite to lose any edits."
                 )
-        self._is_new = not counts[True, True] and self.folder not in receipts
-        self._other_crops, self._other_tracks = counts[False, False], len(other_tracks)
+        self._is_new = not lists_this_cut and self.folder not in receipts
+        self._other_crops, self._other_tracks = other_crops, len(other_tracks)
         require_writable(self.folder)
         return manifest
 
     def earlier_result(self) -> dict[str, Any] | None:
-        """Return the result of this very work, if it was done before and the manifest still lists it."""
+        """Return the result of this same cut, if it was done before and the manifest still lists it."""
         receipt = self._receipts().get(self.folder)
-        rows = Manifest(self._root) if receipt else ()
-        return (
-            receipt and receipt["result"]
-            if any(cells[0].startswith(self._place) for _, cells in rows)
-            else None
-        )
+        if receipt and any(cells[0].startswith(self._cut_prefix) for _, cells in Manifest(self._root)):
+            return receipt["result"]
+        return None
 
     def surely_has_room(self, boxes: int) -> bool:
+        """Return whether the limits would hold even if every box became a crop and a track."""
         return boxes <= min(MAX_ROWS - self._other_crops, MAX_TRACKS - self._other_tracks)
 
     def require_room(self, crops: int, tracks: int) -> None:
@@ -154,7 +155,7 @@ class CameraCrops:
             )
 
     def _name(self, track: int, frame: int) -> str:
-        return f"{self._place}/{track:04d}_{frame:07d}.jpg"
+        return f"{self._cut_prefix}/{track:04d}_{frame:07d}.jpg"
 
     def add(self, track: int, frame: int, seconds: float, image: np.ndarray) -> None:
         partial = self.folder / ".partial"
@@ -169,8 +170,8 @@ class CameraCrops:
     def _entries(self, manifest: Manifest) -> Iterator[tuple[list[str], list[str]]]:
         for track, frame, seconds in self._rows:
             cells = [self._name(track, frame), str(track), as_cell(self.camera), str(frame), str(seconds)]
-            placed = dict(zip(manifest.places, cells, strict=True))
-            yield [placed.get(place, "") for place in range(len(manifest.header))], cells
+            placed = dict(zip(manifest.positions, cells, strict=True))
+            yield [placed.get(position, "") for position in range(len(manifest.header))], cells
 
     def commit(self, spans: Spans, preview: np.ndarray, result: dict[str, Any]) -> None:
         """List these crops in place of the camera's earlier ones, and delete those."""
@@ -186,12 +187,13 @@ class CameraCrops:
                 writer.writerows(row for row, cells in manifest if not self._is_own(cells))
                 writer.writerows(row for row, _ in self._entries(manifest))
             write_json(self.folder / _RECEIPT, receipt)
-        for folder in self.folder.parent.glob(_PLACES):
+        for folder in self.folder.parent.glob(_CUT_FOLDERS):
             if folder != self.folder and folder.is_dir():
                 _clear(folder)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Keep other processes from cutting this camera, and delete new crops if the cut is refused."""
         require_writable(self.folder.parent)
         try:
             with FileLock(self.folder.with_name(".lock"), timeout=0):
@@ -201,7 +203,7 @@ class CameraCrops:
                 f"Another process is adding the camera '{self.camera}' to {self._root}. Wait for it."
             ) from None
         except InputError:
-            if self._is_new:  # refused work leaves no pictures of people behind
+            if self._is_new:  # a refused cut leaves no pictures of people behind
                 _clear(self.folder)
             raise
 

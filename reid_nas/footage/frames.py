@@ -1,4 +1,4 @@
-"""The frames of a video or of a folder, counted from 1 and read in rising order."""
+"""Read the frames of a video or of a folder, counted from 1 and in rising order."""
 
 import configparser
 import os
@@ -24,7 +24,7 @@ from reid_nas.system.files import read_text
 _MAX_FAILED_GRABS, _AT_STATED_END = 10_000, 100
 """OpenCV fails alike at a damaged frame and at the end, so only a long run of failures is the end."""
 _MAX_FPS, _USUAL_FPS = 500, 30.0
-"""A header with a higher rate gives its clock's, as in a browser's recording."""
+"""A header with a higher rate, as in a browser's recording, gives its clock's rate and not the frames'."""
 
 
 class Frames(ABC):
@@ -34,7 +34,7 @@ class Frames(ABC):
     count: int
     """Until a video's end is reached this is what its header says, which may be wrong or 0."""
     fps: float
-    """A video's is nominal: the frames' own stamps give the times."""
+    """For a video this is the nominal rate, and the frames' own timestamps give the times."""
     seconds = 0.0
     """The time of the frame that was reached."""
 
@@ -44,7 +44,7 @@ class Frames(ABC):
 
     @abstractmethod
     def reach(self, frame: int) -> bool:
-        """Go on to this frame, and return False if it is damaged or past the end."""
+        """Move forward to this frame, and return False if it is damaged or past the end."""
 
     @abstractmethod
     def _decode(self) -> np.ndarray: ...
@@ -69,7 +69,8 @@ class _Video(Frames):
         self.fps = fps or (self._rate if 0 < self._rate <= _MAX_FPS else _USUAL_FPS)
         self.rotation = round(capture.get(cv2.CAP_PROP_ORIENTATION_META)) % 360
         self._at, self._stamp, self._start = 1, 0.0, capture.get(cv2.CAP_PROP_POS_MSEC)
-        self._is_steady, self._is_intact, self._has_failed, self._has_ended = True, True, False, False
+        self._has_constant_rate = self._is_intact = True
+        self._has_failed = self._has_ended = False
         height, width = self.pixels().shape[:2]
         self.size = width, height
 
@@ -86,12 +87,13 @@ class _Video(Frames):
             self.count, self._has_ended = self._at, True
             return
         stamp = (self._capture.get(cv2.CAP_PROP_POS_MSEC) - self._start) / 1000
-        by_stamp, self._has_failed = round(stamp * self._rate) + 1, self._has_failed or lost > 0
+        frame_by_stamp = round(stamp * self._rate) + 1
+        self._has_failed |= lost > 0
         if not self._has_failed:
-            self._is_steady &= by_stamp == self._at + 1
-        elif self._is_steady:
-            # A decoder may fail once for several frames, and before it has passed on others.
-            lost = max(0, by_stamp - self._at - 1)
+            self._has_constant_rate &= frame_by_stamp == self._at + 1
+        elif self._has_constant_rate:
+            # The timestamps count lost frames better, since one failure may stand for several frames.
+            lost = max(0, frame_by_stamp - self._at - 1)
         self._at += 1 + lost
         self.count = max(self.count, self._at)
         # Until the next key frame, pictures are predicted from those that were lost.
@@ -133,6 +135,8 @@ class _Folder(Frames):
 
 
 def _in_sequence(folder: Path) -> list[str]:
+    """List a folder's frames in the order of their numbers, and refuse a missing or doubled one."""
+
     def numbers(file: str) -> list[int]:
         return [int(digits) for digits in re.findall(r"[0-9]+", Path(file).stem)]
 
@@ -174,7 +178,7 @@ def camera_of(source: Path) -> str:
 
 @contextmanager
 def open_frames(source: Path, fps: float | None = None) -> Iterator[Frames]:
-    """Times follow `fps`, or else seqinfo.ini's rate, or else the video's own stamps."""
+    """Open a video or a folder of frames. Times follow `fps`, or seqinfo.ini, or the video's timestamps."""
     if not source.exists():
         raise InputError(f"{source} does not exist. Give a video or a folder of frames.")
     info, capture = _sequence_info(source), cv2.VideoCapture()

@@ -1,4 +1,4 @@
-"""Videos of the generated pedestrians, with the tracks that a tracker would write."""
+"""Generate videos of drawn pedestrians, with the tracks that a tracker would write."""
 
 import shutil
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class _Visit(NamedTuple):
 
 
 def _visits(people: int, rounds: int, rng: np.random.Generator) -> list[_Visit]:
-    """Everyone crosses the scene once in each round, most of them to the right."""
+    """Plan the visits. Everyone crosses the scene once in each round, most of them to the right."""
     visits: list[_Visit] = []
     back_at, start = [0] * people, 1
     for person in np.concatenate([rng.permutation(people) for _ in range(rounds)]).tolist():
@@ -77,7 +77,7 @@ def _recordings(root: Path, cameras: int) -> list[Recording]:
 def generate_footage(
     root: Path, people: int = 24, visits: int = 2, cameras: int = 2, seed: int = 0
 ) -> list[Recording]:
-    """A video and its tracks for each camera. Each visit of a person has a new track number."""
+    """Write a video and its tracks for each camera. Each visit of a person has a new track number."""
     rng = np.random.default_rng([seed, 1])  # other people than `generate` draws
     root.mkdir(parents=True, exist_ok=True)
     drawn, truth = [Person.draw(rng) for _ in range(people)], ["camid,track,person\n"]

@@ -1,4 +1,4 @@
-"""People from tracks or from bare crops, by the features of the network in training."""
+"""Make pseudo-labels by linking tracks into people, on the features of the network in training."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from reid_nas.retrieval.embedder import embedder_of
 from reid_nas.system.progress import log
 
 _CROPS_PER_IDENTITY = 3
-_FALSE_LINKS_PER_TRACK, _MOST_FALSE_ACCEPTS = 25, 0.01
+_FALSE_LINKS_PER_TRACK, _MAX_FALSE_MATCH_RATE = 25, 0.01
 
 
 def people_of(
@@ -25,7 +25,7 @@ def people_of(
     spans: np.ndarray,
     link: Callable[[Tracks], np.ndarray],
 ) -> np.ndarray:
-    """Return a person for each identity, from one row for each crop. One whose span is NaN stays apart."""
+    """Return a person for each identity, given one row for each crop. Labelled people are never linked."""
     people, rows = np.arange(identities.max() + 1), ~np.isnan(spans[:, 0])
     numbers, own = np.unique(identities[rows], return_inverse=True)
     if len(numbers) > 1:
@@ -34,16 +34,16 @@ def people_of(
 
 
 def _linked_leniently(tracks: Tracks) -> np.ndarray:
-    """Link at a fixed rate of false pairs. A network early in training shows too little for `link`'s rule."""
+    """Link tracks at a fixed false match rate. Early in training, features are too weak for `link`'s rule."""
     if not len(cosines := tracks.known_strangers()):
         return np.arange(len(tracks.cameras))
-    rate = min(_MOST_FALSE_ACCEPTS, _FALSE_LINKS_PER_TRACK / len(tracks.cameras))
+    rate = min(_MAX_FALSE_MATCH_RATE, _FALSE_LINKS_PER_TRACK / len(tracks.cameras))
     return associate(tracks, max(LEAST_COSINE, float(np.quantile(cosines, 1 - rate))))[0]
 
 
 @dataclass(frozen=True)
 class TrackLabeller:
-    """Learn within each camera, associate across cameras and visits, and learn again."""
+    """Links tracks across cameras and visits, once the network has learnt from each camera's own tracks."""
 
     relabel_at: Sequence[float] = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 

@@ -1,4 +1,4 @@
-"""Trackers' output, read into MOTChallenge's form: a frame, a track and a box in each row."""
+"""Read trackers' output into MOTChallenge's form: a frame, a track and a box in each row."""
 
 import csv
 import math
@@ -19,6 +19,8 @@ from reid_nas.system.files import read_text
 MAX_BYTES = 1_000_000_000
 FRAME, TRACK, BOX, VISIBILITY = 0, 1, slice(2, 6), 6
 """These are the columns of `Tracks.rows`. A box is its left, top, width and height."""
+_SCORE, _CLASS, _NINTH, _TENTH = 6, 7, 8, 9
+"""These are a file's columns after the box. The ninth is the visibility in ground truth."""
 _FORM = "frame,id,left,top,width,height"
 _NAMED = {
     "frame": FOOTAGE["frame"],
@@ -37,7 +39,7 @@ _REQUIRED, _COLUMNS, _HEAD_LINES = 6, 10, 20
 
 @dataclass
 class Tracks:
-    """The boxes of people, in order of frame and track. Frames are counted from 1."""
+    """Holds the boxes of people, in order of frame and track. Frames are counted from 1."""
 
     path: Path
     rows: np.ndarray
@@ -49,18 +51,19 @@ class Tracks:
 
 class _Table(NamedTuple):
     numbers: np.ndarray
-    """Each box has MOTChallenge's ten, with -1 for those that the file lacks."""
+    """MOTChallenge's ten columns for each box, with -1 in those that the file lacks."""
     class_names: dict[int, str]
-    names_visibility: bool = False
+    has_visibility: bool = False
 
 
 def read_tracks(path: Path, frames: Frames, camera: str, person_class: int | None) -> Tracks:
+    """Read a track file or a folder of labels, and keep the boxes of tracked people."""
     warnings: list[str] = []
     table, names, has_visibility = (
         _read_labels(path, frames) if path.is_dir() else _read_table(path, warnings)
     )
     table = _without_camera_column(table, path, camera)
-    frame, track, score = table[:, FRAME], table[:, TRACK], table[:, 6]
+    frame, track, score = table[:, FRAME], table[:, TRACK], table[:, _SCORE]
     if track.max() < 0 or (np.ptp(track) == 0 and len(table) > 1.5 * len(np.unique(frame))):
         raise InputError(
             f"{path} holds detections with no track numbers: every id is {track.max():g}. "
@@ -73,12 +76,13 @@ def read_tracks(path: Path, frames: Frames, camera: str, person_class: int | Non
         warnings.append(f"{path.name} counts frames from 0, so its frame 0 is taken as the first.")
     ignored = (score == 0) & score.any()
     person_class = _person_class(table[~ignored], names, path, person_class)
-    other = ~ignored & (person_class is not None) & ~np.isin(table[:, 7], (-1, person_class or 0))
+    other = ~ignored & (person_class is not None) & ~np.isin(table[:, _CLASS], (-1, person_class or 0))
     untracked = ~ignored & ~other & (track < 0)
-    # Without a header, only ground truth has visibility there. With COCO's classes it is a score or an index.
-    if person_class and table[:, 7].all() and (table[:, 9] == -1).all() and table[:, 8].max() <= 1:
+    # Without a header, only ground truth has a visibility. Trackers write a score or an index in its place.
+    is_ground_truth = person_class and table[:, _CLASS].all() and (table[:, _TENTH] == -1).all()
+    if is_ground_truth and table[:, _NINTH].max() <= 1:
         has_visibility = True
-    table[:, VISIBILITY] = abs(table[:, 8]) if has_visibility else 1
+    table[:, VISIBILITY] = abs(table[:, _NINTH]) if has_visibility else 1
     people = table[~(ignored | other | untracked), : VISIBILITY + 1]
     rows = _without_repeats(people, path)
     dropped = {"ignored": ignored.sum(), "other_class": other.sum(), "untracked": untracked.sum()}
@@ -87,7 +91,7 @@ def read_tracks(path: Path, frames: Frames, camera: str, person_class: int | Non
 
 
 def _without_repeats(people: np.ndarray, path: Path) -> np.ndarray:
-    """Sort the rows. Of a track's two boxes in one frame, neither can be trusted."""
+    """Sort the rows and drop duplicates. If a track has two different boxes in one frame, drop both."""
     rows = people[np.lexsort(people.T[3::-1])]
     rows = np.delete(rows, np.flatnonzero((rows[1:] == rows[:-1]).all(1)), axis=0)
     again = np.flatnonzero((rows[1:, :2] == rows[:-1, :2]).all(1))
@@ -102,8 +106,8 @@ def _without_repeats(people: np.ndarray, path: Path) -> np.ndarray:
 
 def _person_class(table: np.ndarray, names: dict[int, str], path: Path, given: int | None) -> int | None:
     """Find the class of people, if there are classes. MOT15 has world coordinates in their place."""
-    classes, is_visdrone = table[:, 7], np.isin(table[:, 8:], (-1, 0, 1, 2)).all()
-    if (classes % 1).any() or classes.max() < 0 or not (is_visdrone or (table[:, 9] == -1).all()):
+    classes, is_visdrone = table[:, _CLASS], np.isin(table[:, _NINTH:], (-1, 0, 1, 2)).all()
+    if (classes % 1).any() or classes.max() < 0 or not (is_visdrone or (table[:, _TENTH] == -1).all()):
         if given is not None:
             raise InputError(f"{path} has no column of classes. Leave out --person-class.")
         return None
@@ -163,12 +167,13 @@ def _numbers(lines: Sequence[str], delimiter: str, columns: Sequence[int]) -> np
 
 
 def _read_table(path: Path, warnings: list[str]) -> _Table:
+    """Read a text file of boxes, finding its delimiter and its header, if it has one."""
     lines = [line.strip("\ufeff") for line in read_text(path, MAX_BYTES).splitlines()]
     found = (
         (delimiter, number)
         for number, line in enumerate(lines[:_HEAD_LINES])
         for delimiter in ";\t|, "
-        if sum(math.isfinite(number_of(cell, delimiter)) for cell in _cells(line, delimiter)) >= _REQUIRED - 1
+        if _count_numbers(_cells(line, delimiter), delimiter) >= _REQUIRED - 1
     )
     delimiter, start = next(found, ("", 0))
     if not delimiter:
@@ -189,12 +194,15 @@ def _read_table(path: Path, warnings: list[str]) -> _Table:
     else:
         table, names, has_visibility = _Table(_numbers(body, delimiter, range(_COLUMNS)), {})
         labels = path.with_name("labels.txt")
-        if labels != path and labels.is_file() and (table[:, 7] > 0).all():  # CVAT numbers its lines from 1
+        if (
+            labels != path and labels.is_file() and (table[:, _CLASS] > 0).all()
+        ):  # CVAT numbers its lines from 1
             names = dict(enumerate(map(clean, read_text(labels, MAX_BYTES).splitlines()), 1))
     table[:, _REQUIRED:][np.isnan(table[:, _REQUIRED:])] = -1
     table[table[:, TRACK] == 2.0**64, TRACK] = -1  # DeepStream's id for what it does not track
     is_whole = (table[:, :2].round() == table[:, :2]).all(1)
-    if not (is_box := is_whole & (table[:, FRAME] >= 0) & (abs(table) < 1e15).all(1)).all():
+    is_box = is_whole & (table[:, FRAME] >= 0) & (abs(table) < 1e15).all(1)
+    if not is_box.all():
         line = body[is_box.argmin()]
         remedy = f"Give the numbers {_FORM}, the first two whole, without thousands separators; or remove it"
         if (abs(table[:, 1:5]) <= 1).all():
@@ -208,12 +216,14 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _has_error(line: str, delimiter: str) -> bool:
-    """Whether a line is a row of numbers with a spreadsheet's error, which can look like a comment."""
+    """Return whether a line is a row of numbers with a spreadsheet's error, which can look like a comment."""
     cells = [cell for cell in _cells(line, delimiter) if cell][:_REQUIRED]
     errors = sum(bool(_SPREADSHEET_ERROR.fullmatch(cell)) for cell in cells)
-    return (
-        errors > 0 and errors + sum(math.isfinite(number_of(cell, delimiter)) for cell in cells) == _REQUIRED
-    )
+    return errors > 0 and errors + _count_numbers(cells, delimiter) == _REQUIRED
+
+
+def _count_numbers(cells: Sequence[str], delimiter: str) -> int:
+    return sum(math.isfinite(number_of(cell, delimiter)) for cell in cells)
 
 
 def _read_by_header(
@@ -239,13 +249,13 @@ def _read_by_header(
     def name_in(line: str) -> str:
         return "".join(_cells(line, delimiter)[column : column + 1])
 
-    is_text = column >= 0 and not np.isfinite(table[:, 7]).any()
+    is_text = column >= 0 and not np.isfinite(table[:, _CLASS]).any()
     if is_text:
-        table[:, 7] = encode(map(name_in, body))
-    firsts = (
-        zip(*np.unique(table[:, 7], return_index=True), strict=True) if is_text or at["name"] >= 0 else ()
-    )
-    names = {int(number): name_in(body[row]) for number, row in firsts if np.isfinite(number)}
+        table[:, _CLASS] = encode(map(name_in, body))
+    names = {}
+    if is_text or at["name"] >= 0:
+        first_rows = zip(*np.unique(table[:, _CLASS], return_index=True), strict=True)
+        names = {int(number): name_in(body[row]) for number, row in first_rows if np.isfinite(number)}
     return _Table(table, names, at["visibility"] >= 0)
 
 
@@ -269,7 +279,8 @@ def _read_labels(folder: Path, frames: Frames) -> _Table:
         raise InputError(f"The labels in {folder} are not plain boxes. Track with a detection model.")
     last = np.where(np.isnan(cells[:, 6]), cells[:, 5], cells[:, 6])
     table = np.full((len(own), _COLUMNS), -1.0)
-    table[:, FRAME], table[:, TRACK] = [frame for frame, _ in own], np.where(last.round() == last, last, -1)
+    table[:, FRAME] = [frame for frame, _ in own]
+    table[:, TRACK] = np.where(last.round() == last, last, -1)  # a fraction there is a score, not an id
     table[:, BOX] = np.hstack([cells[:, 1:3] - cells[:, 3:5] / 2, cells[:, 3:5]]) * np.tile(frames.size, 2)
-    table[:, 7] = cells[:, 0]
+    table[:, _CLASS] = cells[:, 0]
     return _Table(table, {})

@@ -1,4 +1,4 @@
-"""Which of a frame's boxes are worth keeping as crops."""
+"""Select the boxes of each frame that are worth keeping as crops."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def by_frame(rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def covered_shares(boxes: np.ndarray) -> list[float]:
-    """Return the most that one other box covers of each. Whoever's feet are lower is in front."""
+    """Return the largest share of each box that one other box covers. The lower box is in front."""
     left, top, width, height = boxes.T
     right, bottom = left + width, top + height
     across = np.minimum.outer(right, right) - np.maximum.outer(left, left)
@@ -41,7 +41,7 @@ def covered_shares(boxes: np.ndarray) -> list[float]:
 
 
 class Selector:
-    """Takes the frames in order, and counts each box that it drops under the first reason that holds."""
+    """Selects boxes frame by frame, and counts each dropped box under the first reason that applies."""
 
     def __init__(self, rules: Rules, size: tuple[int, int], fps: float):
         self._rules, self._size = rules, size
@@ -54,25 +54,24 @@ class Selector:
         self._interval = -1
 
     def select(self, rows: np.ndarray, seconds: float) -> dict[int, Box]:
-        """Return the pixels to keep of one frame, by track."""
-        before, self._interval = self._interval, int((seconds + _STAMP_ERROR) / max(self._step, 1e-6))
+        """Return the boxes to keep of one frame, by track."""
+        interval = int((seconds + _STAMP_ERROR) / max(self._step, 1e-6))
+        starts_interval, self._interval = interval > self._interval, interval
+        most_hidden = self._rules.max_hidden + 1e-6
         kept = {}
         for row, covered in zip(rows.tolist(), covered_shares(rows[:, BOX]), strict=True):
             frame, track, (x, y, width, height, visibility) = int(row[0]), int(row[1]), row[2:]
             self.spans[track] = self.spans.get(track, (frame,))[0], frame
             left, top = max(x, 0), max(y, 0)
             right, bottom = min(x + width, self._size[0]), min(y + height, self._size[1])
-            most_hidden = self._rules.max_hidden + 1e-6
+            across, down = right - left, bottom - top
             if height < self._rules.min_height or width < self._rules.min_height / 8:
                 self.dropped["tiny"] += 1
-            elif (
-                min(right - left, bottom - top) < 2
-                or 1 - (right - left) * (bottom - top) / (width * height) > most_hidden
-            ):
+            elif min(across, down) < 2 or 1 - across * down / (width * height) > most_hidden:
                 self.dropped["cut_off"] += 1
             elif max(covered, 1 - visibility) > most_hidden:
                 self.dropped["covered"] += 1
-            elif not self._is_due(track, row[BOX], seconds, self._interval > before):
+            elif not self._is_due(track, row[BOX], seconds, starts_interval):
                 self.dropped["thinned"] += 1
             else:
                 left, top, right, bottom = map(round, (left, top, right, bottom))
@@ -81,6 +80,7 @@ class Selector:
         return kept
 
     def _is_due(self, track: int, box: list[float], seconds: float, starts_interval: bool) -> bool:
+        """Return whether enough time has passed, and the box has moved enough, for a track's next crop."""
         if track not in self.last_kept or not self._step:
             return True
         then, last = self.last_kept[track]

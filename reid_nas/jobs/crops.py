@@ -1,4 +1,4 @@
-"""From a camera's footage and its tracks to crops in a manifest."""
+"""Cut the people out of a camera's footage by its tracks, and list the crops in a manifest."""
 
 import dataclasses
 import hashlib
@@ -56,7 +56,7 @@ def crops(
     """Cut the people out of one camera's footage, and add them to a dataset.
 
     The tracks are checked against the pixels. If they clearly fit under other values of `boxes`, `scale`,
-    `rotate`, `stride` or `first_frame`, and none of those was changed, they are read so, with a warning.
+    `rotate`, `stride` or `first_frame`, and none of those was changed, those are used, with a warning.
 
     Args:
         footage: A video, a folder of frames, or a MOTChallenge sequence. `"demo"`, without `tracks`,
@@ -76,7 +76,7 @@ def crops(
         first_frame: The frame of the footage, counted from 1, at which the tracker began.
         check: Whether to check that the tracks fit the footage.
         replace: Cut the camera afresh, if `out` has it already.
-        overwrite: Do so even if its rows or crops were edited.
+        overwrite: Cut the camera afresh even if its rows or crops were edited.
 
     Returns:
         The `manifest`'s and `previews`' paths, the `cameras` added, the counts of `boxes`, `crops` and
@@ -99,9 +99,8 @@ def crops(
             raise InputError(f"{flag} must be {wanted}, not {value}.")
     if out is None:
         raise InputError("Give --out, the folder for the crops.")
-    transform = TrackTransform(
-        boxes, (float(factors[0]), float(factors[1])), rotate, float(stride), first_frame
-    )
+    x_scale, y_scale = map(float, factors)
+    transform = TrackTransform(boxes, (x_scale, y_scale), rotate, float(stride), first_frame)
     rules = Rules(float(every), min_height, float(max_hidden))
     job = _Job(
         Path(out).expanduser(), rules, fps and float(fps), person_class, transform, check, replace, overwrite
@@ -136,16 +135,11 @@ class _Job:
 
 
 def _cut_camera(recording: Recording, job: _Job) -> Result:
+    """Cut one camera's crops, unless the folder already has the result of the same cut."""
     with open_frames(recording.video, job.fps) as frames:
         tracks = read_tracks(recording.tracks, frames, recording.camera, job.person_class)
-        # Of all the footage, so that no crop outlives a change to any part of it.
-        digest = hashlib.sha256(
-            repr((job.rules, job.transform, job.check, job.fps, frames.fps)).encode() + tracks.rows.tobytes()
-        )
-        for path in frames.files:
-            with open(path, "rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    folder = CameraCrops(job.out, recording.camera, digest.hexdigest(), job.overwrite)
+        digest = _inputs_digest(job, tracks, frames)
+    folder = CameraCrops(job.out, recording.camera, digest, job.overwrite)
     with folder.locked():
         if not (job.replace or job.overwrite) and (result := folder.earlier_result()):
             result["warnings"] = [f"{job.out} has these crops, and is left as it is. --replace cuts afresh."]
@@ -157,7 +151,27 @@ def _cut_camera(recording: Recording, job: _Job) -> Result:
     return {"manifest": str(job.out / MANIFEST), "previews": [str(folder.folder / PREVIEW)]} | result
 
 
+def _inputs_digest(job: _Job, tracks: Tracks, frames: Frames) -> str:
+    """Hash everything that decides the crops, including all of the footage.
+
+    Stored folders of crops are named after this hash, so the text of the settings must never change.
+    """
+    rules, transform = job.rules, job.transform
+    settings = (
+        f"(Rules(every={rules.every!r}, min_height={rules.min_height!r}, max_hidden={rules.max_hidden!r}), "
+        f"Reading(boxes={transform.boxes!r}, scale={transform.scale!r}, rotate={transform.rotate!r}, "
+        f"stride={transform.stride!r}, first_frame={transform.first_frame!r}), "
+        f"{job.check!r}, {job.fps!r}, {frames.fps!r})"
+    )
+    digest = hashlib.sha256(settings.encode() + tracks.rows.tobytes())
+    for path in frames.files:
+        with open(path, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
 def _cut(video: Path, tracks: Tracks, folder: CameraCrops, job: _Job) -> Result:
+    """Check the tracks against the footage, cut the crops, and add them to the manifest."""
     transform, confirmed = job.transform, False
     if job.check and len(tracks.rows):
         with open_frames(video, job.fps) as frames:
@@ -172,7 +186,7 @@ def _cut(video: Path, tracks: Tracks, folder: CameraCrops, job: _Job) -> Result:
             kept = sum(len(trial.select(rows, (n - 1) / frames.fps)) for n, rows in by_frame(tracks.rows))
             folder.require_room(kept, len(trial.last_kept))
         pairs = alignment.moving_pairs(tracks.rows, frames.fps)
-        evidence = Evidence(pairs if confirmed else pairs[:0], alignment.SLIPS, frames.size)
+        evidence = Evidence(pairs if confirmed else pairs[:0], alignment.FRAME_SHIFTS, frames.size)
         missed, previews = _stream(frames, tracks, selector, evidence, folder)
         if confirmed:
             alignment.require_fit_throughout(evidence, tracks)
@@ -228,7 +242,7 @@ def _stream(
             if not frames.reach(frame):
                 missed[frame] = len(rows)
                 continue
-            evidence.look(frames, frame)
+            evidence.record(frames, frame)
             kept = selector.select(rows, frames.seconds)
             for track, (x, y, width, height) in kept.items():
                 folder.add(track, frame, frames.seconds, frames.pixels()[y : y + height, x : x + width])

@@ -1,4 +1,4 @@
-"""Looking at a dataset."""
+"""Inspect a dataset, as `reid-nas data` does."""
 
 from reid_nas.config_files import Overrides, dotted
 from reid_nas.data.checks import inspect

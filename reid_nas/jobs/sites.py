@@ -1,4 +1,4 @@
-"""Jobs on a site's crops: fit a model to them, link their tracks, and find a person among them."""
+"""Work on a site's crops: adapt a model to them, link their tracks, and find a person among them."""
 
 import os
 from collections.abc import Sequence
@@ -90,8 +90,8 @@ def link(
         model: A run folder, a .safetensors, a torchreid checkpoint or an .onnx.
         data: A folder from `crops`, or a CSV manifest with tracks.
         out: The .csv to write, with the columns `camid,track,person`. A page of the links goes beside it.
-        threshold: The least mean cosine between one person's tracks, less each camera's mean features.
-            By default each track has its own, which is strict unless the site shows that people recur.
+        threshold: The lowest mean cosine between one person's tracks, after each camera's mean feature is
+            subtracted. By default each track has its own, which is strict unless people recur at the site.
         embed_images: Put the pictures into the page, and not in a folder beside it.
         overwrite: Replace a table or a page that is not this command's own untouched output.
         torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
@@ -106,7 +106,8 @@ def link(
     _require_cosine(threshold)
     table = Path(out)
     require_replaceable(table, "link", overwrite, [".csv"])
-    require_replaceable(page := table.with_suffix(".html"), "link", overwrite)
+    page = table.with_suffix(".html")
+    require_replaceable(page, "link", overwrite)
     with model_settings("link", overrides) as settings:
         opened = open_model(model, torchreid, (settings.data.height, settings.data.width), input)
         crops, spans = _chosen_crops(Path(data), table, settings.data)
@@ -124,6 +125,7 @@ def link(
         people, thresholds = associate(tracks, threshold, cohesion=COHESION if threshold is None else 0)
     known = thresholds[np.isfinite(thresholds)]
     threshold = float(np.median(known)) if len(known) else None
+    # Each track's mean cosine to the other tracks of its person.
     sums, sizes = summed_features(tracks.features, people), np.bincount(people)[people]
     cosines = (np.einsum("nd,nd->n", tracks.features, sums[people]) - 1) / np.maximum(sizes - 1, 1)
     links = [Linked(*row) for row in zip((people + 1).tolist(), shown, cosines.tolist(), strict=True)]
@@ -162,7 +164,7 @@ def _tracked_crops(dataset: Dataset) -> list[Crop]:
     tested = [*dataset.query, *dataset.gallery]
     if tested and not dataset.tested_on_tracks:
         shared = identities(dataset.train) & identities(as_track(crop, crop.pid) for crop in tested)
-        prefix = "test-" * bool(shared)
+        prefix = "test-" if shared else ""
         log.warning(f"The test images are labelled by person, and are taken as the tracks {prefix}<pid>.")
         tested = [as_track(crop, prefix + crop.pid) for crop in tested]
     return [*dataset.train, *tested]
@@ -184,15 +186,20 @@ def _chosen_crops(location: Path, out: Path, options: DataConfig) -> tuple[list[
     if any(crop.frame is None and crop.seconds is None for crop in crops):
         log.warning("The tracks have no frames or times, so two of one camera are never linked.")
     chosen = [crops[row] for row in evenly_chosen(encode(crop.pid for crop in crops), _CROPS_PER_TRACK)]
-    dataset = without_unreadable(
-        replace(dataset, train=chosen, query=[], gallery=[]), options.skip_unreadable
-    )
-    for note in dataset.notes:
-        log.warning(f"{dataset.name}: {note}")
-    return list(dataset.train), dict(zip((crop.pid for crop in crops), track_spans(crops), strict=True))
+    spans = dict(zip((crop.pid for crop in crops), track_spans(crops), strict=True))
+    return _readable_crops(replace(dataset, train=chosen, query=[], gallery=[]), options), spans
+
+
+def _readable_crops(site: Dataset, options: DataConfig) -> list[Crop]:
+    """Check a site's files, show its notes as warnings, and return its readable crops."""
+    site = without_unreadable(site, options.skip_unreadable)
+    for note in site.notes:
+        log.warning(f"{site.name}: {note}")
+    return list(site.train)
 
 
 def _track_features(embedder: Embedder, crops: Sequence[Crop], numbers: np.ndarray) -> np.ndarray:
+    """Return each track's mean feature. Tracks are embedded in blocks, to limit the memory."""
     means = []
     for start in range(0, numbers[-1] + 1, _TRACKS_AT_ONCE):
         rows = slice(*np.searchsorted(numbers, [start, start + _TRACKS_AT_ONCE]))
@@ -223,8 +230,8 @@ def query(
         image: A crop of the person, or a frame with their box, as in `frame.jpg#xywh=40,10,64,128`.
         gallery: A folder of crops, a site (a folder from `crops`, or a manifest), or an .npz from `embed`.
         top: How many matches to return.
-        threshold: The least cosine at which a match passes as the same person. By default it is set so
-            that something passes for at most 5 of 100 people who are not in the gallery.
+        threshold: The lowest cosine at which a match passes as the same person. By default it is set so
+            that at most 5 of 100 people who are not in the gallery get a false match.
         camera: For an adapted model, the camera of `image`, and of `gallery` if that is a plain folder.
         sheet: A .png or .jpg in which to draw the matches.
         overwrite: Replace a `sheet` that is not this command's own untouched output.
@@ -245,7 +252,8 @@ def query(
     _require_cosine(threshold)
     if sheet:
         require_replaceable(Path(sheet), "sheet", overwrite, (".png", ".jpg", ".jpeg"))
-    _require_crop(image := os.fspath(image))
+    image = os.fspath(image)
+    _require_crop(image)
     overrides = {"evaluation.metric": metric} | dict(overrides or {})
     with model_settings("query", overrides) as settings:
         opened = open_model(model, torchreid, (settings.data.height, settings.data.width), input)
@@ -260,26 +268,32 @@ def query(
         wanted = embed_crops(embedder, [at_depth_of(crops[0].path, image)], [camera or ""])[0]
         cosines = cosines_to(wanted, features)
         ranked = nearest(wanted, features, settings.evaluation.metric, len(crops))
-    groups = encode(crop.pid or row for row, crop in enumerate(crops))
-    places = np.sort(np.unique(groups[[row for row, _ in ranked]], return_index=True)[1])
-    best = [ranked[place][0] for place in places]
+    # An appearance is a track, or an image without one. Each is represented by its nearest crop.
+    appearances: dict[str | int, list[int]] = {}
+    for row, _ in ranked:
+        appearances.setdefault(crops[row].pid or row, []).append(row)
+    best, distances = [rows[0] for rows in appearances.values()], dict(ranked)
     rate = None
     if threshold is None:
         threshold, rate = query_threshold(cosines[best], features[best]), FALSE_ALARMS
     passes = cosines >= (np.inf if threshold is None else threshold)
-    matches: list[Result] = [
-        {"rank": rank, "path": crops[row].path, "distance": distance, "cosine": float(cosines[row])}
-        | {"passes": bool(passes[row])}
-        | _where_and_when([crops[own] for own in np.flatnonzero(groups == groups[row])])
-        for rank, (row, distance) in enumerate((ranked[place] for place in places[:top]), 1)
-    ]
+    matches: list[Result] = []
+    for rank, rows in enumerate(list(appearances.values())[:top], 1):
+        row = rows[0]
+        match = {
+            "rank": rank,
+            "path": crops[row].path,
+            "distance": distances[row],
+            "cosine": float(cosines[row]),
+            "passes": bool(passes[row]),
+        }
+        matches.append(match | _where_and_when([crops[own] for own in rows]))
     if sheet:
         files = (split_box(str(path))[0] for path in (image, *(root / crop.path for crop in crops)))
         if os.path.exists(sheet) and os.path.realpath(sheet) in map(os.path.realpath, files):
             raise InputError(f"--sheet {sheet} is one of the images, and would be lost. Choose another name.")
-        write_output(
-            Path(sheet), draw_sheet(image, matches, root, Path(sheet).suffix, embedder.levels), "sheet"
-        )
+        picture = draw_sheet(image, matches, root, Path(sheet).suffix, embedder.levels)
+        write_output(Path(sheet), picture, "sheet")
     return {
         "query": image,
         "metric": settings.evaluation.metric,
@@ -292,7 +306,7 @@ def query(
 
 
 def _require_crop(image: str) -> None:
-    """Refuse a picture that is wider than tall, or has the very shape of an upright video."""
+    """Refuse a whole frame: a picture that is wider than tall, or has exactly a portrait video's shape."""
     height, width = read_image(image).shape[:2]
     is_frame = width > height or (width >= 240 and height * 9 in (width * 16, width * 12))
     if is_frame and split_box(image)[1] is None:
@@ -336,14 +350,13 @@ def _embedded_images(location: Path) -> list[str]:
 
 def _embed_gallery(location: Path, model: Model, camera: str | None, settings: Config) -> _Gallery:
     """Embed a site's tracked crops, or else all the images in a folder."""
-    skip = settings.data.skip_unreadable
-    site = without_unreadable(_site_at(Path(os.path.abspath(location))), skip)
-    for note in site.notes:
-        log.warning(f"{site.name}: {note}")
-    crops = list(site.train) or [Crop(path, "", camera or "") for path in readable_images([location], skip)]
+    crops = tracked = _readable_crops(_site_at(Path(os.path.abspath(location))), settings.data)
+    if not tracked:
+        images = readable_images([location], settings.data.skip_unreadable)
+        crops = [Crop(path, "", camera or "") for path in images]
     paths = [crop.path for crop in crops]
     embedder = _embedder(model, paths, settings)
-    _unknown_cameras(embedder, site.train)
+    _unknown_cameras(embedder, tracked)
     return _Gallery(embedder, crops, embed_crops(embedder, paths, [crop.camid for crop in crops]), Path())
 
 
@@ -358,10 +371,11 @@ def _site_at(place: Path) -> Dataset:
             if table != place and table.parent != place:
                 crops = [crop for crop in crops if crop.path.startswith(f"{place}{os.sep}")]
             return replace(site, train=crops, query=[], gallery=[], notes=site.notes if crops else ())
-    return Dataset(place.name, place, "crops", [], [], [])
+    return Dataset(place.name, place, "crops")
 
 
 def _where_and_when(track: Sequence[Crop]) -> Result:
+    """Return a track's camera and number, and its first and last frame and time."""
     if not track[0].pid:
         return {}
     found: Result = {"camera": track[0].camid, "track": track_of(track[0])}
