@@ -176,7 +176,8 @@ def test_a_network_exports_for_its_clients_and_in_under_half_the_room(tmp_path):
 
 def test_requests_that_cannot_be_met_are_refused(tmp_path):
     run = shutil.copytree(RUN, tmp_path / "run")
-    assert cli("export", run, "--out", run / "model.onnx", "--input", "rgb01").refused("own files")
+    for name in ("model.onnx", "Model.onnx", "int8.onnx"):  # some file systems ignore case
+        assert cli("export", run, "--out", run / name, "--input", "rgb01", "--overwrite").refused("own files")
     assert cli("export", run, "--out", run / "m.pt2", "--input", "rgb01").refused(".onnx", "--input")
     assert cli("export", run / "model.onnx", "--out", run / "m.pt2").refused(".safetensors")
     assert cli("export", run, "--out", run / "m.onnx", "data.height=256").refused("records its input size")

@@ -26,6 +26,12 @@ def test_no_table_replaces_a_runs_split(run, command):
     assert cli(command, run, "--csv", run / "table.csv").status == 0
 
 
+def test_no_table_of_scores_replaces_a_runs_split_or_the_data(run, tmp_path):
+    words = ("evaluate", run, "--data", tmp_path / "people.csv", "--overwrite", "--csv")
+    assert cli(*words, run / "split.csv").refused("own files")
+    assert cli(*words, tmp_path / "people.csv").refused("the data itself")
+
+
 @pytest.mark.parametrize("kind", ["link", "export"])
 def test_only_export_replaces_any_of_a_runs_files_by_whatever_path(run, tmp_path, kind):
     (tmp_path / "link").symlink_to(run)

@@ -61,6 +61,7 @@ class FakeDevice:
 
 @pytest.fixture
 def device(monkeypatch):
+    warn_once.cache_clear()
     return FakeDevice(monkeypatch)
 
 
@@ -126,28 +127,27 @@ def test_a_thread_clock_that_ticks_every_10_ms_is_not_used(device, monkeypatch):
     assert Timer().latencies_ms([PLAIN]) == pytest.approx([1], rel=1e-3)
 
 
-def test_a_device_that_slows_down_gives_the_same_latencies(device):
+def test_a_device_that_slows_down_gives_the_same_latencies(device, caplog):
     with Timer() as timer:
-        assert not timer.is_busy
+        assert timer.latencies_ms([PLAIN]) == pytest.approx([1], rel=1e-3)
+        assert "is busy" not in caplog.text
         device.slowdown = lambda: 3
         assert timer.latencies_ms([PLAIN]) == pytest.approx([1], rel=1e-3)
-        assert timer.is_busy
-        assert (timer.reference_ms, timer.fastest_reference_ms) == pytest.approx((3, 1), rel=1e-3)
+        assert "is busy" in caplog.text
 
 
-def test_the_wall_clock_of_a_busy_device_is_never_scaled_down(device):
+def test_the_wall_clock_of_a_busy_device_is_never_scaled_down(device, caplog):
     with Timer(LatencyConfig(threads=2)) as timer:
         device.slowdown = lambda: 3
         assert timer.latencies_ms([PLAIN]) == pytest.approx([3], rel=1e-3)
-        assert timer.is_busy
+        assert "is busy" in caplog.text
 
 
 def test_a_device_that_is_busy_from_the_start_is_noticed(device, caplog):
-    warn_once.cache_clear()
     device.slowdown = lambda: 1 if len(device.calls) % 3 else 5
     with Timer() as timer:
         timer.latencies_ms([PLAIN])
-    assert timer.is_busy and "is busy" in caplog.text
+    assert "is busy" in caplog.text
 
 
 def test_int8_times_a_quantised_graph(monkeypatch):

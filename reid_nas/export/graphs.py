@@ -15,37 +15,42 @@ from torch import Tensor, nn
 
 from reid_nas.models.batch_norm import fold_batch_norm
 from reid_nas.models.cost import with_fixed_shapes
-from reid_nas.preprocessing import InputKind, Size, conversion
+from reid_nas.preprocessing import InputKind, conversion
 from reid_nas.retrieval.onnx_file import CONVERSION_PREFIX
 
-_OPSET = 18
+OPSET = 18
 _IR_VERSION = 8
 """The oldest file format that holds this opset. A runtime refuses any format that is newer than itself."""
 
 
-def with_input(content: bytes, kind: InputKind, size: Size | None = None) -> bytes:
-    """Make a graph of normalised images take another kind of input.
+def with_input(content: bytes, kind: InputKind) -> bytes:
+    """Make one of our graphs, which takes normalised images, take this kind of input.
 
     The conversion has nodes of its own. Folded into the first convolution, it would change the zero padding.
     """
-    if kind == "normalised":
-        return content
+    model = onnx.load_from_string(content)
+    model.ir_version = _IR_VERSION  # an earlier release's file has a newer one
+    if kind != "normalised":
+        _prepend_conversion(model.graph, kind)
+    return bytes(model.SerializeToString())
+
+
+def _prepend_conversion(graph: onnx.GraphProto, kind: InputKind) -> None:
     order, *affine = conversion(kind, "normalised")
     scale, shift = np.array(affine, np.float32).reshape(2, 1, 3, 1, 1)
     steps: list[tuple[str, np.ndarray, dict[str, Any]]] = [("Mul", scale, {}), ("Add", shift, {})]
     if order != sorted(order):
         steps.insert(0, ("Gather", np.array(order, np.int64), {"axis": 1}))
 
-    model, source = onnx.load_from_string(content), "images"
-    for node in model.graph.node:
+    source = "images"
+    for node in graph.node:
         node.input[:] = [f"{CONVERSION_PREFIX}Add" if name == source else name for name in node.input]
     for place, (operator, constant, attributes) in enumerate(steps):
         name = CONVERSION_PREFIX + operator
-        model.graph.initializer.append(numpy_helper.from_array(constant, f"{name}_constant"))
+        graph.initializer.append(numpy_helper.from_array(constant, f"{name}_constant"))
         node = helper.make_node(operator, [source, f"{name}_constant"], [name], name, **attributes)
-        model.graph.node.insert(place, node)
+        graph.node.insert(place, node)
         source = name
-    return bytes(model.SerializeToString())
 
 
 @contextmanager
@@ -76,32 +81,21 @@ def to_onnx(module: nn.Module, example: Tensor, metadata: Mapping[str, str]) -> 
             input_names=["images"],
             output_names=["features"],
             dynamic_shapes=({0: "batch"},),
-            opset_version=_OPSET,
+            opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
     model = program.model_proto
-    for part in (
-        model.graph,
-        *model.graph.node,
-        *model.graph.value_info,
-        *model.graph.input,
-        *model.graph.output,
-    ):
+    model.ir_version = _IR_VERSION
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output):
         del part.metadata_props[:]  # stack traces, with the paths of this machine
-    for node in model.graph.node:
+    for node in graph.node:
         if node.op_type == "HardSigmoid":
             # Where this default is spelled out, OpenCV takes a channel gate for a HardSwish.
             for attribute in [one for one in node.attribute if (one.name, one.f) == ("beta", 0.5)]:
                 node.attribute.remove(attribute)
-    return with_metadata(with_old_format(model.SerializeToString()), metadata)
-
-
-def with_old_format(content: bytes) -> bytes:
-    """Mark one of our own graphs with the file format that the most runtimes load."""
-    model = onnx.load_from_string(content)
-    model.ir_version = _IR_VERSION
-    return bytes(model.SerializeToString())
+    return with_metadata(model.SerializeToString(), metadata)
 
 
 def with_metadata(content: bytes, metadata: Mapping[str, str]) -> bytes:

@@ -42,14 +42,10 @@ class Timer:
 
     description: dict[str, Any]
     """What is timed: `device`, `runtime`, `precision`, `batch` and `threads`. Known once entered."""
-    reference_ms: float
-    """The time of a fixed reference network in the latest timing."""
-    is_busy: bool
-    """Whether other work slowed the device during the latest timing."""
 
     def __init__(self, setting: LatencyConfig = LatencyConfig(), command: str | None = None):  # noqa: B008
         self.setting, self._command = setting, command
-        self.fastest_reference_ms = math.inf
+        self._fastest_reference_ms = math.inf
 
     def __enter__(self) -> Self:
         self._measure([], _CHECK_PATIENCE_SECONDS)
@@ -67,13 +63,16 @@ class Timer:
         """
         if not graphs:
             return []
-        times = self._measure([*map(self._as_timed, graphs)], _PATIENCE_SECONDS)
-        if self.is_busy:
+        answer = self._measure([*map(self._as_timed, graphs)], _PATIENCE_SECONDS)
+        reference, *others = answer["times_ms"]
+        # The mean, unlike the minimum, also shows a device that has been busy from the start.
+        if fmean(reference) > _BUSY_SLOWDOWN * self._fastest_reference_ms:
             warn_once(
                 f"{self.description['device']} is busy with other work, so latencies may be too high, and a "
                 "latency limit may give too small a network. Time on an idle device."
             )
-        return times
+        scale = 1 if answer["by_wall_clock"] else self._fastest_reference_ms / min(reference)
+        return [scale * min(times) for times in others]
 
     def _as_timed(self, graph: bytes) -> bytes:
         if not self.setting.int8 or is_quantised(graph):
@@ -86,8 +85,8 @@ class Timer:
                 f"A network cannot be quantised for timing ({first_line(error)}). Set latency.int8=false."
             ) from None
 
-    def _measure(self, graphs: Sequence[bytes], patience: float) -> list[float]:
-        """Return each graph's latency, and note what the reference says of the device."""
+    def _measure(self, graphs: Sequence[bytes], patience: float) -> dict[str, Any]:
+        """Return the timing script's answer, and update the description and the reference's best time."""
         setting = self.setting
         request = setting.model_dump(include={"runtime", "batch", "threads"}) | {"seconds": _LEAST_SECONDS}
         if self._command is None:
@@ -109,19 +108,15 @@ class Timer:
             "batch": setting.batch,
             "threads": setting.threads,
         }
-        reference, *others = answer["times_ms"]
-        self.reference_ms = min(reference)
-        self.fastest_reference_ms = min(self.fastest_reference_ms, self.reference_ms)
-        # The mean also shows a device that has been busy from the start.
-        self.is_busy = fmean(reference) > _BUSY_SLOWDOWN * self.fastest_reference_ms
-        scale = 1 if answer["by_wall_clock"] else self.fastest_reference_ms / self.reference_ms
-        return [scale * min(times) for times in others]
+        self._fastest_reference_ms = min(self._fastest_reference_ms, *answer["times_ms"][0])
+        return answer
 
 
-def quickest_ms(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Time functions that work on the calling thread, in turns, and return the fastest time of each."""
+def fastest_call_ms(call: Callable[[], object]) -> float:
+    """Time a function that works on the calling thread, and return its fastest call."""
     clock = timing_script.choose_clock("thread_time")
-    return [*map(min, timing_script.time_in_turns(calls, clock, _LEAST_SECONDS))]
+    (times,) = timing_script.time_in_turns([call], clock, _LEAST_SECONDS)
+    return min(times)
 
 
 class _Labelled(nn.Module):

@@ -11,11 +11,9 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from reid_nas.export.graphs import quietly, to_onnx
+from reid_nas.export.graphs import OPSET, quietly, to_onnx
 from reid_nas.models.cost import with_fixed_shapes
 from reid_nas.preprocessing import Size
-
-_OPSET = 18
 
 
 class _FixedSides(TorchFunctionMode):
@@ -44,7 +42,7 @@ def timing_graph(module: nn.Module, size: Size) -> bytes:
                 buffer,
                 input_names=["images"],
                 dynamic_axes={"images": {0: "batch"}},
-                opset_version=_OPSET,
+                opset_version=OPSET,
                 dynamo=False,
             )
     except RuntimeError:  # TorchScript's exporter knows fewer operators

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reid_nas.export.code import to_code
-from reid_nas.export.graphs import quietly, to_onnx, to_pt2, with_input, with_metadata, with_old_format
+from reid_nas.export.graphs import quietly, to_onnx, to_pt2, with_input, with_metadata
 from reid_nas.export.int8 import is_quantised, quantised
-from reid_nas.export.latency import Timer, quickest_ms
+from reid_nas.export.latency import Timer, fastest_call_ms
 from reid_nas.models.file import input_metadata
 from reid_nas.models.network import Network
 from reid_nas.preprocessing import InputKind, Size
@@ -116,7 +116,7 @@ def _finished(graph: bytes, model: Model, kind: InputKind) -> bytes:
     # Ultralytics feeds [0, 1] to any file, and would track badly in silence. It reads `stride` as a number,
     # so this text stops it, and appears in its error.
     metadata["stride"] = "" if kind == "rgb01" else _NOT_FOR_ULTRALYTICS
-    return with_metadata(with_old_format(with_input(graph, kind)), metadata)
+    return with_metadata(with_input(graph, kind), metadata)
 
 
 def _write_verified(content: bytes, model: Model, kind: InputKind, path: Path) -> float:
@@ -150,7 +150,7 @@ def export_pt2(model: Model, path: Path) -> dict[str, Any]:
     error = _verify(module, model)
     write_output(path, content, "export")
     with torch.no_grad(), using_threads(1):
-        latency = quickest_ms([lambda: module(example)])[0]
+        latency = fastest_call_ms(lambda: module(example))
     timing = {"device": processor_name(), "runtime": f"PyTorch {torch.__version__}", "precision": "fp32"}
     return {"error": error, "latency_ms": latency, "timing": timing | {"batch": 1, "threads": 1}}
 

@@ -224,8 +224,8 @@ def _time_models(models: Sequence[Model], setting: LatencyConfig, time_on: str |
 
 
 def _require_table(path: Path, data: Path, overwrite: bool) -> None:
-    if path.resolve() in map(Path.resolve, (data, *RunFolder(path.parent).split_files())):
-        raise InputError(f"--csv {path} is the data or a run's own split. Choose another name.")
+    if path.resolve() == data.resolve():
+        raise InputError(f"--csv {path} is the data itself. Choose another name.")
     require_replaceable(path, "evaluate", overwrite, [".csv"])
 
 

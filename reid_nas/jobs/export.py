@@ -163,18 +163,19 @@ def _weights_beside(code: Path) -> Path:
 
 
 def _protect_run(source: Model, out: Path, kind: InputKind | None) -> None:
-    """Refuse to replace the model or a run's files, even with --overwrite.
+    """Refuse to replace the model, or to put something else in the place of a run's own export.
 
-    A run's model may write the run's own exports again, each with its usual input. `kind` is the input of the
-    new file, or None if the file is quantised or for one camera.
+    Only a run's own model may write the run's exports again, and each must keep its usual input. `kind` is
+    the input of the new file, or None if that is quantised or for one camera. `require_replaceable` protects
+    the run's other files.
     """
     if out.exists() and any(map(out.samefile, model_files(source.path))):
         raise InputError(f"{out} is the model itself. Choose another --out.")
     run = RunFolder(out.parent)
-    exports = {run.arch_file: "normalised", run.onnx_file: "normalised", run.ultralytics_file: "rgb01"}
-    is_the_runs = source.path.resolve() in map(Path.resolve, (run.model_file, *exports))
-    repairs = is_the_runs and (out, kind) in exports.items()
-    if out in (*run.own_files(), *exports) and run.has_record() and not repairs:
+    usual_inputs = {run.arch_file: "normalised", run.onnx_file: "normalised", run.ultralytics_file: "rgb01"}
+    usual_input = usual_inputs.get(out.parent / out.name.lower())  # some file systems ignore case
+    is_runs_model = source.path.resolve() in map(Path.resolve, (run.model_file, *usual_inputs))
+    if usual_input and run.has_record() and not (is_runs_model and kind == usual_input):
         raise InputError(f"{out} is one of its run's own files. Choose another --out.")
 
 

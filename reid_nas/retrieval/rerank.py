@@ -72,21 +72,14 @@ def _strongest(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
 
 
 def graph(
-    query: np.ndarray,
-    gallery: np.ndarray,
-    metric: Metric = "cosine",
-    device: torch.device = CPU,
-    *,
-    neighbours: int = 14,
-    attended: int = 12,
-    temperature: float = 0.5,
-    rounds: int = 3,
-    plain_share: float = 0.03,
+    query: np.ndarray, gallery: np.ndarray, metric: Metric = "cosine", device: torch.device = CPU
 ) -> Rows:
     """Describe each image by its set of neighbours, and let it attend to its nearest ones' sets.
 
     Two images are near where the refined sets overlap. docs/scoring.md says how the defaults were chosen.
     """
+    neighbours, attended, rounds = 14, 12, 3
+    temperature, plain_share = 0.5, 0.03
     points, queries = prepare(query, gallery, metric), len(query)
     distances, indices = nearest_neighbours(points, neighbours, metric, device)
     typical = max(float(distances[:, -1].mean()), 1e-12)  # frees the settings from the features' scale
@@ -163,8 +156,6 @@ METHODS: dict[str, Callable[[np.ndarray, np.ndarray, Metric, torch.device], Rows
 
 
 def require_feasible(method: str, images: int) -> None:
-    if method not in METHODS:
-        raise InputError(f"Unknown re-ranking '{method}'. Use graph or k-reciprocal.")
     needed = images * (_BYTES_PER_IMAGE + 8 * block_rows(images))
     if needed > memory_bytes():
         raise InputError(
