@@ -1,4 +1,4 @@
-"""What a network expects of an image."""
+"""Define the size, scaling and channel order of the images that a network takes."""
 
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,7 @@ InputKind = Literal["normalised", "centred", "rgb01", "rgb255", "bgr255"]
 
 
 class Scaling(NamedTuple):
-    """An input is `(pixels / 255 - mean) / std`, with its channels in this order."""
+    """Describes an input as `(pixels / 255 - mean) / std`, with its channels in this order."""
 
     channels: Literal["RGB", "BGR"]
     mean: tuple[float, float, float]

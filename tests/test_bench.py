@@ -8,7 +8,7 @@ import torch
 from support import cli, images
 
 from reid_nas.bench import baseline
-from reid_nas.bench.cases import CASES, HAND_CUT, UNFROZEN, Arena
+from reid_nas.bench.cases import CASES, HAND_CUT, UNFROZEN, Setup
 from reid_nas.bench.runner import figures_of
 from reid_nas.jobs.resolve import network_of
 from reid_nas.models.network import Network
@@ -25,7 +25,7 @@ def test_the_baseline_supernet_has_the_papers_size():
 
 
 def test_the_plain_network_computes_what_hand_cut_does(people):
-    arch = network_of(Arena(str(people), None, {"device": "cpu"}).hand_cut())
+    arch = network_of(Setup(str(people), None, {"device": "cpu"}).hand_cut())
     ours, plain, batch = Network(arch, 5), baseline.timm_model(arch, 5), images(4, arch.size)
     with torch.no_grad():
         for theirs, own in zip(plain.parameters(), ours.parameters(), strict=True):
@@ -44,7 +44,7 @@ def test_hand_cut_is_timed_with_and_without_its_early_layers(people, monkeypatch
 
     monkeypatch.setattr(Muon, "step", counting)
     for name in (HAND_CUT, UNFROZEN):
-        CASES["train"][name](Arena(str(people), None, SMALL | {"model.weights": "none"})).work()
+        CASES["train"][name](Setup(str(people), None, SMALL | {"model.weights": "none"})).work()
     assert 0 < counts[0] < counts[1]
 
 
@@ -54,7 +54,7 @@ def test_every_case_does_its_work_and_gives_what_the_figures_need(people, work, 
     monkeypatch.setattr(torch.optim.SGD, "step", lambda *arguments: steps.append(1) or step(*arguments))
     results, outputs = {}, {}
     for name, set_up in CASES[work].items():
-        turn, start = set_up(Arena(str(people), None, SMALL)), time.perf_counter()
+        turn, start = set_up(Setup(str(people), None, SMALL)), time.perf_counter()
         outputs[name] = turn.work()
         seconds = time.perf_counter() - start
         results[name] = turn.facts | {"median": seconds, "peak_bytes": peak_memory_bytes()}

@@ -52,10 +52,10 @@ def test_scores_and_thresholds_count_the_right_pairs(rules):
         scores["mAP"] == pytest.approx(np.mean(precisions)) and scores.get("min_gap_seconds", 0) == rules[1]
     )
     false, true, _ = roc_curve(same[counts], cosines[counts], drop_intermediate=False)
-    strangers = cosines[counts & ~same]
+    negatives = cosines[counts & ~same]
     for rate, at in scores["thresholds"].items():
         assert at["true_accept"] == pytest.approx(true[false <= float(rate)].max())
-        assert (strangers >= at["cosine"] + 1e-6).sum() == int(float(rate) * len(strangers))
+        assert (negatives >= at["cosine"] + 1e-6).sum() == int(float(rate) * len(negatives))
     assert scores_of(features, "euclidean", None)[0]["thresholds"] == scores["thresholds"]
 
 
@@ -63,13 +63,13 @@ def test_a_sample_of_many_pairs_gives_the_same_threshold(monkeypatch):
     features, cosines, same, _ = footage(300, 600)
     monkeypatch.setattr(thresholds, "_MOST_PAIRS", 40_000)
     pairs = thresholds.pair_cosines(features)
-    cosine = thresholds.threshold_at(pairs.strangers, 0.01)
-    assert len(pairs.strangers) <= 40_000 and (cosines[~same] >= cosine).mean() == pytest.approx(
+    cosine = thresholds.threshold_at(pairs.negatives, 0.01)
+    assert len(pairs.negatives) <= 40_000 and (cosines[~same] >= cosine).mean() == pytest.approx(
         0.01, rel=0.2
     )
 
 
-def test_too_few_strangers_give_no_threshold_and_equal_ones_do_not_pass():
+def test_too_few_negatives_give_no_threshold_and_equal_ones_do_not_pass():
     found = scores_of(footage(20, 60)[0], "cosine", None)[0]["thresholds"]
     assert found["0.01"] and found["0.001"] is None
     assert thresholds.threshold_at(np.ones(1000, np.float32), 0.01) > 1
@@ -87,7 +87,7 @@ def test_query_marks_what_passes_and_says_when_nothing_does(people):
 
 
 def dressed(count, rng):
-    """People in a few outfits, some of them common, so that strangers are far more alike than by chance."""
+    """People in a few outfits, some of them common, so that negatives are far more alike than by chance."""
     outfits = np.random.default_rng(1).normal(size=(2, 8, 64))
     top, bottom = rng.geometric(0.3, size=(2, count)) % 8
     return outfits[0, top] + outfits[1, bottom] + 2 * rng.normal(size=(count, 64))

@@ -264,3 +264,16 @@ def test_evaluate_knows_the_runs_data_by_any_name_and_that_it_was_trained_on(own
     again = cli("evaluate", own_run, "--data", people, "--json", "data.same_camera=true").json()
     assert found | {"latency_ms": 0} == again | {"latency_ms": 0}
     assert any("trained on all" in warning for warning in found["warnings"])
+
+
+def test_training_people_are_noticed_when_the_data_of_an_earlier_releases_run_has_moved(paths, tmp_path):
+    run = shutil.copytree(STORED / "v1/finished", tmp_path / "run")  # it stored no hashes
+    trained, tested = ["path,pid,camid,split"], ["path,pid,camid,split"]
+    for path in paths:
+        pid, camera = path.name[:4], path.name[6]
+        trained.append(f"gone/{path.name},{pid},{camera},train")
+        tested.append(f"{path},{pid},{camera},{'query' if camera == '1' else 'gallery'}")
+    (run / "split.csv").write_text("\n".join(trained))
+    (tmp_path / "test.csv").write_text("\n".join(tested))
+    warnings = evaluate(run / "model.onnx", tmp_path / "test.csv")["warnings"]
+    assert any("trained on 8 of the tested people" in warning for warning in warnings)

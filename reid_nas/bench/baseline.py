@@ -1,4 +1,4 @@
-"""The rivals, with none of our tuning: torchreid as it comes, and plain timm and PyTorch."""
+"""Build the baselines, with none of our tuning: torchreid as it comes, and plain timm and PyTorch."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ _TEST_BATCH, _GPU_WORKERS = 100, 4  # torchreid's defaults
 
 def _block(inputs: int, outputs: int, inner: bool, outer: bool) -> nn.Module:
     block = (_ain.OSBlockINin if inner else _ain.OSBlock)(inputs, outputs)
-    # The paper's outer norm stands before the last ReLU; behind it, it costs the same.
+    # The paper puts the outer norm before the last ReLU. After it, the cost is the same.
     return nn.Sequential(block, nn.InstanceNorm2d(outputs, affine=True)) if outer else block
 
 
@@ -40,7 +40,7 @@ class _FourBlocks(nn.ModuleList):
 
 
 def supernet(classes: int) -> nn.Module:
-    """Assembles OSNet-AIN's supernet from torchreid's own blocks."""
+    """Assemble OSNet-AIN's supernet from torchreid's own blocks."""
     model = _ain.OSNet(classes, [[_FourBlocks] * 2] * 3, [2, 2, 2], [64, 256, 384, 512], conv1_IN=True)
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d | nn.InstanceNorm2d):
@@ -53,7 +53,7 @@ def torchreid_model(name: str, classes: int) -> nn.Module:
 
 
 def timm_model(arch: Architecture, classes: int) -> nn.Sequential:
-    """Builds the blocks and the head of `hand_cut`."""
+    """Build the `hand_cut` architecture from plain timm blocks and torch layers."""
     model, head = timm.create_model(str(arch.stem.backbone)), arch.head
     blocks = [block for stage in model.blocks for block in stage][: len(list(arch.cells()))]
     assert head.channels and head.features
@@ -80,7 +80,7 @@ class _Images(Dataset[Any]):
 
 
 def _loader(images: _Images, device: torch.device, **options: Any) -> DataLoader[Any]:
-    """On a CPU there are no workers, since they would read ahead during the other contenders' turns."""
+    """Build a loader. On a CPU it has no workers, which would read ahead during other contenders' turns."""
     workers = 0 if device.type == "cpu" else _GPU_WORKERS
     return DataLoader(images, num_workers=workers, persistent_workers=workers > 0, **options)
 
@@ -100,7 +100,7 @@ def training_step(
     batch: Sequence[Tensor],
     autocast: AbstractContextManager[Any],
 ) -> None:
-    """It is the step of torchreid's `ImageSoftmaxEngine`, which reads the loss and the accuracy."""
+    """Take the step of torchreid's `ImageSoftmaxEngine`, which also reads the loss and the accuracy."""
     images, pids = batch
     with autocast:
         logits = model(images)

@@ -1,4 +1,4 @@
-"""What each benchmark runs. A contender is set up once, in a process of its own, and then timed in turns."""
+"""Define what each benchmark runs. A contender is set up once in its own process, and then timed."""
 
 import itertools
 from collections.abc import Callable
@@ -30,20 +30,25 @@ from reid_nas.training.trainer import Runtime, Trainer
 TORCHREID, TIMM, OURS = "torchreid", "timm, hand_cut", "reid-nas"
 HAND_CUT, UNFROZEN = f"{OURS}, hand_cut", f"{OURS}, hand_cut, nothing frozen"
 _EMBEDDED_IMAGES = 500
-_DIMENSIONS, _NOISE = 512, 2.35  # about 75 mAP with Market-1501's labels; our ranking's time depends on that
+# Generated features score about 75 mAP with Market-1501's labels. Our ranking's time depends on the score.
+_DIMENSIONS, _NOISE = 512, 2.35
 
 
 @dataclass
-class Turn:
+class Workload:
+    """Holds what a contender does in a turn, which is `repeats` calls of `work`."""
+
     work: Callable[[], Any]
     warm_ups: int = WARM_UP_STEPS + 1
-    """On a GPU, the last of them is recorded."""
+    """Untimed calls before the first turn. On a GPU, the last of them records the CUDA graph."""
     repeats: int = 1
     facts: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
-class Arena:
+class Setup:
+    """Holds the data and the settings that all contenders share."""
+
     data: str
     features_file: Path | None
     overrides: Overrides
@@ -70,89 +75,87 @@ class Arena:
         return Features(query, gallery, labels)
 
     def osnet_ain(self, searches: bool = True) -> Config:
-        """The derived network has the search's recipe too, as torchreid's has."""
+        """Return the config of OSNet-AIN's search, or of its result trained by the same recipe."""
         config = load_config("osnet_ain", {"data.height": 256, "data.width": 128, **self.overrides})
         derived = config.changed(train=dict(config.recipe("search"), arch="osnet_ain"))
         return resolve_config(config if searches else derived, self.device)
 
     def hand_cut(self, **recipe: Any) -> Config:
-        """It has the recipe of pretrained weights, though random ones take their place."""
+        """Return the config of `hand_cut`, with the recipe for pretrained weights. Random ones are timed."""
         config = load_config("cpu", {**self.overrides, "model.weights": "hub"})
         return resolve_config(config.changed(train={"arch": "hand_cut", **recipe}), self.device)
 
 
-def _our_step(arena: Arena, config: Config, repeats: int) -> Turn:
+def _our_step(setup: Setup, config: Config, repeats: int) -> Workload:
     arch, steps = network_of(config), itertools.count()
-    data = TrainingSet.join([arena.dataset], arch.size)
+    data = TrainingSet.join([setup.dataset], arch.size)
     network = new_network(arch, data.num_identities, config.init, 0, sampled=config.search.mode == "sampled")
-    trainer = Trainer(network.to(arena.device), data, config, Runtime(arena.device))
-    return Turn(lambda: trainer.take_step(next(steps), progress=0.99, annealed=1.0), repeats=repeats)
+    trainer = Trainer(network.to(setup.device), data, config, Runtime(setup.device))
+    return Workload(lambda: trainer.take_step(next(steps), progress=0.99, annealed=1.0), repeats=repeats)
 
 
-def _torchreid_step(arena: Arena, build: Callable[[int], torch.nn.Module]) -> Turn:
-    config, crops, device = arena.osnet_ain(), arena.dataset.train, arena.device
-    recipe, classes, augment = (
-        config.recipe("search"),
-        len(identities(crops)),
-        ["random_flip", "color_jitter"],
-    )
+def _torchreid_step(setup: Setup, build: Callable[[int], torch.nn.Module]) -> Workload:
+    config, crops, device = setup.osnet_ain(), setup.dataset.train, setup.device
+    recipe, classes = config.recipe("search"), len(identities(crops))
+    augment = ["random_flip", "color_jitter"]
     model = build(classes).to(device)
     optimiser = optim.build_optimizer(model, "sgd", lr=recipe.lr)
     criterion = losses.CrossEntropyLoss(classes, use_gpu=device.type == "cuda")
     batches = baseline.batches(crops, network_of(config).size, recipe.batch_size, augment, device)
-    return Turn(lambda: baseline.training_step(model, optimiser, criterion, next(batches), nullcontext()))
+    return Workload(lambda: baseline.training_step(model, optimiser, criterion, next(batches), nullcontext()))
 
 
-def _timm_step(arena: Arena) -> Turn:
-    """It has our precision, since plain PyTorch gets that with one line."""
-    config, crops, device = arena.hand_cut(), arena.dataset.train, arena.device
+def _timm_step(setup: Setup) -> Workload:
+    """Set up a plain PyTorch step. It uses our precision, since that takes only one line there."""
+    config, crops, device = setup.hand_cut(), setup.dataset.train, setup.device
     arch, context = network_of(config), autocast(device, config.precision)
     model = baseline.timm_model(arch, len(identities(crops))).to(device)
-    optimiser, criterion = (
-        torch.optim.AdamW(model.parameters()),
-        torch.nn.CrossEntropyLoss(label_smoothing=0.1),
-    )
+    optimiser = torch.optim.AdamW(model.parameters())
+    criterion = torch.nn.CrossEntropyLoss(label_smoothing=0.1)
     batches = baseline.batches(crops, arch.size, config.train.batch_size, ["random_flip"], device)
-    return Turn(
+    return Workload(
         lambda: baseline.training_step(model, optimiser, criterion, next(batches), context), repeats=5
     )
 
 
-def _embedding(arena: Arena, ours: bool) -> Turn:
-    crops, size = arena.dataset.gallery[:_EMBEDDED_IMAGES], network_of(arena.osnet_ain()).size
+def _embedding(setup: Setup, ours: bool) -> Workload:
+    crops, size = setup.dataset.gallery[:_EMBEDDED_IMAGES], network_of(setup.osnet_ain()).size
     model, facts = baseline.torchreid_model("osnet_x0_25", 1), {"images": float(len(crops))}
     if not ours:
-        return Turn(baseline.embedding(model, crops, size, arena.device), 1, facts=facts)
-    embedder = embedder_of(model, size, arena.device)
-    return Turn(lambda: embedder([crop.path for crop in crops]), 1, facts=facts)
+        return Workload(baseline.embedding(model, crops, size, setup.device), 1, facts=facts)
+    embedder = embedder_of(model, size, setup.device)
+    return Workload(lambda: embedder([crop.path for crop in crops]), 1, facts=facts)
 
 
-def _ranking(arena: Arena, ours: bool) -> Turn:
-    matrix, labels = baseline.distances(arena.features.query, arena.features.gallery), arena.features.labels
+def _ranking(setup: Setup, ours: bool) -> Workload:
+    matrix, labels = baseline.distances(setup.features.query, setup.features.gallery), setup.features.labels
     if ours:
-        return Turn(lambda: rank([matrix], labels).scores()["mAP"], 0)
-    return Turn(lambda: baseline.mean_average_precision(matrix, labels), 0)
+        return Workload(lambda: rank([matrix], labels).scores()["mAP"], 0)
+    return Workload(lambda: baseline.mean_average_precision(matrix, labels), 0)
 
 
-def _reranking(arena: Arena, method: str | None) -> Turn:
-    """Each is scored by our ranking, which takes a small part of the time."""
-    of = arena.features
+def _reranking(setup: Setup, method: str | None) -> Workload:
+    """Set up our `method`, or torchreid's for None. Our ranking scores both, in a small part of the time."""
+    features = setup.features
     if method:
-        return Turn(lambda: of.ranking("cosine", arena.device, method).scores()["mAP"], 0)
-    return Turn(lambda: rank([baseline.reranked(of.query, of.gallery)], of.labels).scores()["mAP"], 0)
+        return Workload(lambda: features.ranking("cosine", setup.device, method).scores()["mAP"], 0)
+    return Workload(
+        lambda: rank([baseline.reranked(features.query, features.gallery)], features.labels).scores()["mAP"],
+        0,
+    )
 
 
-CASES: dict[str, dict[str, Callable[[Arena], Turn]]] = {
+CASES: dict[str, dict[str, Callable[[Setup], Workload]]] = {
     "search": {
         TORCHREID: partial(_torchreid_step, build=baseline.supernet),
-        OURS: lambda arena: _our_step(arena, arena.osnet_ain(), repeats=2),
+        OURS: lambda setup: _our_step(setup, setup.osnet_ain(), repeats=2),
     },
     "train": {
         TORCHREID: partial(_torchreid_step, build=partial(baseline.torchreid_model, "osnet_ain_x1_0")),
-        OURS: lambda arena: _our_step(arena, arena.osnet_ain(searches=False), repeats=2),
+        OURS: lambda setup: _our_step(setup, setup.osnet_ain(searches=False), repeats=2),
         TIMM: _timm_step,
-        HAND_CUT: lambda arena: _our_step(arena, arena.hand_cut(), repeats=5),
-        UNFROZEN: lambda arena: _our_step(arena, arena.hand_cut(frozen_stem=0.0), repeats=5),
+        HAND_CUT: lambda setup: _our_step(setup, setup.hand_cut(), repeats=5),
+        UNFROZEN: lambda setup: _our_step(setup, setup.hand_cut(frozen_stem=0.0), repeats=5),
     },
     "embed": {TORCHREID: partial(_embedding, ours=False), OURS: partial(_embedding, ours=True)},
     "evaluate": {TORCHREID: partial(_ranking, ours=False), OURS: partial(_ranking, ours=True)},

@@ -1,4 +1,4 @@
-"""Contenders take turns, so that a change in the machine's load falls on all of them alike."""
+"""Run a benchmark. Contenders take turns, so that a change in the machine's load affects all alike."""
 
 import io
 import multiprocessing
@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from reid_nas.bench.cases import CASES, HAND_CUT, OURS, TIMM, TORCHREID, UNFROZEN, Arena
+from reid_nas.bench.cases import CASES, HAND_CUT, OURS, TIMM, TORCHREID, UNFROZEN, Setup
 from reid_nas.config_files import Overrides, load_config
 from reid_nas.data.checks import require_scorable, without_unreadable
 from reid_nas.data.files import split_box
 from reid_nas.data.generated import demo_dataset
 from reid_nas.results import Result
+from reid_nas.retrieval.features import read_features
 from reid_nas.system.errors import InputError, RunError
 from reid_nas.system.hardware import choose_threads, describe_hardware
 from reid_nas.system.process import keep_freed_memory, peak_memory_bytes
@@ -29,32 +30,33 @@ _DESCRIPTIONS = {
     "evaluate": "a distance matrix to CMC and mAP",
     "rerank": "features to re-ranked scores",
 }
-_RIVALS = {OURS: TORCHREID, HAND_CUT: TIMM, UNFROZEN: TIMM}
+_BASELINES = {OURS: TORCHREID, HAND_CUT: TIMM, UNFROZEN: TIMM}
 
 
-def _contend(work: str, name: str, arena: Arena, threads: int, pipe: Connection) -> None:
+def _run_contender(work: str, name: str, setup: Setup, threads: int, pipe: Connection) -> None:
+    """Warm up, and then take one timed turn for each message on the pipe."""
     if name.startswith(OURS):
         keep_freed_memory()
     torch.set_num_threads(threads)
-    on_gpu = arena.device.type == "cuda"
+    on_gpu = setup.device.type == "cuda"
     with redirect_stdout(io.StringIO()), suppress(EOFError, KeyboardInterrupt):
-        turn = CASES[work][name](arena)
-        repeats = turn.warm_ups
+        workload = CASES[work][name](setup)
+        repeats = workload.warm_ups
         while True:
             start, outcome = time.perf_counter(), None
             for _ in range(repeats):
-                outcome = turn.work()
+                outcome = workload.work()
             if on_gpu:
                 torch.cuda.synchronize()
-            seconds = (time.perf_counter() - start) / turn.repeats
+            seconds = (time.perf_counter() - start) / workload.repeats
             peak = torch.cuda.max_memory_allocated() if on_gpu else peak_memory_bytes()
             score = {"mAP": outcome} if isinstance(outcome, float) else {}
-            pipe.send((seconds, turn.facts | score | {"peak_bytes": peak}))
+            pipe.send((seconds, workload.facts | score | {"peak_bytes": peak}))
             pipe.recv()
-            repeats = turn.repeats
+            repeats = workload.repeats
 
 
-def _answer(name: str, pipe: Any) -> Any:
+def _receive(name: str, pipe: Any) -> Any:
     try:
         return pipe.recv()
     except EOFError:
@@ -64,13 +66,17 @@ def _answer(name: str, pipe: Any) -> Any:
 
 
 def bench(work: str, data: Path | None, features: Path | None, rounds: int, overrides: Overrides) -> Result:
+    """Time each contender for this kind of `work`, and return their times, memory and scores."""
     if features and work not in ("evaluate", "rerank"):
         raise InputError("--features is for `bench evaluate` and `bench rerank`.")
-    arena = Arena(str(data or demo_dataset()), features, overrides)
-    if any(split_box(crop.path)[1] for crops in arena.dataset.splits().values() for crop in crops):
+    setup = Setup(str(data or demo_dataset()), features, overrides)
+    if any(split_box(crop.path)[1] for crops in setup.dataset.splits().values() for crop in crops):
         raise InputError(f"{data} lists boxes, which torchreid cannot read. Give a dataset of crops.")
-    require_scorable(without_unreadable(arena.dataset, skip=False))
-    arena.features if features else arena.osnet_ain()  # any fault in them is reported from here
+    require_scorable(without_unreadable(setup.dataset, skip=False))
+    if features:  # read here, so that bad input is reported by this process and not by a contender
+        read_features(features)
+    else:
+        setup.osnet_ain()
     threads = choose_threads(load_config("cpu", overrides).threads)
     context = multiprocessing.get_context("spawn")
     pipes, turns = {}, {name: list[Any]() for name in CASES[work]}
@@ -78,18 +84,18 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
         for name in turns:
             log.info(f"Warming up: {name}")
             pipes[name], theirs = context.Pipe()
-            fresh = Arena(arena.data, arena.features_file, overrides)
-            process = context.Process(target=_contend, args=(work, name, fresh, threads, theirs))
+            fresh = Setup(setup.data, setup.features_file, overrides)
+            process = context.Process(target=_run_contender, args=(work, name, fresh, threads, theirs))
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
             theirs.close()
-            _answer(name, pipes[name])
+            _receive(name, pipes[name])
         for number in range(1, rounds + 1):
             log.info(f"Round {number} of {rounds}")
             for name, pipe in pipes.items():
                 pipe.send("go")
-                turns[name].append(_answer(name, pipe))
+                turns[name].append(_receive(name, pipe))
     contenders = {}
     for name, answers in turns.items():
         times = [seconds for seconds, _ in answers]
@@ -97,8 +103,8 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
         contenders[name] = spread | answers[-1][1]
     return {
         "work": work,
-        "description": f"{_DESCRIPTIONS[work]}; on {features.name if features else arena.dataset.name}",
-        "hardware": describe_hardware(arena.device),
+        "description": f"{_DESCRIPTIONS[work]}; on {features.name if features else setup.dataset.name}",
+        "hardware": describe_hardware(setup.device),
         "threads": threads,
         "rounds": rounds,
         "contenders": contenders,
@@ -107,13 +113,14 @@ def bench(work: str, data: Path | None, features: Path | None, rounds: int, over
 
 
 def figures_of(contenders: Result) -> dict[str, float]:
+    """Return the headline figures: each speed-up and memory share against its baseline, and the scores."""
     figures = {}
     for name, own in contenders.items():
-        if name in _RIVALS:
-            rival, prefix = contenders[_RIVALS[name]], "" if name == OURS else f"{name}: "
-            figures[f"{prefix}speed-up"] = rival["median"] / own["median"]
+        if name in _BASELINES:
+            baseline, prefix = contenders[_BASELINES[name]], "" if name == OURS else f"{name}: "
+            figures[f"{prefix}speed-up"] = baseline["median"] / own["median"]
             if own["peak_bytes"]:
-                figures[f"{prefix}share of the memory"] = own["peak_bytes"] / rival["peak_bytes"]
+                figures[f"{prefix}share of the memory"] = own["peak_bytes"] / baseline["peak_bytes"]
         if "mAP" in own:
             figures[f"{name}: mAP"] = own["mAP"]
         if "images" in own:

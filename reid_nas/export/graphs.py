@@ -69,7 +69,7 @@ def quietly() -> Iterator[None]:
 def _traced(module: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
     folded: Any = with_fixed_shapes(fold_batch_norm(module, example))
     folded.to(memory_format=torch.contiguous_format)
-    batch = torch.cat([example, example])  # a batch of one would be taken for a constant
+    batch = torch.cat([example, example])  # the exporter would treat a batch size of 1 as fixed
     return torch.export.export(folded, (batch,), dynamic_shapes=({0: torch.export.Dim("batch")},))
 
 

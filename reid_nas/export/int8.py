@@ -1,4 +1,4 @@
-"""Static 8-bit quantisation of an ONNX model, as pairs of QuantizeLinear and DequantizeLinear nodes.
+"""Quantise an ONNX model statically to 8 bits, with pairs of QuantizeLinear and DequantizeLinear nodes.
 
 ONNX Runtime's own quantiser takes seconds for a graph, which is too slow for timing many networks, and it
 does not correct the biases.
@@ -16,7 +16,7 @@ from reid_nas.export.int8_layers import Int8Layers, attribute
 from reid_nas.preprocessing import InputKind
 from reid_nas.retrieval.onnx_model import OnnxModel
 
-_LEAST_OPSET = 13  # for a scale in each channel
+_LEAST_OPSET = 13  # the first with a scale for each channel
 _CALIBRATION_BATCH = 4  # every activation of a batch is in memory at once
 _RANGE_QUANTILE = 0.95
 _LARGEST_BIAS = 2**30
@@ -33,7 +33,7 @@ def quantised(model: bytes, kind: InputKind, images: Tensor) -> bytes:
         content = onnx.version_converter.convert_version(content, _LEAST_OPSET)
     content.ir_version = max(content.ir_version, 7)  # older versions list every weight as an input
     graph = content.graph
-    _make_constants_weights(graph)
+    _gather_initializers(graph)
     _widen_to_fp32(graph)
     activations = _calibrate(content, kind, images)
     _pool_spatial_means(graph, activations)
@@ -42,8 +42,8 @@ def quantised(model: bytes, kind: InputKind, images: Tensor) -> bytes:
     return _with_short_names(content)
 
 
-def _make_constants_weights(graph: onnx.GraphProto) -> None:
-    """Give weights one form. Exporters also write them as Constant nodes, copies of others, or inputs."""
+def _gather_initializers(graph: onnx.GraphProto) -> None:
+    """Make every weight a plain initializer. Exporters also use inputs, Constant and Identity nodes."""
     weights = {weight.name: weight for weight in graph.initializer}
     for place in reversed(range(len(graph.input))):
         if graph.input[place].name in weights:
@@ -65,7 +65,7 @@ def _make_constants_weights(graph: onnx.GraphProto) -> None:
 
 
 def _widen_to_fp32(graph: onnx.GraphProto) -> None:
-    """Make an fp16 graph compute in fp32, which 8-bit kernels expect. It takes and gives what it did."""
+    """Make an fp16 graph compute in fp32, which 8-bit kernels expect. Its inputs and outputs stay fp16."""
     del graph.value_info[:]
     for weight in graph.initializer:
         if weight.data_type == TensorProto.FLOAT16:
@@ -148,7 +148,7 @@ class _Rewriter:
         self._rounded: dict[str, str] = {}
 
     def rewrite(self) -> None:
-        for name in filter(self._layers.feeds_only_hard_swish, self._layers.outputs):  # all below -3 gives 0
+        for name in filter(self._layers.feeds_only_hard_swish, self._layers.outputs):  # it is 0 below -3
             low, high = self._ranges[name]
             self._ranges[name] = (max(low, -3.0), high)
         for node in self._graph.node:
@@ -171,7 +171,7 @@ class _Rewriter:
         """Return the name of an activation's 8-bit form. Its float readers keep the exact one."""
         if name not in self._rounded:
             source = name
-            if self._layers.made_by(name) == "MaxPool":
+            if self._layers.producer_type(name) == "MaxPool":
                 # This changes no rounded value. Without it ONNX Runtime would round before the pooling,
                 # and then pool with a kernel that is thirty times slower.
                 source, low = f"{name}/floored", self._constant(np.float32(self._ranges[name][0]))
@@ -189,6 +189,7 @@ class _Rewriter:
         return name
 
     def _add_pair(self, source: str, target: str, activation: str) -> None:
+        """Add the nodes that round `source` into `target`, over the range of the named activation."""
         scale = self._scale(activation)
         zero = np.uint8(round(-self._ranges[activation][0] / scale))
         grid = [self._constant(np.float32(scale)), self._constant(zero)]
@@ -199,6 +200,7 @@ class _Rewriter:
         self._rounded[activation] = target
 
     def _dequantised(self, integers: np.ndarray, scales: np.ndarray, axis: int) -> str:
+        """Store integer weights, and return the name of their dequantised values."""
         parts = [integers, scales.astype(np.float32)]
         if integers.dtype == np.int8:  # without a zero point, ONNX Runtime fuses no linear layer
             parts.append(np.zeros(len(scales), np.int8))
@@ -222,7 +224,7 @@ class _Rewriter:
         scales = np.maximum(scales, 1e-12)
         integers = np.round(rows / scales[:, None])
         if weight.ndim == 4:
-            # Rounding shifts each output's mean, and the bias takes that back (Nagel et al., 2019).
+            # Rounding shifts each output's mean, so the bias is corrected for it (Nagel et al., 2019).
             errors = (integers * scales[:, None] - rows).reshape(weight.shape).sum((2, 3))
             means = self._activations[node.input[0]].channel_means.reshape(-1, weight.shape[1])
             bias = bias - (errors * means.repeat(len(rows) // len(means), axis=0)).sum(1)

@@ -1,4 +1,4 @@
-"""Embedding crops as a model's 8-bit export would, so that a latency in 8 bits has a score to match."""
+"""Embed crops as a model's 8-bit export would, so that an 8-bit latency is shown with an 8-bit score."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Which nodes of an ONNX graph run in 8 bits.
+"""Choose the nodes of an ONNX graph that run in 8 bits.
 
 The rules read only the graph's structure. So an untrained network that is timed gets the same 8-bit
 layers as the trained one that is exported.
@@ -27,12 +27,12 @@ class Int8Layers:
 
     def __init__(self, graph: onnx.GraphProto, shapes: Shapes, weights: Shapes):
         self._shapes, self._weights = shapes, weights
-        self._makers = {name: node for node in graph.node for name in node.output}
-        self._readers: dict[str, list[onnx.NodeProto]] = {}
+        self._producers = {name: node for node in graph.node for name in node.output}
+        self._consumers: dict[str, list[onnx.NodeProto]] = {}
         for node in graph.node:
             for name in node.input:
-                self._readers.setdefault(name, []).append(node)
-        self._results = {value.name for value in graph.output}
+                self._consumers.setdefault(name, []).append(node)
+        self._graph_outputs = {value.name for value in graph.output}
         self._layers = self._choose_layers(graph)
         self.nodes: set[str] = set()
         """The nodes that run in 8 bits, each by the name of its output."""
@@ -46,8 +46,8 @@ class Int8Layers:
                     self.outputs.add(self._after_clamp(node.output[0]))
 
     def feeds_only_hard_swish(self, name: str) -> bool:
-        readers = self._readers.get(name, [])
-        return name not in self._results and {one.op_type for one in readers} == {"HardSwish"}
+        consumers = self._consumers.get(name, [])
+        return name not in self._graph_outputs and {one.op_type for one in consumers} == {"HardSwish"}
 
     def _choose_layers(self, graph: onnx.GraphProto) -> set[str]:
         """Choose the convolutions and linear layers, from the first wide one on.
@@ -70,26 +70,26 @@ class Int8Layers:
                 return result in self._layers
             case "MaxPool" | "AveragePool" | "Sigmoid":
                 return source in self.outputs and len(node.output) == 1
-            case "GlobalAveragePool":  # only a channel gate's, and neither a norm's nor the embedding's
-                readers = self._readers.get(result, [])
-                return source in self.outputs and {one.op_type for one in readers} == {"Conv"}
+            case "GlobalAveragePool":  # only in a channel gate, not in a norm or the head
+                consumers = self._consumers.get(result, [])
+                return source in self.outputs and {one.op_type for one in consumers} == {"Conv"}
             case "Add":  # a shortcut
                 shapes = {self._shapes.get(name) for name in node.input}
                 return len(shapes) == 1 and not self.outputs.isdisjoint(node.input)
             case "Mul":  # a channel gate, or SiLU
-                is_gated = any(self.made_by(name) in _GATES for name in node.input)
+                is_gated = any(self.producer_type(name) in _GATES for name in node.input)
                 is_float = all(name in self._shapes for name in node.input)
                 return is_gated and is_float and not self.outputs.isdisjoint(node.input)
         return False
 
-    def made_by(self, name: str) -> str | None:
-        return self._makers[name].op_type if name in self._makers else None
+    def producer_type(self, name: str) -> str | None:
+        return self._producers[name].op_type if name in self._producers else None
 
     def _after_clamp(self, name: str) -> str:
         """Return the output of a ReLU that alone reads `name`. Runtimes merge it into the rounding."""
-        readers = self._readers.get(name, [])
-        if len(readers) == 1 and readers[0].op_type in _CLAMPS and name not in self._results:
-            return str(readers[0].output[0])
+        consumers = self._consumers.get(name, [])
+        if len(consumers) == 1 and consumers[0].op_type in _CLAMPS and name not in self._graph_outputs:
+            return str(consumers[0].output[0])
         return name
 
     def _is_plain_layer(self, node: onnx.NodeProto) -> bool:
@@ -107,22 +107,22 @@ class Int8Layers:
 
     def _is_sensitive(self, node: onnx.NodeProto) -> bool:
         """Say whether rounding this layer costs much accuracy for the time that it saves."""
-        if self._gives_scores(node.output[0]):
+        if self._feeds_softmax(node.output[0]):
             return True
         if node.op_type != "Conv" or math.prod(self._shapes[node.output[0]][2:]) == 1:  # routers and gates
             return math.prod(self._weights[node.input[1]]) < _LEAST_LINEAR_WEIGHTS
-        return self._shapes[node.input[0]][1] <= 3  # it reads the colours
+        return self._shapes[node.input[0]][1] <= 3  # it takes the image itself
 
-    def _gives_scores(self, name: str) -> bool:
+    def _feeds_softmax(self, name: str) -> bool:
         """Say whether `name` goes into a softmax, which would magnify its rounding exponentially."""
-        for reader in self._readers.get(name, []):
-            if reader.op_type in ("Softmax", "LogSoftmax", "Exp"):
+        for consumer in self._consumers.get(name, []):
+            if consumer.op_type in ("Softmax", "LogSoftmax", "Exp"):
                 return True
-            is_layer = reader.op_type in _LAYERS
-            operands = [self._shapes[one] for one in reader.input if one in self._shapes]
-            result = self._shapes.get(reader.output[0], ())
+            is_layer = consumer.op_type in _LAYERS
+            operands = [self._shapes[one] for one in consumer.input if one in self._shapes]
+            result = self._shapes.get(consumer.output[0], ())
             # Follow the values through changes of shape and scale, but not through layers, sums or means.
             keeps_values = len(operands) == 1 and math.prod(operands[0]) == math.prod(result)
-            if keeps_values and not is_layer and self._gives_scores(reader.output[0]):
+            if keeps_values and not is_layer and self._feeds_softmax(consumer.output[0]):
                 return True
         return False

@@ -1,4 +1,4 @@
-"""How long graphs take on the device where they will run, and where in a network the time goes."""
+"""Time graphs on the device where they will run, and profile the parts of a network."""
 
 import hashlib
 import json
@@ -55,11 +55,12 @@ class Timer:
         pass
 
     def latencies_ms(self, graphs: Sequence[bytes]) -> list[float]:
-        """Time the graphs in turns, each for one call on the setting's batch. This takes a second or more.
+        """Return each graph's time for one call on the setting's batch. This takes a second or more.
 
-        Each graph's fastest call counts, because other work only ever adds time. If the reference has been
-        faster before, the times are scaled down by as much, so that all of a Timer's results share a scale.
-        Times by the wall clock are not scaled: waiting for a core lengthens some calls and spares others.
+        The graphs take turns, and each one's fastest call counts, because other work only ever adds time. A
+        fixed reference network is timed with them. If it has been faster before, the times are scaled down by
+        the same factor, so that all of a Timer's results are comparable. Wall-clock times are not scaled,
+        because waiting for a core lengthens only some calls.
         """
         if not graphs:
             return []
@@ -75,6 +76,7 @@ class Timer:
         return [scale * min(times) for times in others]
 
     def _as_timed(self, graph: bytes) -> bytes:
+        """Quantise the graph if the setting asks for 8 bits. It is calibrated on noise."""
         if not self.setting.int8 or is_quantised(graph):
             return graph
         noise = torch.randn(1, 3, *OnnxModel(graph).size, generator=torch.Generator())
@@ -120,7 +122,10 @@ def fastest_call_ms(call: Callable[[], object]) -> float:
 
 
 class _Labelled(nn.Module):
-    """The exporter names each node after its module's first name, which here holds the part's number."""
+    """Wraps a model so that each exported node's name holds the number of its part.
+
+    The exporter names a node after the first name under which its module was registered.
+    """
 
     def __init__(self, model: nn.Module, parts: Parts):
         super().__init__()
@@ -134,9 +139,10 @@ class _Labelled(nn.Module):
 
 
 def latency_shares(model: nn.Module, size: Size, parts: Parts) -> list[float]:
-    """Profile the whole graph, so that the runtime fuses what it would. Empty if its nodes have no names.
+    """Return each part's share of the latency, or nothing if the graph's nodes have no names.
 
-    The result is kept, so that the report and an export show the same figure.
+    The whole graph is profiled at once, so that the runtime fuses layers as usual. The result is cached, so
+    that the report and an export show the same figure.
     """
     key = repr((model, size, parts, processor_name(), onnxruntime.__version__))
     entry = cache_folder("latency-shares") / hashlib.sha256(key.encode()).hexdigest()

@@ -22,7 +22,7 @@ _REMEDY = (
 def measure_through(
     command: str, reference: bytes, graphs: Sequence[bytes], request: dict[str, Any], patience: float
 ) -> dict[str, Any]:
-    """Call `timing_script.measure` on the device. It may be silent for `patience` seconds at a time.
+    """Call `timing_script.measure` on the device. Give up after `patience` seconds without output.
 
     The script and the graphs travel as one program on standard input. The only argument added is `-`,
     which means the same whether or not a remote shell parses it again.
@@ -47,11 +47,11 @@ def measure_through(
             process.wait()
         answer, complaint = _text(output), _text(errors).rpartition("\n")[2][:200]
 
-    said = f" ({complaint})" if complaint else ""
+    detail = f" ({complaint})" if complaint else ""
     if status is None:
-        raise RunError(f"--time-on '{command}' was silent for {patience:g} seconds{said}. {_REMEDY}")
+        raise RunError(f"--time-on '{command}' was silent for {patience:g} seconds{detail}. {_REMEDY}")
     if status != 0 or not answer:
-        raise RunError(f"--time-on '{command}' ended with status {status} and no timings{said}. {_REMEDY}")
+        raise RunError(f"--time-on '{command}' ended with status {status} and no timings{detail}. {_REMEDY}")
     try:
         result = json.loads(answer)
     except ValueError:

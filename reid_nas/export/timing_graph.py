@@ -1,4 +1,4 @@
-"""Graphs that are made only to be timed."""
+"""Build ONNX graphs that are only timed, and never written."""
 
 import copy
 import io
@@ -30,7 +30,7 @@ class _FixedSides(TorchFunctionMode):
 
 
 def timing_graph(module: nn.Module, size: Size) -> bytes:
-    """Make a graph that takes any batch and runs as long as an export, in a tenth of an export's time."""
+    """Build a graph with the latency of an export, ten times faster than exporting. It takes any batch."""
     module = with_fixed_shapes(copy.deepcopy(module).cpu())
     example = torch.zeros(1, 3, *size)
     buffer: Any = io.BytesIO()
@@ -52,7 +52,7 @@ def timing_graph(module: nn.Module, size: Size) -> bytes:
 
 @cache
 def reference_graph() -> bytes:
-    """Make the fixed network that shows how fast a device is just now: a stem and four separable blocks."""
+    """Build the fixed network that measures a device's current speed: a stem and four separable blocks."""
     random = np.random.default_rng(0)
     layers = [(32, 3, 3), *[(32, 1, 3), (32, 32, 1)] * 4]  # filters, channels in a group, and kernel
     nodes, weights = [], []

@@ -29,7 +29,7 @@ _NVIDIA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 
 
 class SetupError(Exception):
-    """The device lacks something that the setting asks for. The message gives the remedy."""
+    """Reports that the device lacks something that the setting asks for, and gives the remedy."""
 
 
 def _require(package: str) -> Any:
@@ -81,12 +81,14 @@ class _OnnxRuntime:
             gpus = set(subprocess.check_output(query, text=True).splitlines())
             self.device += " with " + " or ".join(sorted(gpus))
 
-    def _session(self, graph: bytes, cpu_may_help: bool) -> Any:
+    def _session(self, graph: bytes, allow_cpu_fallback: bool) -> Any:
         options = self._library.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, 4
         # Otherwise the threads of one graph would spin while the next graph is timed.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "0" if cpu_may_help else "1")
+        options.add_session_config_entry(
+            "session.disable_cpu_ep_fallback", "0" if allow_cpu_fallback else "1"
+        )
         # What TensorRT cannot run goes to CUDA, as ONNX Runtime's manual advises.
         providers = _NVIDIA_PROVIDERS[::-1] if self._provider == _NVIDIA_PROVIDERS[1] else [self._provider]
         session = self._library.InferenceSession(graph, options, providers=list(providers))
@@ -98,7 +100,7 @@ class _OnnxRuntime:
     def check(self, reference: bytes) -> None:
         """Refuse a provider that is listed, but leaves even plain convolutions to the CPU."""
         try:
-            self._session(reference, cpu_may_help=self._on_cpu)
+            self._session(reference, allow_cpu_fallback=self._on_cpu)
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise SetupError(
                 f"{self._provider} is installed, but cannot run a network ({error}). "
@@ -107,7 +109,7 @@ class _OnnxRuntime:
 
     def load(self, graph: bytes, batch: int) -> tuple[Callable[[], object], int]:
         """Return a function that runs the graph once, and the number of images that it takes."""
-        session = self._session(graph, cpu_may_help=True)
+        session = self._session(graph, allow_cpu_fallback=True)
         images = session.get_inputs()[0]
         batch = images.shape[0] if isinstance(images.shape[0], int) and images.shape[0] > 0 else batch
         dtype = {"tensor(float16)": "float16", "tensor(uint8)": "uint8"}.get(images.type, "float32")
@@ -161,9 +163,9 @@ class _OpenVino:
 
 
 def choose_clock(cpu_clock: str | None) -> Callable[[], float]:
-    """Return the named clock of `time`, which stops while other programs run, or else the wall clock.
+    """Return the named CPU clock of the `time` module if it is fine enough, or else the wall clock.
 
-    On Windows and under gVisor such a clock ticks only every 10 ms or so, which is too coarse.
+    A CPU clock stops while other programs run. But on Windows and under gVisor it ticks only every 10 ms.
     """
     clock = getattr(time, cpu_clock or "", None)
     if clock is None:
@@ -235,7 +237,7 @@ def measure(
 
 
 def main(request: dict[str, Any], encoded_graphs: Sequence[bytes]) -> None:
-    """Answer on standard output: a space for each step, to show that nothing hangs, and then JSON."""
+    """Time the graphs, and print the result as JSON. A space is printed for each step, as a sign of life."""
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the runtime prints stays out of the answer
     reference, *graphs = map(base64.b64decode, encoded_graphs)

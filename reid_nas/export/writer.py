@@ -37,8 +37,8 @@ _NOT_FOR_ULTRALYTICS = (
 )
 
 
-def _probes(size: Size) -> Tensor:
-    """Make patches of colour, which differ enough to take different routes."""
+def _test_images(size: Size) -> Tensor:
+    """Return images of colour patches, which differ enough to reach a switch's different experts."""
     coarse = torch.randn(sum(_BATCH_SIZES), 3, 4, 2, generator=torch.Generator().manual_seed(0))
     return F.interpolate(coarse, size, mode="bicubic").clamp(-1.8, 2.2)  # as far as real colours reach
 
@@ -49,14 +49,14 @@ def _forward(model: Model) -> Forward:
 
 @torch.no_grad()
 def _verify(exported: Forward, model: Model) -> float:
-    """Check an export against its source. Return the largest difference over the largest feature."""
-    images = _probes(model.size)
+    """Check an export against its source. Return the largest difference, relative to the largest feature."""
+    images = _test_images(model.size)
     wanted = _forward(model)(images)
     found = torch.cat([exported(batch) for batch in images.split(_BATCH_SIZES)])
     error = float((found - wanted).abs().max() / wanted.abs().max().clamp_min(1e-12))
     if not error <= _TOLERANCE:
         raise RunError(
-            f"The export differs from its source by {error:.2g} of the features' size; not written."
+            f"The export was not written: it differs from its source by {error:.2g} of the features' size."
         )
     return error
 
@@ -65,8 +65,8 @@ def write_onnx(network: Network, size: Size, path: Path) -> None:
     """Write a run's ONNX file at `path`, and the one for Ultralytics beside it."""
     model = own_model(path, network.eval(), size)
     graph = _bare_graph(model)
-    _write_verified(_finished(graph, model, "rgb01"), model, "rgb01", path.with_name(ULTRALYTICS_FILE))
-    _write_verified(_finished(graph, model, "normalised"), model, "normalised", path)
+    _write_verified(_ready_to_write(graph, model, "rgb01"), model, "rgb01", path.with_name(ULTRALYTICS_FILE))
+    _write_verified(_ready_to_write(graph, model, "normalised"), model, "normalised", path)
 
 
 def export_onnx(
@@ -80,7 +80,7 @@ def export_onnx(
     if is_quantised(model.graph):
         raise InputError(f"{model.path} is already in 8 bits. Export from the model that it came from.")
     graph = _bare_graph(model)
-    full = _finished(graph, model, kind)
+    full = _ready_to_write(graph, model, kind)
     if crops is None:
         error = _write_verified(full, model, kind, path)
         return {"error": error} | _latencies(timer, latency_ms=full)
@@ -88,10 +88,9 @@ def export_onnx(
     _verify(OnnxModel(full, kind), model)
     checks = crops[:_INT8_CHECKS]
     calibration = crops[_INT8_CHECKS:] if len(crops) > 2 * _INT8_CHECKS else crops
+    bare_input: InputKind = kind if model.is_foreign else "normalised"
     try:
-        small = _finished(
-            quantised(graph, kind if model.is_foreign else "normalised", calibration), model, kind
-        )
+        small = _ready_to_write(quantised(graph, bare_input, calibration), model, kind)
     except Exception as failure:  # the quantiser raises errors of any kind
         raise RunError(
             f"{model.path} cannot be quantised ({first_line(failure)}). Leave out --int8."
@@ -104,17 +103,17 @@ def export_onnx(
 def _bare_graph(model: Model) -> bytes:
     """Return a model's graph with no conversion of ours in front."""
     if model.module is not None:
-        return to_onnx(model.module, _probes(model.size)[:1], model.metadata)
+        return to_onnx(model.module, _test_images(model.size)[:1], model.metadata)
     return model.graph if model.is_foreign else without_conversion(model.graph)
 
 
-def _finished(graph: bytes, model: Model, kind: InputKind) -> bytes:
+def _ready_to_write(graph: bytes, model: Model, kind: InputKind) -> bytes:
     """Make a bare graph take input of that `kind`, and record this in its metadata."""
     metadata = {**model.metadata, **input_metadata(model.size, kind)}
     if model.is_foreign:
         return with_metadata(graph, metadata)
-    # Ultralytics feeds [0, 1] to any file, and would track badly in silence. It reads `stride` as a number,
-    # so this text stops it, and appears in its error.
+    # Ultralytics feeds values in [0, 1] to any file, and with the wrong file it tracks badly without an
+    # error. It parses `stride` as a number, so this text makes it fail, and appears in its message.
     metadata["stride"] = "" if kind == "rgb01" else _NOT_FOR_ULTRALYTICS
     return with_metadata(with_input(graph, kind), metadata)
 
@@ -131,6 +130,7 @@ def _latencies(timer: Timer | None, **graphs: bytes) -> dict[str, float]:
 
 @torch.no_grad()
 def _int8_cosine(exported: Forward, model: Model, crops: Tensor) -> float:
+    """Return the mean cosine between the 8-bit features and the source's, and refuse a low one."""
     found = torch.cat([exported(batch) for batch in crops.tensor_split([1, 3, 10]) if len(batch)])
     cosine = float(F.cosine_similarity(found, _forward(model)(crops)).mean())
     if not cosine >= _LEAST_INT8_COSINE:
@@ -143,7 +143,7 @@ def _int8_cosine(exported: Forward, model: Model, crops: Tensor) -> float:
 def export_pt2(model: Model, path: Path) -> dict[str, Any]:
     """Write a `torch.export` program. Return its `error`, and its `latency_ms` in PyTorch on this machine."""
     assert model.module is not None
-    example = _probes(model.size)[:1]
+    example = _test_images(model.size)[:1]
     content = to_pt2(model.module, example, model.metadata)
     with quietly():
         module = torch.export.load(io.BytesIO(content)).module()

@@ -36,7 +36,7 @@ from reid_nas.system.hardware import choose_device
 from reid_nas.system.outputs import csv_bytes, record_output, require_replaceable, write_output
 from reid_nas.system.progress import log
 
-_OF_ITS_OWN_DATA = ("same_camera", "distractors", "skip_unreadable", "labels")
+_DATASET_SPECIFIC_KEYS = ("same_camera", "distractors", "skip_unreadable", "labels")
 
 
 def evaluate(
@@ -73,14 +73,15 @@ def evaluate(
 
     Returns:
         The scores as fractions: `mAP`, its 95% `mAP_interval`, `rank1` and others, with the model's `params`
-        and `latency_ms`. `timing` says what was timed. `thresholds` has, for the false-accept rates `"0.01"`
+        and `latency_ms`. `timing` says what was timed. `thresholds` has, for the false match rates `"0.01"`
         and `"0.001"`, the `cosine` and the `true_accept` rate; None where negatives are too few.
         For several models, `models` has one such result for each. All but the first have a `difference`:
-        their `mAP` less the first one's, with its paired 95% `mAP_interval`.
+        their `mAP` minus the first one's, with its paired 95% `mAP_interval`.
     """
     names = listed(model or [])
-    is_about_models = names or data or torchreid or input or time_on or csv
-    if not ((names and data and not features) or (features and not is_about_models)):
+    scores_models = names and data and not features
+    scores_features = features and not (names or data or torchreid or input or time_on or csv)
+    if not (scores_models or scores_features):
         raise InputError("Give either MODEL and --data DIR, or --features F.npz alone.")
     flags = {"evaluation.metric": metric, "evaluation.rerank": rerank}
     overrides = {key: value for key, value in flags.items() if value} | dict(overrides or {})
@@ -92,8 +93,8 @@ def evaluate(
         models = open_models(names, torchreid, (settings.data.height, settings.data.width), input)
         require_input_used(models, input)
         stored: dict[str, Any] = {}
-        for one in reversed(models):
-            stored |= _settings_of(RunFolder(one.path.parent), Path(data))
+        for one in reversed(models):  # so that the first run's settings win
+            stored |= _scoring_settings(RunFolder(one.path.parent), Path(data))
         settings = override(settings, stored | overrides)
         dataset, warnings = _test_split(Path(data), models, settings, dotted(overrides))
         about = {"dataset": dataset.name, "generated": dataset.generated, "warnings": warnings}
@@ -108,9 +109,8 @@ def evaluate(
                 for name, own, timing in zip(names, scores, timings, strict=True)
             ]
             if csv:
-                dist_env.on_rank0(
-                    lambda: write_output(Path(csv), csv_bytes([*map(_cells, rows)]), "evaluate")
-                )
+                table = csv_bytes([_table_row(row) for row in rows])
+                dist_env.on_rank0(lambda: write_output(Path(csv), table, "evaluate"))
     if len(rows) > 1:
         return {"models": rows} | about
     return scores[0] | timings[0] | about
@@ -156,7 +156,7 @@ def embed(
 
 
 @contextmanager
-def _naming(source: Path) -> Iterator[None]:
+def _errors_naming(source: Path) -> Iterator[None]:
     """Put the name of the file that some features came from into any error about them."""
     try:
         yield
@@ -169,7 +169,7 @@ def _score_features(path: Path, config: Config) -> Result:
     device = choose_device(config.device)
     if rerank:
         require_feasible(rerank, len(features.query) + len(features.gallery))
-    with _naming(path):
+    with _errors_naming(path):
         return scores_of(features, config.evaluation.metric, rerank, device)[0] | {"dataset": path.stem}
 
 
@@ -189,7 +189,7 @@ def _score_model(model: Model, dataset: Dataset, config: Config, dist_env: DistE
     device, options = choose_device(config.device), config.evaluation
     embedder = embedder_for(model, device)
     features = features_of(embedder, dataset, dist_env, options.min_gap_seconds)
-    with _naming(model.path):
+    with _errors_naming(model.path):
         scores, ranking = dist_env.on_rank0(
             lambda: scores_of(features, options.metric, options.rerank, device)
         )
@@ -229,7 +229,7 @@ def _require_table(path: Path, data: Path, overwrite: bool) -> None:
     require_replaceable(path, "evaluate", overwrite, [".csv"])
 
 
-def _cells(row: Result) -> Result:
+def _table_row(row: Result) -> Result:
     """Flatten one model's result into a row of the CSV table."""
     (low, high), (height, width) = row["mAP_interval"], row["size"]
     cells = {key: row[key] for key in ("model", "rank1", "mAP")} | {"mAP_low": low, "mAP_high": high}
@@ -245,94 +245,102 @@ def _cells(row: Result) -> Result:
 def _test_split(
     location: Path, models: Sequence[Model], config: Config, given: Collection[str]
 ) -> tuple[Dataset, list[str]]:
-    """Open the data, with warnings about it. A run's split is used, unless `given` asks for another."""
+    """Open the test data, and return it with any warnings about it.
+
+    If the data has no split of its own, a run's stored split is used, unless the `given` keys ask for
+    another.
+    """
     dataset, gap = open_dataset(location, config.data), config.evaluation.min_gap_seconds
     runs = [RunFolder(model.path.parent) for model in models]
     splits = [[read_manifest(path) for path in run.split_files() if is_manifest(path)] for run in runs]
     warn_unused_keys(given, unused_in_data([dataset]))
     if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
-        dataset = _as_split_before(dataset, [split for own in splits for split in own])
-    doubts = list(concerns(dataset, gap))
+        dataset = _with_stored_split(dataset, [split for own in splits for split in own])
+    risks = list(concerns(dataset, gap))
     for model, run, own in zip(models, runs, splits, strict=True):
-        found = (*_leaks(dataset, own, run), *_departures(dataset, own, run, given))
-        doubts += [f"{model.path}: {text}" if len(models) > 1 else text for text in found]
+        found = (*_leak_warnings(dataset, own, run), *_protocol_warnings(dataset, own, run, given))
+        risks += [f"{model.path}: {text}" if len(models) > 1 else text for text in found]
     require_scorable(dataset, gap)
     if config.evaluation.rerank:
         require_feasible(config.evaluation.rerank, len(dataset.query) + len(dataset.gallery))
     dataset = without_unreadable(replace(dataset, train=[]), config.data.skip_unreadable)
-    warnings = [f"{dataset.name}: {text}" for text in (*dataset.notes, *doubts)]
+    warnings = [f"{dataset.name}: {text}" for text in (*dataset.notes, *risks)]
     for warning in warnings:
         log.warning(warning)
     return dataset, warnings
 
 
-def _is_among(location: Path, roots: Iterable[Path]) -> bool:
+def _overlaps_any(location: Path, roots: Iterable[Path]) -> bool:
     """Say whether a location is one of these datasets, or lies above or inside one."""
     real = location.resolve()
     return any(root.is_relative_to(real) or real.is_relative_to(root) for root in map(Path.resolve, roots))
 
 
-def _roots(run: RunFolder) -> list[Path]:
+def _dataset_roots(run: RunFolder) -> list[Path]:
     """Return the locations of a run's datasets, with the sources first."""
     return [Path(dataset["path"]) for dataset in run.read_record()["datasets"]]
 
 
-def _settings_of(run: RunFolder, location: Path) -> dict[str, Any]:
-    """Return the keys by which a run was scored. Those about its data apply only to its own datasets."""
+def _scoring_settings(run: RunFolder, location: Path) -> dict[str, Any]:
+    """Return the settings that a run was scored with. The dataset-specific ones apply only to its data."""
     stored = run.read_config()
     if stored is None:
         return {}
     keys = ["test_share", "split_seed"]
-    if _is_among(location, [*_roots(run), *run.split_files()]):
-        keys += _OF_ITS_OWN_DATA
+    if _overlaps_any(location, [*_dataset_roots(run), *run.split_files()]):
+        keys += _DATASET_SPECIFIC_KEYS
     return {f"data.{key}": getattr(stored.data, key) for key in keys} | {
         "evaluation.metric": stored.evaluation.metric,
         "evaluation.min_gap_seconds": stored.evaluation.min_gap_seconds,
     }
 
 
-def _named(crops: Iterable[Crop]) -> set[tuple[str, str, str]]:
+def _image_keys(crops: Iterable[Crop]) -> set[tuple[str, str, str]]:
     """Identify images by their labels and file names, which stay the same when a dataset is moved."""
     return {(crop.pid, crop.camid, os.path.basename(crop.path)) for crop in crops}
 
 
-def _as_split_before(dataset: Dataset, splits: Iterable[Dataset]) -> Dataset:
-    """Apply a run's split if it is of this data, since a new draw could test people whom the model knows."""
+def _with_stored_split(dataset: Dataset, splits: Iterable[Dataset]) -> Dataset:
+    """Apply the first stored split that is of this data. A new draw could test people seen in training."""
     crops = in_order({crop for split in dataset.splits().values() for crop in split})
     for split in splits:
-        queries, tested = _named(split.query), identities(split.gallery)
-        if queries <= _named(crops):
-            asked = {crop for crop in crops if _named([crop]) <= queries}
+        queries, tested = _image_keys(split.query), identities(split.gallery)
+        if queries <= _image_keys(crops):
+            query_crops = {crop for crop in crops if _image_keys([crop]) <= queries}
             return replace(
                 dataset,
                 train=[crop for crop in crops if crop.pid not in tested],
-                query=[crop for crop in crops if crop in asked],
-                gallery=[crop for crop in crops if crop.pid in tested and crop not in asked],
+                query=[crop for crop in crops if crop in query_crops],
+                gallery=[crop for crop in crops if crop.pid in tested and crop not in query_crops],
             )
     return dataset
 
 
-def _leaks(dataset: Dataset, splits: Sequence[Dataset], run: RunFolder) -> Iterator[str]:
-    """Warn if the run trained on people who are now tested. An earlier run has only its splits to tell."""
+def _leak_warnings(dataset: Dataset, splits: Sequence[Dataset], run: RunFolder) -> Iterator[str]:
+    """Yield a warning if the run trained on people who are now tested.
+
+    Images are matched by content, which survives new names and labels. They are also matched by name, which
+    survives re-encoding. Names are all that is left if the data of a run from an earlier release has moved,
+    because such a run stored its splits but no hashes.
+    """
     by_content = count_trained_people(run.read_trained_on() or training_record(splits), dataset)
-    by_name = {pid for split in splits for pid, *_ in _named(split.train) & _named(dataset.query)}
+    by_name = {pid for split in splits for pid, *_ in _image_keys(split.train) & _image_keys(dataset.query)}
     if count := max(by_content, len(by_name)):
         remedy = f"Give --data {splits[0].root}." if splits else "Score it on other people."
         yield f"The model was trained on {count} of the tested people, which inflates the scores. {remedy}"
 
 
-def _departures(
+def _protocol_warnings(
     dataset: Dataset, splits: Sequence[Dataset], run: RunFolder, given: Collection[str]
 ) -> Iterator[str]:
-    """Warn where this test differs from how the run used the same data."""
+    """Yield a warning for each way in which this test conflicts with how the run used the same data."""
     if (stored := run.read_config()) is None:
         return
     has_no_split = dataset.needs_split and not any(
-        _named(dataset.gallery) & _named([*split.train, *split.gallery]) for split in splits
+        _image_keys(dataset.gallery) & _image_keys([*split.train, *split.gallery]) for split in splits
     )
-    if (stored.data.combine_all or has_no_split) and _is_among(
-        dataset.root, _roots(run)[: len(stored.data.sources)]
-    ):
+    is_source = _overlaps_any(dataset.root, _dataset_roots(run)[: len(stored.data.sources)])
+    if is_source and (stored.data.combine_all or has_no_split):
         yield "The model was trained on all of these people, so the scores mean nothing."
     if stored.data.same_camera and not dataset.same_camera and "data.same_camera" not in given:
         yield "The run was scored with data.same_camera=true. If this is its data in another place, add that."

@@ -76,8 +76,9 @@ def export_model(
     if suffix != ".onnx" and (time_on or any(key.startswith("latency.") for key in dotted(overrides or {}))):
         raise InputError(f"--out {out}: the name must end in .onnx for --time-on or the latency keys.")
     run = RunFolder(Path(model))
+    # A search's result can be drawn before it is trained, when the run has no model to open.
     if suffix == ".svg" and run.search.read() and not (data or camera or torchreid or overrides):
-        require_replaceable(path, "export", overwrite)  # a search's result is drawn before it is trained, too
+        require_replaceable(path, "export", overwrite)
         write_output(path, draw_architecture(run.read_arch()), "export")
         return {"path": str(path)}
     with model_settings("export --int8" if data else "export", overrides) as settings:
@@ -91,7 +92,8 @@ def export_model(
             raise InputError(
                 f"{source.path} is a supernet. Train its result with `train --inherit`, and export that."
             )
-        _protect_run(source, path, None if int8 or camera else input or source.known_input)
+        plain_input = None if int8 or camera else (input or source.known_input)
+        _protect_run(source, path, plain_input)
         require_replaceable(path, "export", overwrite, _SUFFIXES)
         if suffix == ".py":
             _protect_run(source, _weights_beside(path), None)
@@ -134,7 +136,9 @@ def _export_other(source: Model, out: Path) -> Result:
     suffix = out.suffix.lower()
     if suffix == ".json":
         if source.arch is None:
-            raise InputError(f"{source.path} is another program's, and has no arch.json. Export an .onnx.")
+            raise InputError(
+                f"{source.path} comes from another program, so it has no arch.json. Export an .onnx."
+            )
         write_output(out, f"{source.arch.model_dump_json(indent=1)}\n".encode(), "export")
         return {}
     if suffix == ".svg":
@@ -188,7 +192,7 @@ def _sample_of_crops(data: PathLike, options: DataConfig) -> list[str]:
 
 
 def _calibration(paths: list[str], model: Model) -> Tensor:
-    """Read crops as the model will see them, so 16-bit ones by its own levels of black and white."""
+    """Return normalised crops for calibration. 16-bit ones are read with the model's own levels."""
     stored = parse_calibration(model.metadata, model.path).levels
     levels = choose_levels(marked_levels(paths[0]), Levels(*stored) if stored else None)
     images = (read_image(with_levels(path, levels)) for path in paths[:_CALIBRATION_IMAGES])

@@ -1,4 +1,4 @@
-"""Distances between features, a few rows at a time, and the mean features of people and tracks."""
+"""Compute distances between features a few rows at a time, and the mean features of people and tracks."""
 
 import math
 from collections.abc import Iterator
@@ -18,10 +18,12 @@ _VALUES_PER_BLOCK = 2**24
 
 
 def block_rows(columns: int) -> int:
+    """Return how many rows of a distance matrix to compute at once."""
     return min(1024, max(64, _VALUES_PER_BLOCK // max(columns, 1)))
 
 
 def _largest_magnitude(features: np.ndarray, name: str) -> float:
+    """Return the features' largest absolute value, after checking their shape and that they are finite."""
     if features.ndim != 2 or 0 in features.shape or features.dtype.kind not in "fiu":
         raise InputError(
             f"The {name} features must be numbers of shape [images, dimensions], not {features.shape}."
@@ -36,7 +38,7 @@ def _largest_magnitude(features: np.ndarray, name: str) -> float:
 
 
 def prepare(query: np.ndarray, gallery: np.ndarray, metric: Metric) -> Tensor:
-    """Queries, then gallery, as float32 in a range where products are accurate."""
+    """Join the queries and then the gallery into float32 points, scaled so that products are accurate."""
     if metric not in ("cosine", "euclidean"):
         raise InputError(f"Unknown metric '{metric}'. Use cosine or euclidean.")
     largest = max(_largest_magnitude(query, "query"), _largest_magnitude(gallery, "gallery"))
@@ -45,13 +47,13 @@ def prepare(query: np.ndarray, gallery: np.ndarray, metric: Metric) -> Tensor:
             f"The query features have {query.shape[1]} dimensions and the gallery's {gallery.shape[1]}. "
             "Embed both with the same model."
         )
-    # A power of two, and one of the points as origin, keep exact ties exact.
-    unit = math.ldexp(0.5, math.frexp(largest)[1])
-    origin = gallery[0].astype(np.float64) / unit
+    # The scale is a power of two and the origin is one of the points, so that exact ties stay exact.
+    scale = math.ldexp(0.5, math.frexp(largest)[1])
+    origin = gallery[0].astype(np.float64) / scale
     points = np.empty((len(query) + len(gallery), query.shape[1]), np.float32)
     for source, target in ((query, points[: len(query)]), (gallery, points[len(query) :])):
         for start in range(0, len(source), 1024):
-            block = source[start : start + 1024].astype(np.float64) / unit
+            block = source[start : start + 1024].astype(np.float64) / scale
             if metric == "cosine":
                 block /= np.sqrt(np.einsum("nd,nd->n", block, block)).clip(1e-300)[:, None]
             else:
@@ -61,7 +63,7 @@ def prepare(query: np.ndarray, gallery: np.ndarray, metric: Metric) -> Tensor:
 
 
 def _first_copies(points: np.ndarray) -> np.ndarray:
-    """For each row, the first row that equals it."""
+    """Return, for each row, the index of the first row that equals it."""
     first: dict[int, int] = {}
     found = np.array([first.setdefault(hash(row.tobytes()), number) for number, row in enumerate(points)])
     for number in np.flatnonzero(found != np.arange(len(found))):
@@ -71,7 +73,7 @@ def _first_copies(points: np.ndarray) -> np.ndarray:
 
 
 def blocks(rows: Tensor, columns: Tensor, metric: Metric, device: torch.device = CPU) -> Iterator[Tensor]:
-    """1 - cosine, or the squared euclidean distance, between prepared points."""
+    """Yield blocks of distances between prepared points: 1 - cosine, or the squared euclidean distance."""
     # A matrix product may round equal columns differently, which would break a tie by position.
     originals = torch.from_numpy(_first_copies(columns.numpy())).to(device)
     copies = (originals != torch.arange(len(columns), device=device)).nonzero()[:, 0]
@@ -91,7 +93,7 @@ def blocks(rows: Tensor, columns: Tensor, metric: Metric, device: torch.device =
 
 
 def distance_rows(query: np.ndarray, gallery: np.ndarray, metric: Metric, device: torch.device = CPU) -> Rows:
-    """Values that rank as the distances do."""
+    """Return blocks of query-to-gallery values that have the order, but not the scale, of the distances."""
     points = prepare(query, gallery, metric)
     return (
         block.cpu().numpy() for block in blocks(points[: len(query)], points[len(query) :], metric, device)
@@ -99,12 +101,12 @@ def distance_rows(query: np.ndarray, gallery: np.ndarray, metric: Metric, device
 
 
 def cosines_to(query: np.ndarray, gallery: np.ndarray) -> np.ndarray:
-    """Between one feature and each row of `gallery`."""
+    """Return the cosines between one feature and each row of `gallery`."""
     return (1 - next(distance_rows(query[None], gallery, "cosine"))[0].astype(np.float64)).clip(-1, 1)
 
 
 def nearest(query: np.ndarray, gallery: np.ndarray, metric: Metric, count: int) -> list[tuple[int, float]]:
-    """The rows of `gallery` that are nearest to one feature, with their distances."""
+    """Return the rows of `gallery` that are nearest to one feature, with their distances."""
     row = next(distance_rows(query[None], gallery, metric))[0]
     order = np.argsort(row, kind="stable")[:count]
     distances = row[order].clip(0) if metric == "cosine" else np.linalg.norm(gallery[order] - query, axis=1)
@@ -112,22 +114,24 @@ def nearest(query: np.ndarray, gallery: np.ndarray, metric: Metric, count: int) 
 
 
 def unit(features: np.ndarray) -> np.ndarray:
+    """Scale each feature to unit length."""
     return (features / np.linalg.norm(features, axis=-1, keepdims=True).clip(1e-12)).astype(np.float32)
 
 
 def summed_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Of each group's features, at unit length. Groups count from 0."""
+    """Return the sum of each group's unit-length features. Groups are numbered from 0."""
     sums = np.zeros((groups.max() + 1, features.shape[1]), np.float32)
     np.add.at(sums, groups, unit(features))
     return sums
 
 
 def mean_features(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return each group's mean feature, at unit length."""
     return unit(summed_features(features, groups))
 
 
 def evenly_chosen(identities: np.ndarray, most: int) -> np.ndarray:
-    """Positions: up to `most` of each identity, spread over its images."""
+    """Return the positions of up to `most` images of each identity, spread evenly over its images."""
     groups = np.split(np.argsort(identities, kind="stable"), np.cumsum(np.bincount(identities))[:-1])
     return np.concatenate(
         [own[np.linspace(0, len(own) - 1, min(most, len(own))).round().astype(int)] for own in groups]

@@ -1,4 +1,4 @@
-"""Images to features, with any model that reid-nas can open."""
+"""Turn images into features, with any model that reid-nas can open."""
 
 import itertools
 import os
@@ -41,13 +41,14 @@ class Embedder:
         self.size = size
         """The height and width that images are resized to."""
         self.threshold: float | None = None
-        """Of an adapted model: the cosine that lets in 1% of negatives at its site."""
+        """For an adapted model, the cosine that gives a false match rate of 1% at its site."""
         self.levels: tuple[int, int] | None = None
         """The values of black and white in 16-bit images, if the model was trained on such images."""
         self._of_camera: dict[str, Callable[[], Embedder]] = {}
-        self._most = sys.maxsize
+        """For each camera of an adapted model, a function that builds its embedder."""
+        self._max_batch = sys.maxsize
         """The most images in one pass, which falls when memory runs out."""
-        self._origin = self
+        self._for_all_cameras = self
         """The embedder for all cameras, if this one is for a single camera."""
 
     @classmethod
@@ -124,24 +125,26 @@ class Embedder:
 
         batches = [items[start : start + batch_size] for start in range(0, len(items), batch_size)]
         if self._device.type == "cpu" and len(batches) >= torch.get_num_threads():
-            # A batch to each core: small layers divide badly among threads.
+            # Each core takes a whole batch, because small layers divide badly among threads.
             return in_parallel(lambda batch: embedded(map(pixels_of, batch)), batches, chunk=1)
         pixels = in_parallel(pixels_of, items)
         return (embedded(itertools.islice(pixels, len(batch))) for batch in batches)
 
     @torch.no_grad()
     def embed_batch(self, images: Tensor) -> Tensor:
-        """Features of a normalised float batch [N, 3, H, W], in as many passes as the GPU's memory needs."""
+        """Return the features of a normalised float batch [N, 3, H, W]. It is split if memory runs out."""
         while True:
-            count = min(self._most, len(images))
+            count = min(self._max_batch, len(images))
             try:
-                return torch.cat([self._forward(part.to(self._device)) for part in images.split(self._most)])
+                return torch.cat(
+                    [self._forward(part.to(self._device)) for part in images.split(self._max_batch)]
+                )
             except torch.OutOfMemoryError:
                 if count <= 1:
                     raise RunError(
                         f"{self._device} has no memory left for even one image. Free some, or use device=cpu."
                     ) from None
-                self._most = count // 2
+                self._max_batch = count // 2
 
 
 def embedder_for(model: Model, device: torch.device, camera: str | None = None) -> Embedder:
@@ -158,7 +161,7 @@ def embedder_for(model: Model, device: torch.device, camera: str | None = None) 
         )
     embedder = embedder_of(module, model.size, device)
     if camera is not None:
-        embedder._origin = embedder_for(model, device)
+        embedder._for_all_cameras = embedder_for(model, device)
     return embedder
 
 
@@ -169,14 +172,16 @@ def embedder_of(model: nn.Module, size: Size, device: torch.device) -> Embedder:
     embedder = Embedder(folded.to(device, memory_format=torch.channels_last), size, device)  # type: ignore[call-overload]
     if isinstance(model, Network):
         embedder.threshold, embedder.levels = model.site.threshold, levels_of(model)
-        embedder._of_camera = {
-            name: partial(lambda one: embedder_of(for_camera(model, one, "The model"), size, device), name)
-            for name in model.site.cameras
-        }
+
+        def of_camera(name: str) -> Embedder:
+            return embedder_of(for_camera(model, name, "The model"), size, device)
+
+        embedder._of_camera = {name: partial(of_camera, name) for name in model.site.cameras}
     return embedder
 
 
 def known_cameras(embedder: Embedder) -> list[str]:
+    """Return the cameras for which an adapted model has statistics."""
     return list(embedder._of_camera)
 
 
@@ -186,20 +191,20 @@ def embed_crops(embedder: Embedder, images: Sequence[Image], cameras: Sequence[s
         return embedder(images)
     names = np.array(cameras)
     groups = {name: np.flatnonzero(names == name) for name in dict.fromkeys(cameras)}
-    parts = [
-        embedder._of_camera.get(name, lambda: embedder)()([images[row] for row in rows.tolist()])
-        for name, rows in groups.items()
-    ]
+    parts = []
+    for name, rows in groups.items():
+        embed = embedder._of_camera[name]() if name in embedder._of_camera else embedder
+        parts.append(embed([images[row] for row in rows.tolist()]))
     return np.concatenate(parts)[np.argsort(np.concatenate(list(groups.values())))]
 
 
 def signature_of(embedder: Embedder) -> np.ndarray:
     """Return features that tell models apart, and are the same for each camera of an adapted one."""
-    return embedder._origin(probe_image())[0]
+    return embedder._for_all_cameras(probe_image())[0]
 
 
 def load_network(model: PathLike) -> nn.Module:
-    """A trained model as a PyTorch module.
+    """Load a trained model as a PyTorch module.
 
     Args:
         model: A run folder, a .safetensors or a torchreid checkpoint.
@@ -229,12 +234,12 @@ def _list_images(images: Image | Iterable[Image]) -> list[Image]:
 
 
 def _read_file(path: str, levels: Levels | None) -> np.ndarray:
-    """Read a file in 8 bits: by the model's levels, unless it is one of a set that they do not fit."""
-    samples, of_its_set = read_samples(path), marked_levels(path)
+    """Read a file as 8-bit pixels. A 16-bit one uses the model's levels, if they fit its dataset."""
+    samples, dataset_levels = read_samples(path), marked_levels(path)
     if samples.dtype == np.uint8:
         return samples
-    pixels = (choose_levels(of_its_set, levels) or FULL_RANGE).to_bytes(samples)
-    if not of_its_set and np.ptp(pixels) < _FEWEST_GREY_LEVELS <= np.ptp(samples) // 16:
+    pixels = (choose_levels(dataset_levels, levels) or FULL_RANGE).to_bytes(samples)
+    if not dataset_levels and np.ptp(pixels) < _FEWEST_GREY_LEVELS <= np.ptp(samples) // 16:
         warn_once(
             "A 16-bit image is read as almost blank, since the model does not know its camera's range. "
             "Set the embedder's `levels` to the values of black and white."
@@ -243,7 +248,7 @@ def _read_file(path: str, levels: Levels | None) -> np.ndarray:
 
 
 def _as_rgb(image: Image, bgr: bool, levels: Levels | None = None) -> np.ndarray:
-    """Give uint8 [H, W, 3]. `bgr` is about arrays: files and PIL images know their own colours."""
+    """Convert an image to uint8 RGB [H, W, 3]. `bgr` applies only to arrays and tensors."""
     if isinstance(image, str | os.PathLike):
         return _read_file(os.fspath(image), levels)
     if isinstance(image, PIL.Image.Image):
@@ -259,21 +264,22 @@ def _as_rgb(image: Image, bgr: bool, levels: Levels | None = None) -> np.ndarray
             "An image must be a path, a PIL image, or a uint8 array [height, width, 3] or "
             f"[3, height, width]; got {given.dtype} of shape {given.shape}."
         )
-    return np.ascontiguousarray(
-        array[:, :, [0, 0, 0] if array.shape[2] < 3 else [2, 1, 0] if bgr else [0, 1, 2]]
-    )
+    if array.shape[2] < 3:  # grey, perhaps with alpha
+        return np.ascontiguousarray(array[:, :, [0, 0, 0]])
+    return np.ascontiguousarray(array[:, :, [2, 1, 0] if bgr else [0, 1, 2]])
 
 
 def _from_pillow(image: PIL.Image.Image, levels: Levels | None) -> np.ndarray:
-    is_deep = np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1  # Pillow would clip it at 255
-    if is_deep and not (levels and image.mode.startswith("I;16")):
+    # Pillow's own conversion would clip such an image at 255.
+    is_over_8_bits = np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1
+    if is_over_8_bits and not (levels and image.mode.startswith("I;16")):
         raise InputError(
             f"A PIL image of mode {image.mode} does not say which value is white. "
             "Scale it to 8 bits, or give its file's path."
         )
     try:
         upright = ImageOps.exif_transpose(image)
-        pixels = np.asarray(upright).astype(np.uint16) if is_deep else np.asarray(upright.convert("RGB"))
+        pixels = np.asarray(upright, np.uint16) if is_over_8_bits else np.asarray(upright.convert("RGB"))
     except (OSError, ValueError) as error:  # Pillow decodes only now
         raise InputError(f"Cannot read a PIL image ({first_line(error)}). Open it again.") from None
     return _as_rgb(pixels, False, levels)

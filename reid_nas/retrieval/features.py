@@ -1,4 +1,4 @@
-"""Features with their labels, and the .npz files that hold them or a gallery's."""
+"""Read and write the .npz files that hold labelled features or a gallery's embeddings."""
 
 import os
 import zipfile
@@ -22,11 +22,14 @@ from reid_nas.system.progress import log
 
 EMBEDDINGS_VERSION = 1
 _SAME_MODEL = 0.9
-"""The least cosine between two probes. Unlike a file's hash, this lets a model's exports pass."""
+"""Two models count as the same if their features of the probe image have this cosine. Unlike a file's hash,
+this recognises a model's exports too."""
 
 
 @dataclass(frozen=True)
 class Features:
+    """Holds the features of a test's queries and gallery, with their labels."""
+
     query: np.ndarray
     gallery: np.ndarray
     labels: Labels
@@ -39,6 +42,7 @@ class Features:
 
 
 def read_arrays(path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> dict[str, np.ndarray]:
+    """Read the named arrays of an .npz, and those of the `optional` ones that it has."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > memory_bytes() / 2:
@@ -61,6 +65,7 @@ def as_text(value: Any) -> str:
 
 
 def read_features(path: Path, same_camera: bool = False) -> Features:
+    """Read a test's features and labels. With `same_camera`, matches in the query's camera count too."""
     sides = ("query", "gallery")
     arrays = read_arrays(
         path, [f"{side}_{kind}" for side in sides for kind in ("features", "pids", "camids")]
@@ -76,9 +81,10 @@ def read_features(path: Path, same_camera: bool = False) -> Features:
                 f"{path}: {side}_features has shape {values.shape}, with {len(people)} {side}_pids and "
                 f"{len(cameras)} {side}_camids. Give one row of each for every image."
             )
-        # Market-1501's junk is neither right nor wrong. A query of such a label is left with no match.
+        # Gallery rows labelled as junk or unknown are left out, so a query with such a label has no match.
         kept = [row for row, pid in enumerate(people) if side == "query" or not is_placeholder(pid)]
-        if unlabelled := len(people) - len(kept) - people.count(JUNK) * (side == "gallery"):
+        junk = people.count(JUNK) if side == "gallery" else 0  # Market-1501's, which needs no warning
+        if unlabelled := len(people) - len(kept) - junk:
             log.warning(f"{path}: {unlabelled:,} gallery rows with labels like 'unknown' are left out.")
         features.append(values if len(kept) == len(values) else values[kept])
         pids += [people[row] for row in kept]
@@ -93,7 +99,7 @@ def read_features(path: Path, same_camera: bool = False) -> Features:
 
 
 def probe_image() -> np.ndarray:
-    """Draw a figure in three colours, whose features tell models apart. It is part of the format."""
+    """Draw a figure in three colours, whose features tell models apart. Stored files rely on its pixels."""
     image = np.full((128, 64, 3), 128, np.uint8)
     image[4:24, 24:40] = 60, 45, 40
     image[24:68, 14:50] = 170, 60, 55
@@ -102,6 +108,7 @@ def probe_image() -> np.ndarray:
 
 
 def write_embeddings(path: Path, paths: Sequence[str], features: np.ndarray, probe: np.ndarray) -> None:
+    """Write a gallery. `probe` is the model's feature of the probe image."""
     try:
         root = os.path.relpath(os.getcwd(), path.parent.resolve())
     except ValueError:  # on another drive
@@ -122,7 +129,7 @@ def read_embeddings(path: Path, probe: np.ndarray) -> tuple[list[str], np.ndarra
     arrays = read_arrays(path, ["paths", "features"], optional=["root", "probe"])
     if arrays["paths"].ndim != 1 or arrays["paths"].shape != arrays["features"].shape[:1]:
         raise InputError(f"{path} does not have one path for each row of features. Embed the images again.")
-    if "probe" in arrays and not _alike(arrays["probe"], probe):
+    if "probe" in arrays and not _is_same_model(arrays["probe"], probe):
         raise InputError(f"{path} was embedded by another model. Use that one, or embed the images again.")
     paths = [as_text(name) for name in arrays["paths"].tolist()]
     root = path.parent.resolve() / as_text(arrays["root"].tolist()) if "root" in arrays else Path()
@@ -130,7 +137,7 @@ def read_embeddings(path: Path, probe: np.ndarray) -> tuple[list[str], np.ndarra
     return paths, arrays["features"], root if any(os.path.exists(root / p) for p in paths) else Path()
 
 
-def _alike(stored: np.ndarray, own: np.ndarray) -> bool:
+def _is_same_model(stored: np.ndarray, own: np.ndarray) -> bool:
     if stored.shape != own.shape or stored.dtype.kind != "f":
         return False
     return bool(stored @ own >= _SAME_MODEL * np.linalg.norm(stored) * np.linalg.norm(own))

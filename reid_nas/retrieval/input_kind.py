@@ -2,7 +2,7 @@
 
 A network tells people apart best when it is given the values that it was trained on. So each crop is embedded
 twice, as it is and mirrored and zoomed. Its margin is how much nearer it lies to its own copy than to the
-other crops' copies. The kind with a clearly larger margin than every other is the one. No labels are needed.
+other crops' copies. A kind is chosen if its margin is clearly the largest. No labels are needed.
 """
 
 import math
@@ -25,10 +25,10 @@ _FEWEST_CROPS, MOST_CROPS, _CROPS_PER_ROUND = 16, 1024, 32
 _STANDARD_ERRORS = 3.0
 """A kind is ruled out when its margin is this far below the best one."""
 _LEAD_OVER_OTHER_SCALES = 0.1
-"""A wrong scale costs a re-identification model more than this share of its margin. Less proves nothing."""
-_LEAST_SHARE = 0.7
-"""The winner's margin, as a share of the distance between crops. Re-identification models gave 0.78 to 0.91,
-and an ImageNet classifier, on which the method fails, at most 0.64."""
+"""A wrong scale costs a re-identification model more than this share of its margin, so less is ignored."""
+_LEAST_RELATIVE_MARGIN = 0.7
+"""The margin that the chosen kind needs, as a share of the distance between crops. Re-identification models
+gave 0.78 to 0.91. An ImageNet classifier, on which the method fails, gave at most 0.64."""
 _SAME_FEATURES = 0.02
 """Two kinds are equivalent if their features differ by this share of the distance between two crops."""
 _USUAL_MEAN, _USUAL_DEVIATION = 110, 55
@@ -48,7 +48,7 @@ def with_input_found(model: Model, crops: Sequence[str]) -> Model:
         return model
     paths = list(dict.fromkeys(crops))
     if len(paths) < _FEWEST_CROPS:
-        raise model.unknown_input(f"{len(paths)} crops are too few to find out, which takes {_FEWEST_CROPS}")
+        raise model.unknown_input(f"{len(paths)} crops are too few to find out ({_FEWEST_CROPS} are needed)")
     order = np.random.default_rng(0).permutation(len(paths))[:MOST_CROPS]
     rounds = np.array_split(order, math.ceil(len(order) / _CROPS_PER_ROUND))
     plausible = _plausible_kinds(model, [[paths[row] for row in rows] for rows in rounds])
@@ -60,7 +60,7 @@ def with_input_found(model: Model, crops: Sequence[str]) -> Model:
     used = features.shape[1]
     if others:
         raise model.unknown_input(f"{used:,} crops cannot tell {' from '.join(plausible)}")
-    if _margin(features) <= _LEAST_SHARE * _distance_between_crops(features):
+    if _margin(features) <= _LEAST_RELATIVE_MARGIN * _distance_between_crops(features):
         raise model.unknown_input("it tells these crops apart too poorly, under any kind, to find out")
     log.info(f"{model.path} takes {kind} input, as found from {used:,} crops.")
     return replace(model, known_input=kind, input_was_found=True)
@@ -82,7 +82,7 @@ def _plausible_kinds(model: Model, rounds: Sequence[Sequence[str]]) -> FeaturesB
                 )
             except NotFinite:  # values that are 255 times too large overflow in half precision
                 features.pop(kind, None)
-        kinds = _without_equivalents(_leaders(features), features, runner)
+        kinds = _without_equivalents(_best_kinds(features), features, runner)
         features = {kind: features[kind] for kind in kinds}
         if len(kinds) <= 1:
             break
@@ -94,7 +94,7 @@ def _embed(runner: OnnxModel, kind: InputKind, images: np.ndarray) -> np.ndarray
 
 
 def _with_usual_exposure(paths: Sequence[str], size: Size) -> np.ndarray:
-    """Read crops, and undo the haze, darkness or tint that they share, which a wrong kind might also undo."""
+    """Read crops, and remove the haze, darkness or tint that they share. It could favour a wrong kind."""
     crops = np.stack([resize(read_image(path), size) for path in paths]).astype(np.float32)
     crops -= crops.mean((0, 1, 2), dtype=np.float64)
     crops *= _USUAL_DEVIATION / crops.std((0, 1, 2), dtype=np.float64).clip(min=1)
@@ -127,11 +127,11 @@ def _cosines(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.einsum("nd,nd->n", one, other)
 
 
-def _leaders(features: FeaturesByKind) -> list[InputKind]:
+def _best_kinds(features: FeaturesByKind) -> list[InputKind]:
     """Return the kinds whose margin is not clearly below the best."""
     margins = {kind: _margin(own) for kind, own in features.items()}
 
-    def trails(kind: InputKind) -> bool:
+    def is_clearly_worse(kind: InputKind) -> bool:
         best = max(margins, key=margins.__getitem__)
         differences = _influences(features[best]) - _influences(features[kind])
         least_lead = _STANDARD_ERRORS * float(differences.std(ddof=1)) / math.sqrt(len(differences))
@@ -139,7 +139,7 @@ def _leaders(features: FeaturesByKind) -> list[InputKind]:
             least_lead = max(least_lead, _LEAD_OVER_OTHER_SCALES * margins[best])
         return margins[best] - margins[kind] > least_lead
 
-    return [kind for kind in features if not trails(kind)]
+    return [kind for kind in features if not is_clearly_worse(kind)]
 
 
 def _without_equivalents(

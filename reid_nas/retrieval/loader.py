@@ -1,4 +1,4 @@
-"""The one loader behind every command's MODEL: a run, our model file, a torchreid checkpoint or any ONNX."""
+"""Open any command's MODEL: a run, one of our model files, a torchreid checkpoint or any ONNX file."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ Sides = tuple[int | None, int | None]
 
 @dataclass(frozen=True)
 class Model:
-    """An opened model, which has either a `module` or a `graph`."""
+    """Holds an opened model, which has either a `module` or a `graph`."""
 
     path: Path
     size: Size
@@ -62,7 +62,7 @@ class Model:
 
     @property
     def input(self) -> InputKind:
-        """The kind of input that it takes. An unknown one is an error, so that nothing runs on a guess."""
+        """Return the kind of input that it takes. An unknown one is an error, and is never guessed."""
         if self.known_input is None:
             raise self.unknown_input("there are no crops to find it from")
         return self.known_input
@@ -77,14 +77,14 @@ class Model:
 
     @property
     def arch(self) -> Architecture | None:
-        """The architecture, if this is one of our own networks."""
+        """Return the architecture, if this is one of our own networks."""
         if isinstance(self.module, Network):
             return self.module.arch
         return parse_metadata(self.metadata, self.path)[0] if "architecture" in self.metadata else None
 
     @property
     def params(self) -> int:
-        """The count of weights that embedding uses, so without a classifier."""
+        """Count the weights that embedding uses, which leaves out the classifier."""
         if self.module is None:
             graph = onnx.load_from_string(self.graph).graph
             used = {name for node in graph.node for name in node.input}
@@ -107,7 +107,7 @@ class Model:
 def open_model(
     path: PathLike, torchreid: str | None = None, size: Sides | None = None, input: InputKind | None = None
 ) -> Model:
-    """Open a model without running any code from it. The options say what its file leaves open.
+    """Open a model without running any code from it. The options give what its file does not record.
 
     Another program's ONNX file needs `input`, or else `with_input_found`, before it can be run.
     """
@@ -151,7 +151,7 @@ def _is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-def _completed(sides: Sides, usual: Size) -> Size:
+def _size_or_default(sides: Sides, usual: Size) -> Size:
     return sides[0] or usual[0], sides[1] or usual[1]
 
 
@@ -163,7 +163,7 @@ def _open(path: Path, torchreid: str | None, sides: Sides, input: InputKind | No
             f"{path} is a program, and opening it would run it. Give the model that it came from."
         )
     if name := torchreid_name(path, torchreid):
-        module, size = load_torchreid_model(name, path), _completed(sides, usual_size(name))
+        module, size = load_torchreid_model(name, path), _size_or_default(sides, usual_size(name))
         require_size(module, name, size)
         return Model(path, size, input_metadata(size) | {"torchreid": name}, module, name, is_resizable=True)
     return own_model(path, *load_model(path))
@@ -177,7 +177,7 @@ def own_model(path: Path, network: Network, size: Size) -> Model:
 
 
 def _open_onnx(path: Path, sides: Sides, input: InputKind | None) -> Model:
-    content, is_resizable = read_onnx(path, _completed(sides, TORCHREID_SIZE))
+    content, is_resizable = read_onnx(path, _size_or_default(sides, TORCHREID_SIZE))
     metadata = {entry.key: entry.value for entry in content.metadata_props}
     kind = input
     if "reid_nas_version" in metadata:
@@ -187,7 +187,8 @@ def _open_onnx(path: Path, sides: Sides, input: InputKind | None) -> Model:
     is_foreign = not {"architecture", "torchreid"} & metadata.keys()
     graph = content.SerializeToString()
     if kind == "normalised" and not is_foreign:
-        graph = without_conversion(graph)  # earlier releases guessed each image's scale, and misread haze
+        # Files of earlier releases have nodes that guess each image's scale, and guess wrongly in haze.
+        graph = without_conversion(graph)
     runner = OnnxModel(graph, name=path)
     if kind and not runner.can_take(kind):
         raise InputError(f"{path} takes bytes. Give their order with --input rgb255 or --input bgr255.")

@@ -1,4 +1,4 @@
-"""CMC, mAP and mINP under the Market-1501 protocol."""
+"""Compute CMC, mAP and mINP under the Market-1501 protocol."""
 
 import itertools
 from collections.abc import Iterable
@@ -16,11 +16,12 @@ Scores = dict[str, float]
 
 @dataclass(frozen=True)
 class Ranking:
-    """One value for each query that has a match."""
+    """Holds the results of a test. Each array has one value for each query that has a match."""
 
     queries: np.ndarray
     """Their positions among all the queries."""
     first_hit: np.ndarray
+    """The rank of the first true match, from 1."""
     average_precision: np.ndarray
     trapezoid_precision: np.ndarray
     inverse_negative_penalty: np.ndarray
@@ -30,7 +31,7 @@ class Ranking:
         return float((self.first_hit <= rank).mean())
 
     def interval(self, query_pids: np.ndarray) -> list[float]:
-        """Bootstrap a 95% interval of the mean AP, by people, since one person's queries fare alike."""
+        """Bootstrap a 95% interval of the mAP. People are resampled, as one person's queries score alike."""
         people = np.unique(query_pids[self.queries], return_inverse=True)[1]
         sums, counts = np.bincount(people, self.average_precision), np.bincount(people)
         random = np.random.default_rng(0)
@@ -41,12 +42,13 @@ class Ranking:
     def map_interval(self, query_pids: np.ndarray) -> list[float]:
         """Return mAP's 95% interval, which is wide where few people were tested.
 
-        A bootstrap knows only the people that it has, so two who are both found would give 100% to 100%.
-        The interval therefore also allows for the share of people unlike them that such a sample can miss.
+        The bootstrap alone would give 100% to 100% for two people who are both found. So the interval also
+        allows for the share of the population that a sample of this size can miss entirely.
         """
         low, high = self.interval(query_pids)
-        seen, mean = 0.025 ** (1 / len(np.unique(query_pids[self.queries]))), self.average_precision.mean()
-        return [min(low, float(seen * mean)), max(high, float(seen * mean + 1 - seen))]
+        people, mean = len(np.unique(query_pids[self.queries])), self.average_precision.mean()
+        represented = 0.025 ** (1 / people)  # the Clopper-Pearson lower bound
+        return [min(low, float(represented * mean)), max(high, float(represented * mean + 1 - represented))]
 
     def scores(self) -> Scores:
         return {f"rank{rank}": self.cmc(rank) for rank in RANKS} | {

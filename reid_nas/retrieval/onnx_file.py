@@ -13,7 +13,7 @@ from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError, first_line
 
 CONVERSION_PREFIX = "input_"
-"""It begins the names of the nodes and constants that convert the input of one of our exports."""
+"""The prefix of the nodes and constants that convert the input of one of our exports."""
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _external_tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    """Search a whole model, since attributes, subgraphs and functions hold tensors too."""
+    """Yield every tensor that is stored in another file. Attributes and subgraphs hold tensors too."""
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
             yield message

@@ -17,10 +17,10 @@ _MAX_BATCH = 1024
 
 
 class NotFinite(InputError):
-    """A graph gave features that are infinite or NaN."""
+    """Reports that a graph gave features that are infinite or NaN."""
 
 
-def convert_input(images: Tensor, kind: InputKind) -> Tensor:
+def _convert_input(images: Tensor, kind: InputKind) -> Tensor:
     """Turn normalised images [N, 3, H, W] into what a file of that kind takes."""
     if kind == "normalised":
         return images
@@ -63,7 +63,7 @@ class OnnxModel:
 
     def feed(self, images: Tensor) -> dict[str, np.ndarray]:
         """Make the session's input for one pass. A fixed batch is filled by repeating the images."""
-        images = convert_input(images, self._input)
+        images = _convert_input(images, self._input)
         images = images.permute(0, 2, 3, 1) if self._channels_last else images
         array = (images.round().clamp(0, 255) if self._dtype is np.uint8 else images).numpy()
         array = np.resize(array, (self.batch, *array.shape[1:])) if self.batch else array

@@ -11,7 +11,7 @@ from reid_nas.retrieval.metrics import Ranking
 
 
 class Difference(TypedDict):
-    """One model's mAP less another's, as fractions."""
+    """Holds one model's mAP minus another's, as fractions."""
 
     mAP: float
     mAP_interval: list[float]

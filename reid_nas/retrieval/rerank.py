@@ -1,4 +1,4 @@
-"""Re-ranking on a sparse nearest-neighbour graph of the queries and the gallery together."""
+"""Re-rank on a sparse nearest-neighbour graph of the queries and the gallery together."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ _BYTES_PER_IMAGE = 20_000
 def nearest_neighbours(
     points: Tensor, count: int, metric: Metric, device: torch.device = CPU
 ) -> tuple[Tensor, Tensor]:
-    """The distances to each point's `count` nearest, and their indices; itself first.
+    """Return the distances and indices of each point's `count` nearest points. The first is itself.
 
     The matrix is symmetric, so each square tile is computed once and serves its rows and its columns.
     """
@@ -42,14 +42,14 @@ def nearest_neighbours(
                 tile = torch.addmm(squares[columns], points[rows], points[columns].T, alpha=-2)
                 tile += squares[rows, None]
             if left == top:
-                tile.fill_diagonal_(-1)  # ahead even of its own copies
+                tile.fill_diagonal_(-1)  # so that a point comes before its duplicates
             else:
                 merge(tile.T.contiguous(), columns, top)
             merge(tile, rows, left)
     return nearest.clamp_(min=0).cpu(), indices.cpu()
 
 
-def _graph(indices: Tensor, weights: Tensor | None = None) -> sparse.csr_array:
+def _adjacency(indices: Tensor, weights: Tensor | None = None) -> sparse.csr_array:
     size, count = indices.shape
     values = np.ones(size * count, np.float32) if weights is None else weights.flatten().numpy().copy()
     starts = np.arange(0, size * count + 1, count)
@@ -61,8 +61,8 @@ def _scaled_rows(matrix: sparse.csr_array, factors: np.ndarray) -> sparse.csr_ar
     return matrix
 
 
-def _strongest(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
-    """At most `count` entries of each row, which bounds the memory whatever hubs the graph has."""
+def _keep_largest(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
+    """Keep the `count` largest entries of each row, which bounds the memory even if the graph has hubs."""
     for start, end in zip(matrix.indptr[:-1].tolist(), matrix.indptr[1:].tolist(), strict=True):
         if end - start > count:
             row = matrix.data[start:end]
@@ -74,22 +74,23 @@ def _strongest(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
 def graph(
     query: np.ndarray, gallery: np.ndarray, metric: Metric = "cosine", device: torch.device = CPU
 ) -> Rows:
-    """Describe each image by its set of neighbours, and let it attend to its nearest ones' sets.
+    """Yield distances that are re-ranked by the overlap of the images' sets of neighbours.
 
-    Two images are near where the refined sets overlap. docs/scoring.md says how the defaults were chosen.
+    Each set is first refined by attention over the sets of the nearest images. docs/scoring.md says how
+    the settings were chosen.
     """
     neighbours, attended, rounds = 14, 12, 3
     temperature, plain_share = 0.5, 0.03
     points, queries = prepare(query, gallery, metric), len(query)
     distances, indices = nearest_neighbours(points, neighbours, metric, device)
-    typical = max(float(distances[:, -1].mean()), 1e-12)  # frees the settings from the features' scale
+    typical = max(float(distances[:, -1].mean()), 1e-12)  # so the features' scale does not matter
     senders = indices[:, :attended]
     receivers = torch.arange(len(points)).repeat_interleave(senders.shape[1])
     attention = segment_softmax(-distances[:, :attended].flatten() / (temperature * typical), receivers)
-    edges, sets = _graph(senders, attention), _graph(indices)
+    edges, sets = _adjacency(senders, attention), _adjacency(indices)
     for _ in range(rounds):
-        symmetric = _strongest(sets + sets.T.tocsr(), 8 * neighbours)
-        sets = _strongest(edges @ symmetric, 8 * neighbours)
+        symmetric = _keep_largest(sets + sets.T.tocsr(), 8 * neighbours)
+        sets = _keep_largest(edges @ symmetric, 8 * neighbours)
         sets = _scaled_rows(sets, 1 / np.sqrt(sets.power(2).sum(1)))
 
     of_gallery, start = sets[queries:].T.tocsr(), 0
@@ -105,13 +106,13 @@ def graph(
 def k_reciprocal(
     query: np.ndarray, gallery: np.ndarray, metric: Metric = "cosine", device: torch.device = CPU
 ) -> Rows:
-    """Zhong et al. (2017) with their k1 = 20, k2 = 6 and lambda = 0.3, on sparse matrices."""
+    """Yield distances that are re-ranked as in Zhong et al. (2017), with the authors' settings."""
     k1, k2, plain_share = 20, 6, 0.3
     points, queries = prepare(query, gallery, metric), len(query)
     _, indices = nearest_neighbours(points, k1 + 1, metric, device)
 
     def mutual(k: int) -> sparse.csr_array:
-        near = _graph(indices[:, : k + 1])
+        near = _adjacency(indices[:, : k + 1])
         return near.multiply(near.T).tocsr()
 
     # A neighbour brings in its own smaller set, if over two thirds of that is shared.
@@ -128,7 +129,7 @@ def k_reciprocal(
         owners = np.repeat(np.arange(len(rows)), np.diff(sets.indptr[start : start + len(rows) + 1]))
         sets.data[span] = np.exp(-rows[owners, sets.indices[span]])
         start += len(rows)
-    sets = _graph(indices[:, :k2]) @ _scaled_rows(sets, 1 / sets.sum(1)) / min(k2, len(points))
+    sets = _adjacency(indices[:, :k2]) @ _scaled_rows(sets, 1 / sets.sum(1)) / min(k2, len(points))
 
     of_gallery, start = sets[queries:].T.tocsr(), 0
     for block in blocks(points[:queries], points, metric, device):
@@ -144,7 +145,7 @@ def k_reciprocal(
 
 
 def _squared_and_scaled(block: Tensor) -> np.ndarray:
-    """As the authors' code has it, and torchreid's, whatever the distance."""
+    """Square the distances and divide each row by its maximum, as the authors and torchreid always do."""
     block.square_()
     return block.div_(block.amax(1, keepdim=True).clamp_min(1e-30)).cpu().numpy()
 
@@ -156,6 +157,7 @@ METHODS: dict[str, Callable[[np.ndarray, np.ndarray, Metric, torch.device], Rows
 
 
 def require_feasible(method: str, images: int) -> None:
+    """Refuse a re-ranking that would not fit in memory."""
     needed = images * (_BYTES_PER_IMAGE + 8 * block_rows(images))
     if needed > memory_bytes():
         raise InputError(

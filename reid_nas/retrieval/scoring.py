@@ -1,4 +1,4 @@
-"""Scores of a model on a dataset."""
+"""Score a model on a dataset."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ def features_of(
 def scores_of(
     features: Features, metric: Metric, rerank: str | None, device: torch.device = CPU
 ) -> tuple[Result, Ranking]:
-    """Return the scores, and the plain ranking behind them."""
+    """Return the scores, and the ranking without re-ranking."""
     ranking = features.ranking(metric, device)
     scores: Result = ranking.scores() | {
         "metric": metric,
@@ -49,25 +49,24 @@ def scores_of(
 def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric: Metric) -> Queries:
     """Gather what the report shows beyond the scores."""
     cameras = np.array([dataset.query[query].camid or "unknown" for query in ranking.queries])
-    by_camera = {
-        str(camera): {
-            "queries": int((of := cameras == camera).sum()),
-            "rank1": float((ranking.first_hit[of] == 1).mean()),
-            "mAP": float(ranking.average_precision[of].mean()),
+    by_camera: Result = {}
+    for camera in sorted(set(cameras), key=lambda name: (len(name), name)):
+        own = cameras == camera
+        by_camera[str(camera)] = {
+            "queries": int(own.sum()),
+            "rank1": float((ranking.first_hit[own] == 1).mean()),
+            "mAP": float(ranking.average_precision[own].mean()),
         }
-        for camera in dict.fromkeys(sorted(cameras, key=lambda name: (len(name), name)))
-    }
 
     def examples(order: np.ndarray) -> list[Result]:
-        one_each = {dataset.query[ranking.queries[row]].pid: row for row in order[::-1]}
-        rows = order[np.isin(order, list(one_each.values()))][:_EXAMPLES]
-        queries = ranking.queries[rows]
+        """Describe the first few queries in this order, with at most one of each person."""
+        first_of_person = {dataset.query[ranking.queries[row]].pid: row for row in order[::-1]}
+        rows = order[np.isin(order, list(first_of_person.values()))][:_EXAMPLES]
+        queries, precisions = ranking.queries[rows], ranking.average_precision[rows]
         distances = next(distance_rows(features.query[queries], features.gallery, metric))
         return [
             _example(dataset, features.labels, query, to_gallery) | {"AP": float(precision)}
-            for query, to_gallery, precision in zip(
-                queries, distances, ranking.average_precision[rows], strict=True
-            )
+            for query, to_gallery, precision in zip(queries, distances, precisions, strict=True)
         ]
 
     order = np.argsort(ranking.average_precision, kind="stable")
@@ -83,6 +82,7 @@ def query_details(dataset: Dataset, features: Features, ranking: Ranking, metric
 
 
 def _example(dataset: Dataset, labels: Labels, query: int, distances: np.ndarray) -> Result:
+    """Return a query's nearest gallery images, and the rank of its first true match."""
     correct = labels.gallery_pids == labels.query_pids[query]
     person = np.flatnonzero(correct)
     counted = labels.strangers(query)
@@ -98,7 +98,7 @@ def _example(dataset: Dataset, labels: Labels, query: int, distances: np.ndarray
 
 
 def cameras_used(embedder: Embedder, dataset: Dataset) -> Result:
-    """Say which of the test's cameras an adapted model took for its own, since it goes by their names."""
+    """Return the test's cameras whose names an adapted model knows, and whose statistics it thus used."""
     tested = {crop.camid for crop in (*dataset.query, *dataset.gallery)}
     used = [name for name in known_cameras(embedder) if name in tested]
     return {"camera_statistics": used} if used else {}

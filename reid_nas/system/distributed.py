@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started, or this one alone."""
+"""Coordinate the processes that `torchrun` started. A single process has the same interface."""
 
 import os
 import socket
@@ -19,15 +19,19 @@ from reid_nas.system.errors import RELAYED, InputError, RunError, first_line
 T = TypeVar("T")
 _LONG_WAIT = timedelta(hours=2)
 _USE_TORCHRUN = "Start the processes with torchrun, or unset WORLD_SIZE to use one."
-_NAME_THE_INTERFACE = "On several machines, set GLOO_SOCKET_IFNAME on each to the interface that joins them."
+_NAME_THE_INTERFACE = (
+    "On spans_machines machines, set GLOO_SOCKET_IFNAME on each to the interface that joins them."
+)
 
 
 @dataclass(frozen=True)
 class DistEnv:
+    """Holds this process's place among the ranks, and the operations that all of them do together."""
+
     rank: int = 0
     size: int = 1
     _host_group: Any = None
-    """gloo, for control messages, so that exchanging them never stalls a GPU."""
+    """A gloo group for control messages, so that exchanging them never stalls a GPU."""
 
     @property
     def is_rank0(self) -> bool:
@@ -41,7 +45,7 @@ class DistEnv:
         return tensor.tolist()
 
     def wait_for_all(self) -> None:
-        """Wait for every rank, for hours if need be. A step's collectives would give up after minutes."""
+        """Wait for every rank, for hours if need be. A training step's collectives time out in minutes."""
         self.maximum([0])
 
     def mean(self, tensor: Tensor) -> Tensor:
@@ -52,7 +56,7 @@ class DistEnv:
         return total / self.size
 
     def concatenated(self, tensor: Tensor) -> Tensor:
-        """Join every rank's rows, in order. This rank's keep their gradient."""
+        """Join every rank's rows, in order. Only this rank's own rows keep their gradient."""
         if self.size == 1:
             return tensor
         parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(self.size)]
@@ -87,6 +91,7 @@ class DistEnv:
         return outcome
 
     def replicated(self, model: nn.Module, has_unused_weights: bool) -> DistributedDataParallel | None:
+        """Wrap the model so that its gradients are averaged over the ranks. A single process gets None."""
         if self.size == 1:
             return None
         renamed = torch.__version__ >= "2.13"
@@ -112,13 +117,12 @@ def _is_loopback(host: str) -> bool:
 
 def _require_an_interface() -> None:
     """Refuse a machine that would listen on loopback, for which the others would wait until a timeout."""
-    environment = os.environ
-    several = environment.get("LOCAL_WORLD_SIZE", environment["WORLD_SIZE"]) != environment["WORLD_SIZE"]
+    spans_machines = os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ["WORLD_SIZE"])
     if (
-        several
-        and "GLOO_SOCKET_IFNAME" not in environment
+        spans_machines
+        and "GLOO_SOCKET_IFNAME" not in os.environ
         and _is_loopback(socket.gethostname())
-        and not _is_loopback(environment.get("MASTER_ADDR", "localhost"))
+        and not _is_loopback(os.environ.get("MASTER_ADDR", "localhost"))
     ):
         raise InputError(f"This machine's name leads to its loopback address. {_NAME_THE_INTERFACE}")
 
@@ -139,12 +143,12 @@ def joined_processes(device: torch.device) -> Iterator[DistEnv]:
         yield SINGLE_PROCESS
         return
     _require_an_interface()
-    if ours := not dist.is_initialized():
+    if creates_group := not dist.is_initialized():
         _require_variables("RANK", "MASTER_ADDR", "MASTER_PORT")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     try:
-        if ours:
+        if creates_group:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         host_group = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
     except RuntimeError as error:
@@ -152,6 +156,6 @@ def joined_processes(device: torch.device) -> Iterator[DistEnv]:
             f"The processes cannot reach each other ({first_line(error)}). {_NAME_THE_INTERFACE}"
         ) from None
     yield DistEnv(dist.get_rank(), dist.get_world_size(), host_group)
-    # Not after an error: under NCCL this waits for the other ranks, which wait for this one.
-    if ours:
+    # This is skipped after an error, when NCCL would deadlock with the ranks that wait for this one.
+    if creates_group:
         dist.destroy_process_group()

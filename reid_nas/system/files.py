@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files so that a crash leaves the old one whole."""
+"""Read text in common encodings, and write files so that a crash leaves the old one whole."""
 
 import json
 import logging
@@ -20,6 +20,7 @@ PathLike = str | os.PathLike[str]
 RUN_RECORD = "run.json"
 """The file that marks a run folder."""
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
+"""The start of a cell that a spreadsheet would run as a formula, after any apostrophes that guard it."""
 # Labels are too short to tell Windows-1252 from the other one-byte code pages, which would garble it.
 _CODE_PAGES = ("cp1252", "gb18030", "cp932", "cp949", "big5hkscs")
 
@@ -47,7 +48,7 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if max(size, len(raw)) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
-    encoding = encoding_of(raw.rstrip(b"\x1a"))  # DOS's mark of the end
+    encoding = encoding_of(raw.rstrip(b"\x1a"))  # DOS's end-of-file mark
     text = None
     with suppress(LookupError, UnicodeError):
         text = raw.decode(encoding or "")
@@ -79,6 +80,7 @@ def _try_writing(folder: Path) -> None:
 
 
 def require_writable_file(path: Path) -> None:
+    """Check that a file can be written at `path`, without making it."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     # Missing folders are made only with the file, so that a refused command leaves none.
@@ -106,7 +108,7 @@ def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Clear what a killed `replacing` left. Only the holder of the folder's lock may call this."""
+    """Delete the temporary files of killed writes. Only the holder of the folder's lock may call this."""
     for path in folder.rglob(".partial-*"):
         path.unlink()
 

@@ -1,4 +1,4 @@
-"""What this machine offers: devices, cores, number formats and memory."""
+"""Find this machine's devices, cores, number formats and memory."""
 
 import math
 import os
@@ -32,7 +32,10 @@ def _cuda_device() -> torch.device:
 
 @cache
 def _cuda_fault() -> str | None:
-    """PyTorch lists a GPU even where its build has no kernels for it. Any other failure is an error."""
+    """Return why this PyTorch build cannot run on the GPU that it lists, or None if it can.
+
+    A GPU that fails for another reason, such as being full, raises an error.
+    """
     try:
         torch.ones(1, device=_cuda_device()).add_(1).item()
     except RuntimeError as error:
@@ -110,13 +113,14 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 def choose_threads(setting: int | str) -> int:
+    """Return the number of threads for the `threads` key. With `auto`, the ranks share the cores."""
     if isinstance(setting, int):
         return setting
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     share = max(1, cpu_count() // processes)
-    if processes > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's doing, not the user's
+    if processes > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun sets this itself
         return share
-    # torch's own count leaves out hyperthreads and follows OMP_NUM_THREADS, but knows no quota.
+    # torch's own count leaves out hyperthreads and follows OMP_NUM_THREADS, but ignores a container's quota.
     return min(torch.get_num_threads(), share)
 
 
@@ -132,7 +136,7 @@ def using_threads(setting: int | str) -> Iterator[None]:
 
 @contextmanager
 def tuning_cudnn(is_worthwhile: bool) -> Iterator[None]:
-    """cuDNN times its kernels for each new shape, which pays only where a few shapes recur."""
+    """Set whether cuDNN times its kernels for each new shape. That pays only if a few shapes recur."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, is_worthwhile
     try:
         yield
@@ -142,6 +146,7 @@ def tuning_cudnn(is_worthwhile: bool) -> Iterator[None]:
 
 @contextmanager
 def on_out_of_memory(advice: str) -> Iterator[None]:
+    """Turn an out-of-memory error of any device into a RunError with this advice."""
     try:
         yield
     except RuntimeError as error:
@@ -151,7 +156,7 @@ def on_out_of_memory(advice: str) -> Iterator[None]:
 
 
 def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
-    """The machine's memory, or the container's limit."""
+    """Return the machine's memory, or the container's limit if that is lower."""
     limits = [math.inf]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):  # without a limit, the file is missing or says `max`
@@ -171,7 +176,8 @@ def processor_name() -> str:
 def describe_device(device: torch.device) -> str:
     """Return words for where a job runs, such as "the CPU with 2 threads"."""
     if device.type == "cpu":
-        return f"the CPU with {(threads := torch.get_num_threads())} thread{'s' * (threads > 1)}"
+        threads = torch.get_num_threads()
+        return f"the CPU with {threads} thread{'s' * (threads > 1)}"
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "Apple's GPU (MPS)"
 
 

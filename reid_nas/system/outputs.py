@@ -1,8 +1,8 @@
-"""One rule for every file that a user names: only our own untouched output is replaced unasked.
+"""Write the files that a user names. Only our own unedited output is replaced without --overwrite.
 
 Writing an output leaves a receipt in the cache, named by its kind and content. A file without a receipt
-was edited, or was made by someone else or by another command. Losing the cache only makes us ask again.
-A run's own files are never replaced, even when asked.
+was edited, or was made by someone else or by another command. If the cache is lost, --overwrite is needed
+again. A run's own files are never replaced, even with --overwrite.
 """
 
 import csv
@@ -26,9 +26,8 @@ def _protect_runs(path: Path, kind: str) -> None:
     """Refuse a name that belongs to a run. `export` may write a run's ONNX files and arch.json again."""
     target = path.parent.resolve() / path.name.lower()  # some file systems ignore case
     for run in map(RunFolder, target.parents):
-        if not run.has_record() or (
-            kind == "export" and target in (run.onnx_file, run.ultralytics_file, run.arch_file)
-        ):
+        is_reexport = kind == "export" and target in (run.onnx_file, run.ultralytics_file, run.arch_file)
+        if is_reexport or not run.has_record():
             continue
         own = [*run.own_files(), run.split_file(1), *run.split_files()]
         own += [trial.path for trial in run.trial_folders()]
@@ -55,7 +54,7 @@ def write_output(path: Path, content: bytes, kind: str) -> None:
 
 
 def record_output(path: Path, kind: str) -> None:
-    """Leave the receipt for a file that was too large to pass as bytes."""
+    """Leave the receipt for an output that has been written."""
     _receipt(path, kind).touch()
 
 

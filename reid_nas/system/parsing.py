@@ -1,4 +1,4 @@
-"""Untrusted YAML and JSON into validated, frozen objects, with errors that a person can act on."""
+"""Parse untrusted YAML and JSON into validated, frozen objects, with errors that a person can act on."""
 
 import json
 import re
@@ -68,7 +68,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _number(loader: _Loader, node: yaml.ScalarNode) -> Any:
-    """YAML 1.1 would read `1:30` as 90 and `010` as 8."""
+    """Construct a number in decimal. YAML 1.1 would read `1:30` as 90 and `010` as 8."""
     if ":" in node.value:
         return node.value
     if node.tag.endswith("float"):
@@ -98,12 +98,16 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def parse_json(text: str, source: str, max_bytes: int = MAX_DOCUMENT_BYTES) -> Any:
-    """Under YAML's limits, since a run stores its config as YAML. A larger `max_bytes` allows more values."""
+    """Parse JSON under the same limits as YAML, because a run stores its config as YAML.
+
+    A larger `max_bytes` allows more values.
+    """
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source}: not valid JSON: {first_line(error)}. Is the file complete?") from None
-    limit, level, count = MAX_EXPANDED_NODES * max(1, max_bytes // MAX_DOCUMENT_BYTES), [content], 0
+    limit = MAX_EXPANDED_NODES * max(1, max_bytes // MAX_DOCUMENT_BYTES)
+    level, count = [content], 0
     for _ in range(MAX_DEPTH):
         count += len(level)
         if count > limit:
@@ -132,6 +136,7 @@ def read_mapping(path: Path, max_bytes: int = MAX_DOCUMENT_BYTES) -> dict[str, A
 
 
 def require_version(version: Any, newest: int, source: object) -> None:
+    """Refuse a file whose format version is invalid, or newer than this release reads."""
     if isinstance(version, bool) or not isinstance(version, int) or version < 1:
         raise InputError(f"{source} has no valid format version. Is it a reid-nas file?")
     if version > newest:
@@ -142,6 +147,7 @@ def require_version(version: Any, newest: int, source: object) -> None:
 
 
 def validate(model: type[FrozenT], content: Any, source: str) -> FrozenT:
+    """Build a `model` from parsed content, or raise an InputError that names the faulty keys."""
     try:
         return model.model_validate(content)
     except ValidationError as error:
@@ -153,6 +159,7 @@ def validate(model: type[FrozenT], content: Any, source: str) -> FrozenT:
 
 
 def _explain(model: type[BaseModel], detail: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the dotted key of one of pydantic's errors, and a message for the user."""
     parts: list[str] = []
     section: type[BaseModel] | None = model
     for part in detail["loc"]:

@@ -1,4 +1,4 @@
-"""`--plugin` imports a user's operations. It is taken out of any command line, before the command runs."""
+"""Import the modules that `--plugin` names, before any command runs."""
 
 import argparse
 import sys
@@ -25,7 +25,7 @@ def import_plugins(words: Sequence[str]) -> list[str]:
         file = Path(plugin).resolve() if plugin.endswith(".py") else None
         if file and not file.is_file():
             raise InputError(f"--plugin {plugin}: there is no such file. Check the path.")
-        # By name even from a file, so that it runs only once and can import the files beside it.
+        # A file is imported by name too, so that it runs only once and can import the files beside it.
         sys.path.append(str(file.parent if file else Path.cwd()))
         try:
             module = import_module(file.stem if file else plugin)

@@ -1,4 +1,4 @@
-"""The process's memory and signals."""
+"""Manage the process's memory and signals."""
 
 import ctypes
 import platform
@@ -18,13 +18,14 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-        # Before glibc 2.35 this is refused, and the other alone would freeze it at its small default.
+        # Before 2.35, glibc refuses this mmap threshold. Setting only the trim threshold would then fix
+        # the mmap threshold at its small default.
         if mallopt(mmap_threshold, 2**30):
             mallopt(trim_threshold, 2**30)
 
 
 def peak_memory_bytes() -> int | None:
-    """None on Windows, which has no getrusage."""
+    """Return the process's peak resident memory, or None on Windows, which has no getrusage."""
     if sys.platform == "win32":
         return None
     # Linux's getrusage would count the parent's peak as well.
@@ -48,7 +49,7 @@ def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def raising_on_signals() -> Iterator[list[int]]:
-    """Yield a list of the signals that have arrived."""
+    """Raise Interrupted on SIGINT or SIGTERM. Yield the list of the signals that have arrived."""
     received: list[int] = []
 
     def interrupt(number: int) -> None:
@@ -61,7 +62,7 @@ def raising_on_signals() -> Iterator[list[int]]:
 
 @contextmanager
 def deferring_signals() -> Iterator[list[int]]:
-    """Yield a list that collects the signals which arrive. They take effect after the block."""
+    """Delay SIGINT and SIGTERM until the block ends. Yield the list of the signals that have arrived."""
     received: list[int] = []
     with _handled_by(received.append):
         yield received

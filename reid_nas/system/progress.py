@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error."""
+"""Show messages and progress on standard error."""
 
 import logging
 import sys
@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 class Progress:
-    """A bar with the time left on a terminal, and plain lines elsewhere. Silent below the INFO level."""
+    """Shows a bar on a terminal, and plain lines elsewhere. It is silent unless INFO messages are logged."""
 
     def __init__(self, title: str, done: float = 0.0, shown: bool = True):
         self._title, self._done_at_start = title, done

@@ -1,4 +1,4 @@
-"""A table of the parts that a name can stand for, to which users add their own."""
+"""Look up operations, attentions and losses by name. Users can register their own."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Registry(dict[str, T]):
-    """Holds the parts of one `kind` by name. The `reserved` names have a meaning, but no part."""
+    """Holds the parts of one `kind` by name. The `reserved` names cannot be registered."""
 
     def __init__(self, kind: str, built_in: Mapping[str, T], reserved: Sequence[str] = ()):
         super().__init__()

@@ -1,4 +1,4 @@
-"""The one place that imports torchreid. It takes seconds, so import this module only where it is needed."""
+"""Import torchreid for the whole package. That takes seconds, so import this only where it is needed."""
 
 import warnings
 
