@@ -87,7 +87,7 @@ def test_windows_is_not_asked_for_what_it_lacks(monkeypatch):
     assert process.peak_memory_bytes() is None
 
 
-def test_onnx_runtime_may_be_installed_under_another_name(people, tmp_path, monkeypatch):
+def test_onnx_runtime_may_be_installed_under_another_name(people, tmp_path, monkeypatch, untimed):
     wanted = metadata.version("onnxruntime")
     monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: ())
     assert cli("search", "--data", people, "--out", tmp_path, *TINY, "search.steps=1").status == 0

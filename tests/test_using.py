@@ -230,6 +230,7 @@ def test_int8_keeps_the_features(finished, people, paths, tmp_path):
 
 
 def test_a_wrong_export_is_not_written(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("reid_nas.export.writer.to_onnx", lambda *_: (finished / "model.onnx").read_bytes())
     monkeypatch.setattr(OnnxModel, "__call__", lambda _, batch: 1.01 * load_network(finished)(batch))
     outcome = cli("export", finished, "--out", tmp_path / "m.onnx")
     assert outcome.status == 1 and "differs" in outcome.err and not list(tmp_path.iterdir())
