@@ -19,7 +19,7 @@ from torchvision.transforms.functional import normalize
 
 from reid_nas import Embedder, InputError, export_model, load_network
 from reid_nas.export.graphs import to_onnx, to_pt2
-from reid_nas.models.file import save_model, set_levels
+from reid_nas.models.file import save_model
 from reid_nas.models.operations import OPERATIONS
 from reid_nas.models.weights_io import load_exactly
 
@@ -160,7 +160,7 @@ def test_a_network_exports_for_its_clients_and_in_under_half_the_room(tmp_path):
     network = network_of(
         arch_of({"operation": "switch", "experts": ["pointwise", "residual"]}, width=32, head=head)
     )
-    set_levels(network, (51200, 52223))
+    network.levels = (51200, 52223)
     save_model(network, tmp_path / "m.safetensors")
     full, small = tmp_path / "full.onnx", tmp_path / "small.onnx"
     export_model(tmp_path / "m.safetensors", full, input="rgb01")

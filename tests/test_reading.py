@@ -27,7 +27,7 @@ from reid_nas.data.inputs import fingerprint, fingerprints, open_inputs
 from reid_nas.data.manifest import number_of
 from reid_nas.data.store import decoded
 from reid_nas.data.training_set import TrainingSet
-from reid_nas.models.file import load_model, save_model, set_levels
+from reid_nas.models.file import load_model, save_model
 from reid_nas.system.files import read_text
 from reid_nas.system.parsing import read_mapping
 
@@ -125,7 +125,7 @@ def test_a_run_of_an_earlier_release_keeps_its_16_bit_pixels(people, tmp_path):
 def test_a_model_reads_16_bit_files_by_its_levels_unless_they_are_another_cameras(people, tmp_path, caplog):
     plain, deep = thermal(tmp_path, people)
     network = load_model(STORED / "v1/finished")[0]
-    set_levels(network, training_images(deep)[0].levels)
+    network.levels = training_images(deep)[0].levels
     save_model(network, model := tmp_path / "m.safetensors")
     embed, name = Embedder.load(model), next(deep.iterdir()).name
     dim = cv2.imread(str(plain / name), cv2.IMREAD_GRAYSCALE) // 2  # by its own levels it would be brightened

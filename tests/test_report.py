@@ -25,7 +25,7 @@ from reid_nas import Embedder
 from reid_nas.arch import Architecture
 from reid_nas.data.images import normalise
 from reid_nas.models import operations
-from reid_nas.models.file import load_model, save_model, set_levels
+from reid_nas.models.file import load_model, save_model
 from reid_nas.models.network import Network, derive
 from reid_nas.report.figure import draw_architecture
 from reid_nas.report.inspection import attention_maps, expert_weights
@@ -367,7 +367,8 @@ def test_16_bit_crops_are_shown_by_the_models_levels(own_run, tmp_path):
     cv2.imwrite(deep, np.full((64, 32), 30_000 + 768, np.uint16))
     queries["best"][0]["path"] = deep
     changed(own_run / "queries.json", **queries)
-    set_levels(network := load_model(own_run)[0], levels := (30_000, 31_023))
+    network = load_model(own_run)[0]
+    network.levels = levels = (30_000, 31_023)
     save_model(network, own_run / "model.safetensors")
     assert cli("report", own_run).status == 0
     shown = re.search('src="([^"]*)" alt="deep.png"', (own_run / "report.html").read_text("utf-8"))[1]

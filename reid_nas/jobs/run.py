@@ -20,7 +20,7 @@ from reid_nas.jobs.resolve import network_of
 from reid_nas.jobs.resuming import resume_run
 from reid_nas.jobs.settings import Locations, listed
 from reid_nas.jobs.short_fits import Choice, choose_route, for_search
-from reid_nas.models.file import describe_model, load_model, save_model, set_levels
+from reid_nas.models.file import describe_model, load_model, save_model
 from reid_nas.models.network import Network
 from reid_nas.nas import search as nas
 from reid_nas.report.page import refresh_page
@@ -247,7 +247,7 @@ def _winner(found: SearchResult, run: Run) -> tuple[Architecture, Path | None]:
 def _finish(fitted: Fitted, run: Run, runtime: Runtime, choice: Choice | None = None) -> Metrics:
     """Save, export, score and time the trained network."""
     network = fitted.network.cpu()
-    set_levels(network, run.inputs.levels)
+    network.levels = run.inputs.levels
     model = own_model(run.folder.model_file, network, network.arch.size)
     return _export_and_measure(Outcome(model, fitted.length, fitted.validation, choice), run, runtime)
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -63,15 +64,6 @@ class Calibration(Frozen):
         return levels
 
 
-def set_levels(network: Network, levels: tuple[int, int] | None) -> None:
-    """Give a network the black and white of its 16-bit training images, which its files then store."""
-    vars(network)["levels"] = levels
-
-
-def levels_of(network: Network) -> tuple[int, int] | None:
-    return vars(network).get("levels")
-
-
 def input_metadata(size: Size, kind: InputKind = "normalised") -> dict[str, str]:
     """Return the entries that every model file has, whatever its network."""
     preprocessing = Preprocessing(height=size[0], width=size[1], input=kind, **INPUTS[kind]._asdict())
@@ -123,33 +115,32 @@ def save_model(network: Network, path: Path) -> None:
         k: v.cpu().contiguous() for k, v in network.state_dict().items() if not k.startswith("classifier.")
     }
     site = network.site
-    metadata = metadata_of(network.arch, network.arch.size, site.threshold, levels_of(network))
+    metadata = metadata_of(network.arch, network.arch.size, site.threshold, network.levels)
     if site.cameras:
         state[_CAMERA_STATISTICS] = torch.stack(list(site.cameras.values()))
         metadata |= {
             "cameras": json.dumps(list(site.cameras)),
             "camera_threshold": json.dumps(site.camera_threshold),
         }
-    if _has_users_parts(network.arch):
+    if _plugin_parts(network.arch):
         metadata[_PROBE] = json.dumps(_probe_features(network).tolist())
     write_bytes(path, save(state, metadata))
 
 
-def _has_users_parts(arch: Architecture) -> bool:
-    own = {*OPERATIONS.users_own, *ATTENTIONS.users_own}
-    return any(own & {*cell.operation, *cell.experts, *cell.attention} for _, cell in arch.cells())
+def _plugin_parts(arch: Architecture) -> set[str]:
+    """Return the names of the user's own operations and attention layers in an architecture."""
+    used = {name for _, cell in arch.cells() for name in (*cell.operation, *cell.experts, *cell.attention)}
+    return used & {*OPERATIONS.users_own, *ATTENTIONS.users_own}
 
 
 @torch.no_grad()
 def _probe_features(network: Network) -> torch.Tensor:
     """Return some features of a fixed image. They show whether a plugin's code still computes the same."""
-    height, width = network.arch.size
-    image = torch.arange(3.0 * height * width).mul(0.1).sin().view(1, 3, height, width)
+    arch = network.arch
+    image = torch.arange(3.0 * math.prod(arch.size)).mul(0.1).sin().view(1, 3, *arch.size)
     # A supernet is loaded without its search's mode, so it runs one path, through the user's parts.
-    own, path = {*OPERATIONS.users_own, *ATTENTIONS.users_own}, network.arch.deepest_path()
-    path |= {
-        choice: name for choice, names in network.arch.choices().items() for name in names if name in own
-    }
+    parts, path = _plugin_parts(arch), arch.deepest_path()
+    path |= {choice: name for choice, names in arch.choices().items() for name in names if name in parts}
     return copy.deepcopy(network).cpu().eval()(image, path=path)[0, :_PROBE_FEATURES]
 
 
@@ -183,24 +174,32 @@ def describe_model(location: Path) -> tuple[Architecture, Size]:
 
 
 def load_model(location: Path) -> tuple[Network, Size]:
-    path, (arch, size) = locate_model(location), describe_model(location)
+    """Return a model's network, in evaluation mode, and its input size."""
+    path = locate_model(location)
     with opened_safetensors(path) as file:
+        metadata = file.metadata() or {}
+        arch, size = parse_metadata(metadata, path)
+        calibration = parse_calibration(metadata, path)
         stored = {migrate.weight_name(key): key for key in file.keys()}  # noqa: SIM118
         shapes = {key: file.get_slice(name).get_shape() for key, name in stored.items()}
-        empty, calibration = build_on_meta(arch), parse_calibration(file.metadata(), path)
-        metadata = file.metadata()
-        wanted = shapes_of(empty.state_dict())
-        if calibration.cameras:
-            channels = sum(norm.num_features for norm in batch_norms(empty))
-            wanted[_CAMERA_STATISTICS] = torch.Size([len(calibration.cameras), 2 * channels])
-        require_same_shapes(wanted, shapes, path)
+        require_same_shapes(_expected_shapes(arch, len(calibration.cameras)), shapes, path)
         state = {key: file.get_tensor(name) for key, name in stored.items()}
     checked(arch)
     with torch.random.fork_rng(devices=[]):
         network = Network(arch)
     cameras = dict(zip(calibration.cameras, state.pop(_CAMERA_STATISTICS, ()), strict=True))
     network.site = Site(cameras, calibration.threshold, calibration.camera_threshold)
-    set_levels(network, calibration.levels)
+    network.levels = calibration.levels
     load_exactly(network, state, path)
     _require_same_code(network, metadata, path)
     return network.eval(), size
+
+
+def _expected_shapes(arch: Architecture, cameras: int) -> dict[str, torch.Size]:
+    """Return the shape of each tensor that a model file must hold, without allocating any."""
+    network = build_on_meta(arch)
+    shapes = shapes_of(network.state_dict())
+    if cameras:
+        channels = sum(norm.num_features for norm in batch_norms(network))
+        shapes[_CAMERA_STATISTICS] = torch.Size([cameras, 2 * channels])
+    return shapes

@@ -64,6 +64,8 @@ class Network(nn.Module):
         self.classifier = Classifier(arch, self.head.widths, num_classes) if num_classes else None
         self.choices = Choices(arch, sampled) if arch.choices() else None
         self.site = Site()
+        self.levels: tuple[int, int] | None = None
+        """The values of black and white in its 16-bit training images, which its files store."""
         self.to(memory_format=torch.channels_last)
 
     def forward(

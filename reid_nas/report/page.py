@@ -11,7 +11,7 @@ from reid_nas.config_files import read_stored_config, save_config
 from reid_nas.data.dataset import Crop
 from reid_nas.data.tracks import track_of
 from reid_nas.models.attention import ATTENTIONS
-from reid_nas.models.file import describe_model, levels_of, load_model, parse_calibration
+from reid_nas.models.file import describe_model, load_model, parse_calibration
 from reid_nas.models.network import Network
 from reid_nas.models.operations import OPERATIONS
 from reid_nas.report import charts, template
@@ -158,7 +158,7 @@ def _with_people(run: RunFolder, queries: Result, search: Result, pictures: Pict
     if not run.model_file.exists():
         return {"examples": _examples(queries, None, pictures)}
     network = load_model(run.model_file)[0]
-    pictures.levels = levels_of(network)
+    pictures.levels = network.levels
     asked = [query for pair in zip(queries["best"], queries["worst"], strict=False) for query in pair]
     paths = dict.fromkeys(one["path"] for one in (*asked, *(m for query in asked for m in query["matches"])))
     crops = [crop for crop in map(pictures.read, paths) if crop is not None]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from reid_nas.data.images import in_parallel, normalise, read_samples, resize
 from reid_nas.data.levels import FULL_RANGE, Levels, choose_levels, marked_levels
 from reid_nas.models.batch_norm import fold_batch_norm
-from reid_nas.models.file import levels_of, parse_calibration
+from reid_nas.models.file import parse_calibration
 from reid_nas.models.network import Network, for_camera
 from reid_nas.preprocessing import InputKind, Size
 from reid_nas.retrieval.features import probe_image
@@ -171,7 +171,7 @@ def embedder_of(model: nn.Module, size: Size, device: torch.device) -> Embedder:
     folded = fold_batch_norm(model, example)
     embedder = Embedder(folded.to(device, memory_format=torch.channels_last), size, device)  # type: ignore[call-overload]
     if isinstance(model, Network):
-        embedder.threshold, embedder.levels = model.site.threshold, levels_of(model)
+        embedder.threshold, embedder.levels = model.site.threshold, model.levels
 
         def of_camera(name: str) -> Embedder:
             return embedder_of(for_camera(model, name, "The model"), size, device)

@@ -12,7 +12,6 @@ from torch import nn
 from reid_nas.arch import Architecture
 from reid_nas.models.file import (
     input_metadata,
-    levels_of,
     load_model,
     locate_model,
     metadata_of,
@@ -171,9 +170,7 @@ def _open(path: Path, torchreid: str | None, sides: Sides, input: InputKind | No
 
 def own_model(path: Path, network: Network, size: Size) -> Model:
     """Wrap one of our own networks as a Model."""
-    return Model(
-        path, size, metadata_of(network.arch, size, network.site.threshold, levels_of(network)), network
-    )
+    return Model(path, size, metadata_of(network.arch, size, network.site.threshold, network.levels), network)
 
 
 def _open_onnx(path: Path, sides: Sides, input: InputKind | None) -> Model:
