@@ -6,23 +6,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from reid_nas.results import describe_timing, is_within
+from reid_nas.formatting import COLUMNS, GENERATED, format_difference
+from reid_nas.results import Result, describe_timing, is_within
 
-Result = dict[str, Any]
 AsText = Callable[[Any], Iterable[str]]
 Lines = Iterator[str]
 
-GENERATED = "The data is generated, so these scores say nothing about real people."
 _SCORES = ("rank1", "rank5", "rank10", "rank20", "mAP", "mINP")
-COLUMNS = {
-    "mAP": ("mAP (%)", 100, ".1f"),
-    "rank1": ("rank-1 (%)", 100, ".1f"),
-    "val_mAP": ("validation mAP (%)", 100, ".1f"),
-    "latency_ms": ("latency (ms)", 1, ".3f"),
-    "params": ("parameters (M)", 1e-6, ".2f"),
-    "macs": ("multiply-adds (M)", 1e-6, ".1f"),
-    "epochs": ("epochs", 1, ".1f"),
-}
+_RUN_FILES = (
+    "arch.json",
+    "model.safetensors",
+    "model.onnx",
+    "ultralytics.onnx",
+    "metrics.json",
+    "report.html",
+)
 _DROPPED = {
     "ignored": "marked to be ignored",
     "other_class": "not a person",
@@ -56,11 +54,11 @@ def table(*rows: Sequence[str]) -> Lines:
 
 
 def titles(*keys: str) -> list[str]:
-    return [COLUMNS[key][0] for key in keys]
+    return [COLUMNS[key].title for key in keys]
 
 
 def cells(row: Result, *keys: str) -> list[str]:
-    return ["-" if row[key] is None else format(COLUMNS[key][1] * row[key], COLUMNS[key][2]) for key in keys]
+    return ["-" if row[key] is None else COLUMNS[key].format(row[key]) for key in keys]
 
 
 def _cost(result: Result) -> Lines:
@@ -104,15 +102,7 @@ def trained(result: Result) -> Lines:
     if site := result.get("site"):
         yield from _site(site)
     yield from _cost(result)
-    files = [
-        "arch.json",
-        "model.safetensors",
-        "model.onnx",
-        "ultralytics.onnx",
-        "metrics.json",
-        "report.html",
-    ]
-    written = (name for name in files if os.path.exists(os.path.join(result["folder"], name)))
+    written = (name for name in _RUN_FILES if Path(result["folder"], name).exists())
     yield f"{result['folder']}: {', '.join(written)}"
     yield "Open report.html for the results, the network, and the settings for trackers."
     if (result.get("timing") or {}).get("precision") == "int8":
@@ -278,26 +268,15 @@ def evaluation(result: Result) -> Lines:
 
 
 def _models(result: Result) -> Lines:
-    titles = [
-        "Rank-1",
-        "mAP",
-        "95% interval",
-        "Latency",
-        "Parameters",
-        "Size",
-        "Input",
-        "mAP against the first",
-    ]
-    rows = [[result["dataset"], *titles]]
+    details = ["95% interval", "Latency", "Parameters", "Size", "Input", "mAP against the first"]
+    rows = [[result["dataset"], "Rank-1", "mAP", *details]]
     models_by_timing: dict[str, list[str]] = {}
     for one in result["models"]:
-        rows.append(
-            [one["model"], *cells(one, "rank1", "mAP"), *_details(one), _input(one), _difference(one)]
-        )
+        scores = cells(one, "rank1", "mAP")
+        rows.append([one["model"], *scores, *_details(one), _input(one), format_difference(one)])
         if "reranked" in one:
-            rows.append(
-                [f"  re-ranked ({one['rerank']})", *cells(one["reranked"], "rank1", "mAP"), *[""] * 6]
-            )
+            scores = cells(one["reranked"], "rank1", "mAP")
+            rows.append([f"  re-ranked ({one['rerank']})", *scores, *[""] * len(details)])
         models_by_timing.setdefault(describe_timing(one["timing"]), []).append(one["model"])
     yield from table(*rows)
     yield "The intervals resample the tested people. A difference is clear if its interval excludes 0."
@@ -322,13 +301,6 @@ def _details(scores: Result) -> list[str]:
 
 def _input(scores: Result) -> str:
     return f"{scores['input']} (found)" if scores["input_was_found"] else str(scores["input"])
-
-
-def _difference(scores: Result) -> str:
-    if "difference" not in scores:
-        return ""
-    low, high = scores["difference"]["mAP_interval"]
-    return f"{100 * scores['difference']['mAP']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
 
 
 def exported(result: Result) -> Lines:

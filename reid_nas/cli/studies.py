@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 from reid_nas.cli import options as o
 from reid_nas.cli.app import call, command
-from reid_nas.cli.printing import Lines, Result, table
+from reid_nas.cli.printing import Lines, table
+from reid_nas.results import Result
 
 
 @command(

@@ -6,13 +6,13 @@ from statistics import mean, stdev, variance
 
 from scipy import stats
 
+from reid_nas.formatting import RUN_FIGURES
 from reid_nas.results import Result, describe_timing
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
 
 _SCORES = ("mAP", "rank1", "rank5", "rank10", "rank20", "mINP")
 _COMPARED = ("mAP", "rank1")
-_OTHER_FIGURES = ("val_mAP", "latency_ms", "params", "macs", "epochs")
 
 
 def describe_run(folder: RunFolder) -> Result:
@@ -47,7 +47,7 @@ def _row(settings: Result, runs: Sequence[Result], first_row: Sequence[Result]) 
     names = dict.fromkeys(name for run in runs for name in run["datasets"])
     datasets = {name: _dataset(_scores_on(name, runs), _scores_on(name, first_row)) for name in names}
     timings = list(dict.fromkeys(run["timing"] for run in runs if run["timing"]))
-    figures = _means(runs, _OTHER_FIGURES)
+    figures = _means(runs, RUN_FIGURES)
     if len(timings) > 1:  # a mean over unlike devices or batches describes none of them
         figures |= {"latency_ms": None, "latency_ms_sd": None}
     return {

@@ -4,16 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from reid_nas.config_files import as_written
+from reid_nas.formatting import COLUMNS, GENERATED, RUN_FIGURES, format_difference
 from reid_nas.results import Result
 
-_FIGURES = {
-    "val_mAP": ("validation mAP (%)", 100, 1),
-    "latency_ms": ("latency (ms)", 1, 3),
-    "params": ("parameters (M)", 1e-6, 2),
-    "macs": ("multiply-adds (M)", 1e-6, 1),
-    "epochs": ("epochs", 1, 1),
-}
-"""The title, the factor and the decimals of each figure that belongs to no dataset."""
 _LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -35,14 +28,14 @@ def cells_of(rows: Sequence[Result]) -> list[list[str]]:
     for name in _dataset_names(rows):
         scores = [row["datasets"].get(name, {}) for row in rows]
         columns += [
-            (f"{name} mAP (%)", [_spread(one, "mAP", 100, 1) for one in scores]),
-            ("against the first", [_difference(one.get("difference")) for one in scores]),
-            (f"{name} rank-1 (%)", [_spread(one, "rank1", 100, 1) for one in scores]),
+            (f"{name} mAP (%)", [_mean_and_deviation(one, "mAP") for one in scores]),
+            ("against the first", [format_difference(one) for one in scores]),
+            (f"{name} rank-1 (%)", [_mean_and_deviation(one, "rank1") for one in scores]),
         ]
-    for key, (title, factor, decimals) in _FIGURES.items():
+    for key in RUN_FIGURES:
         # A cost that is the same for every seed needs no deviation.
         figures = [row | {f"{key}_sd": row[f"{key}_sd"] or None} for row in rows]
-        columns.append((title, [_spread(one, key, factor, decimals) for one in figures]))
+        columns.append((COLUMNS[key].title, [_mean_and_deviation(one, key) for one in figures]))
     if len(_timings(rows)) > 1:
         columns.append(("latency is for", ["; ".join(row["timings"]) for row in rows]))
     filled = ([title, *(cell or "-" for cell in cells)] for title, cells in columns if any(cells))
@@ -65,7 +58,7 @@ def notes_on(rows: Sequence[Result]) -> Iterator[str]:
     elif timings:
         yield f"Each latency is for {timings[0]}."
     if any(row["generated"] for row in rows):
-        yield "The data is generated, so these scores say nothing about real people."
+        yield GENERATED
 
 
 def records_of(rows: Sequence[Result]) -> list[Result]:
@@ -74,7 +67,7 @@ def records_of(rows: Sequence[Result]) -> list[Result]:
     for row in rows:
         record = {key: as_written(value) for key, value in row["settings"].items()}
         record["seeds"] = str(len(row["runs"]))
-        record |= {key + end: row[key + end] for key in ("mAP", "rank1", *_FIGURES) for end in ("", "_sd")}
+        record |= {key + end: row[key + end] for key in ("mAP", "rank1", *RUN_FIGURES) for end in ("", "_sd")}
         for name, scores in row["datasets"].items():
             record |= {f"{name} {key}": value for key, value in scores.items() if key != "difference"}
             if difference := scores.get("difference"):
@@ -116,16 +109,7 @@ def _timings(rows: Sequence[Result]) -> list[str]:
     return list(dict.fromkeys(timing for row in rows for timing in row["timings"]))
 
 
-def _spread(figures: Result, key: str, factor: float, decimals: int) -> str:
+def _mean_and_deviation(figures: Result, key: str) -> str:
     """Format a mean, with its deviation if there are several seeds."""
-    known = (value for value in (figures.get(key), figures.get(f"{key}_sd")) if value is not None)
-    return " ± ".join(f"{factor * value:.{decimals}f}" for value in known)
-
-
-def _difference(difference: Result | None) -> str:
-    if difference is None:
-        return ""
-    if difference["mAP_interval"] is None:
-        return f"{100 * difference['mAP']:+.1f}"
-    low, high = difference["mAP_interval"]
-    return f"{100 * difference['mAP']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+    values = figures.get(key), figures.get(f"{key}_sd")
+    return " ± ".join(COLUMNS[key].format(value) for value in values if value is not None)
