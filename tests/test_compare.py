@@ -144,7 +144,6 @@ def test_compare_trains_every_baseline_as_an_ordinary_run_and_reuses_it(own_run,
         return take_step(trainer, step, *arguments, **options)
 
     monkeypatch.setattr(Trainer, "take_step", watched)
-    monkeypatch.setattr("reid_nas.jobs.run.refresh_page", lambda _: None)  # that of each trial
     words = ("compare", own_run, "--random", 1, "--json", "train.steps=2", "report.images=false")
     words += ("--without", "osnet_ain")
     first = cli(*words, "--seeds", 1).json()

@@ -8,26 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from support import SMALL, STORED, TINY, arch_of, cli, interrupted, read_json, same_weights, spare_timing
 
-from reid_nas import InputError, sweep
+from reid_nas import InputError, register_attention, sweep
 from reid_nas.data.generated import generate
 from reid_nas.jobs.seeds import difference_interval
 from reid_nas.report.tables import latex, markdown
 from reid_nas.training.trainer import Trainer
 
-pytestmark = pytest.mark.usefixtures("briefly")
-
-
-def spare_exports_and_pages(patch):
-    spare_timing(patch)
-    patch.setattr("reid_nas.jobs.run.refresh_page", lambda _: None)
-
-
-@pytest.fixture
-def briefly(monkeypatch):
-    spare_exports_and_pages(monkeypatch)
+pytestmark = pytest.mark.usefixtures("untimed")
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +29,7 @@ def swept(people, tmp_path_factory):
     arch_of({"operation": "pointwise"}).save(root / "net.json")
     words = ("--data", people, "--target", root / "other", f"train.arch={root / 'net.json'}", *SMALL)
     with pytest.MonkeyPatch.context() as patch:
-        spare_exports_and_pages(patch)
+        spare_timing(patch)
         result = cli("sweep", *words, "--out", root / "out", "--seeds", 2, "train.steps=1,3", "--json").json()
     return root / "out", words, result
 
@@ -107,11 +98,19 @@ def test_it_continues_and_reuses_runs_but_never_those_of_another_recipe(swept, t
     assert cli(*words, "--seeds", 1, "train.steps=1", "train.lr=0.01").status == 0 and steps == [(0, 0)]
 
 
-def test_runs_with_and_without_a_plugin_never_share_a_table(swept, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    (plugin := tmp_path / "later_plugin.py").touch()
-    words = ("--out", shutil.copytree(swept[0], tmp_path / "out"), "train.steps=2,1", "--plugin", plugin)
-    assert cli("sweep", *swept[1], *words).refused("other plugins")
+@pytest.mark.parametrize("by_plugin", [True, False])
+def test_runs_with_and_without_a_users_code_never_share_a_table(
+    swept, tmp_path, monkeypatch, steps, by_plugin
+):
+    words = ("--out", shutil.copytree(swept[0], tmp_path / "out"), "--seeds", 1, "train.steps=1")
+    assert cli("sweep", *swept[1], *words).status == 0 and steps == []
+    if by_plugin:
+        monkeypatch.setattr(sys, "path", sys.path.copy())
+        (plugin := tmp_path / "later_plugin.py").touch()
+        words += ("--plugin", plugin)
+    else:
+        register_attention("mine", torch.nn.Identity)
+    assert cli("sweep", *swept[1], *words).status == 0 and steps == [(0, 0)]
 
 
 def test_an_ablation_lists_lists(people, tmp_path):

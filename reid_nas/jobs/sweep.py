@@ -19,6 +19,8 @@ from reid_nas.jobs.resuming import NO_EFFECT_ON_WEIGHTS, resume_run
 from reid_nas.jobs.run import run_job, with_datasets
 from reid_nas.jobs.seeds import describe_run, rows_of
 from reid_nas.jobs.settings import Locations
+from reid_nas.models.attention import ATTENTIONS
+from reid_nas.models.operations import OPERATIONS
 from reid_nas.report import tables
 from reid_nas.results import Result
 from reid_nas.run_folder import RunFolder
@@ -27,6 +29,7 @@ from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 from reid_nas.system.outputs import csv_bytes, require_replaceable, write_output
 from reid_nas.system.progress import log
+from reid_nas.training.losses import LOSSES
 from reid_nas.training.trainer import Runtime
 
 _TABLES = ("table.csv", "table.md", "table.tex")
@@ -183,21 +186,10 @@ def _check_run(
     """Open a run as `run` would, but begin a new one only in a temporary folder."""
     log.info(f"Checking {name}.")
     if stored := folder.read_config():
-        _require_same_plugins(folder)
         resume_run(request, stored, folder, device, time_on, True)
         return
     with tempfile.TemporaryDirectory() as scratch:
         begin_run(request, RunFolder(Path(scratch)), device, time_on, True, given)
-
-
-def _require_same_plugins(folder: RunFolder) -> None:
-    """A plugin changes the space or the loss of each new run, so it must be that of the reused ones too."""
-    before = folder.read_record().get("plugins", [])
-    if {Path(one).stem for one in before} != {Path(one).stem for one in plugins.imported}:
-        remedy = f"Give --plugin {' --plugin '.join(before)}" if before else "Leave out --plugin"
-        raise InputError(
-            f"{folder} began with other plugins, so it cannot share a table with new runs. {remedy}."
-        )
 
 
 def _preset_of(request: Request, device: torch.device) -> str:
@@ -216,8 +208,14 @@ def _digest(config: Config, varied: Collection[str]) -> str:
     """
     values = dotted(config.model_dump(mode="json", exclude_defaults=True, exclude={"seed"}))
     deciding = {k: v for k, v in values.items() if k in varied or not k.startswith(NO_EFFECT_ON_WEIGHTS)}
-    text = json.dumps([deciding, bool(config.data.sources)], sort_keys=True)
+    text = json.dumps([deciding, bool(config.data.sources), *_extensions()], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+def _extensions() -> list[str]:
+    """Return the names of the plugins and of the user's own parts, which join each run's space or loss."""
+    parts = [name for registry in (OPERATIONS, ATTENTIONS, LOSSES) for name in registry.users_own]
+    return sorted(parts) + sorted(Path(plugin).name for plugin in plugins.imported)
 
 
 def _folder_of(out: Path, name: str, digest: str) -> Path:
