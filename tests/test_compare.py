@@ -55,6 +55,16 @@ def test_the_front_is_the_finalists_that_no_quicker_one_equals(searched):
         ] == "{}x{}".format(*arch.input)
 
 
+def test_timing_again_says_what_it_does(searched, monkeypatch):
+    monkeypatch.setattr("reid_nas.export.timing_graph.timing_graph", lambda network, size: b"2.5")
+    outcome, count = (
+        cli("front", searched, "latency.batch=2", "--json"),
+        len(read_json(searched / "search.json")["paths"]),
+    )
+    assert [one["latency_ms"] for one in outcome.json()["front"]] == [2.5]
+    assert f"Timing {count} networks" in outcome.err and "Running them in turns" in outcome.err
+
+
 def test_the_winner_is_the_best_within_the_limit_and_never_behind_the_hand_cut_network(searched):
     result = read_json(searched / "search.json")
     within = {path["name"]: path for path in result["paths"] if path["macs"] <= MACS}

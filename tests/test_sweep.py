@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from support import SMALL, STORED, TINY, arch_of, cli, interrupted, read_json, s
 from reid_nas import InputError, register_attention, sweep
 from reid_nas.data.generated import generate
 from reid_nas.jobs.seeds import difference_interval
-from reid_nas.report.tables import latex, markdown
+from reid_nas.report.tables import cells_of, latex, markdown
 from reid_nas.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("untimed")
@@ -165,6 +166,16 @@ def test_runs_groups_seeds_as_sweep_does(swept, tmp_path):
     assert [row["datasets"] for row in rows[:2]] == [row["datasets"] for row in wanted]
     assert [(row["settings"]["train.steps"], len(row["runs"])) for row in rows] == [(1, 2), (3, 2), (1, 1)]
     assert "other mAP_sd" in (tmp_path / "t.csv").read_text()
+
+
+def test_a_wide_table_is_printed_in_blocks_that_lose_no_cell(swept, monkeypatch):
+    monkeypatch.chdir(swept[0])
+    folders = [Path(run).relative_to(swept[0]) for row in swept[2]["rows"] for run in row["runs"]]
+    lines = cli("runs", *folders).out.splitlines()
+    blocks = [lines[n : n + 3] for n, line in enumerate(lines) if line.startswith("#")]
+    assert len(blocks) > 1 and all(len(line) <= 120 for block in blocks for line in block)
+    printed = [[cell for block in blocks for cell in re.split("  +", block[n])[1:]] for n in range(3)]
+    assert printed == cells_of(cli("runs", *folders, "--json").json()["rows"])
 
 
 def test_runs_names_architectures_and_unlike_timings(swept, tmp_path):

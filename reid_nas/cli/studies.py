@@ -12,6 +12,8 @@ from reid_nas.cli.app import call, command
 from reid_nas.cli.printing import Lines, table
 from reid_nas.results import Result
 
+_LINE_WIDTH = 120
+
 
 @command(
     "sweep --data DIR --out runs/draws --seeds 3 search.mc_iter=1,2,4",
@@ -81,10 +83,24 @@ def _swept(words: Sequence[str]) -> dict[str, Any]:
     }
 
 
+def _wrapped_table(rows: Sequence[Sequence[str]]) -> Lines:
+    """Yield a table in as many blocks of columns as the line's width needs. Each block numbers the rows."""
+    numbers = ("#", *map(str, range(1, len(rows))))
+    block: list[Sequence[str]] = []
+    for column in zip(*rows, strict=True):
+        widened = table(*zip(numbers, *block, column, strict=True))
+        if block and max(map(len, widened)) > _LINE_WIDTH:
+            yield from table(*zip(numbers, *block, strict=True))
+            yield ""
+            block = []
+        block.append(column)
+    yield from table(*zip(numbers, *block, strict=True))
+
+
 def _rows_as_text(result: Result) -> Lines:
     from reid_nas.report.tables import cells_of, notes_on
 
-    yield from table(*cells_of(result["rows"]))
+    yield from _wrapped_table(cells_of(result["rows"]))
     yield from notes_on(result["rows"])
 
 

@@ -8,11 +8,20 @@ from reid_nas.arch import Architecture, load_architecture
 from reid_nas.config import LIMIT_KEYS, Config, LatencyConfig
 from reid_nas.config_files import Overrides, dotted, override, read_stored_config
 from reid_nas.jobs.settings import Unused, warn_unused_keys
-from reid_nas.results import Result, ScoredPath, SearchResult, best_scored, front_of, is_within
+from reid_nas.results import (
+    Result,
+    ScoredPath,
+    SearchResult,
+    best_scored,
+    describe_timing,
+    front_of,
+    is_within,
+)
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 from reid_nas.system.outputs import csv_bytes, record_output, require_replaceable, write_output
+from reid_nas.system.progress import Progress, log
 
 _TIMING_KEYS = tuple(f"latency.{key}" for key in LatencyConfig.model_fields)
 _LIMIT_KEYS = tuple(f"search.{key}" for key in LIMIT_KEYS)
@@ -88,10 +97,8 @@ def derive(
     require_replaceable(weights, "derive", overwrite)
     search = _open_search(run, time_on, overrides, "derive", _LIMIT_KEYS + _TIMING_KEYS)
     if best := best_scored(search.paths, search.limits):
-        arch, facts = (
-            load_architecture(str(search.folder.path / best["arch"])),
-            _described(best, search.folder),
-        )
+        facts = _described(best, search.folder)
+        arch = load_architecture(facts["arch"])
     else:
         arch, facts = _most_probable(search, time_on)
     has_weights = search.config.train.widen == 1
@@ -115,9 +122,9 @@ def _precision_of_scores(search: _Search) -> Result:
 
 
 def _described(path: ScoredPath, folder: RunFolder) -> Result:
-    return {key: one for key, one in path.items() if key != "weights"} | {
-        "arch": str(folder.path / path["arch"])
-    }
+    """Return a candidate's figures, with the full path of its architecture file."""
+    figures = {key: value for key, value in path.items() if key != "weights"}
+    return figures | {"arch": str(folder.path / path["arch"])}
 
 
 def _open_search(
@@ -128,15 +135,16 @@ def _open_search(
     folder.read_record()
     if (result := folder.search.read()) is None:
         raise InputError(f"{folder} has no finished search. Give the --out of `run` or `search`.")
-    config = override(stored := read_stored_config(folder.config_file), given)
-    config = config.changed(loss={"teacher": config.original})  # whose latency the speed-up is of
+    stored = read_stored_config(folder.config_file)
+    config = override(stored, given)
+    config = config.changed(loss={"teacher": config.original})  # the speed-up is measured against this model
     others = [key for key in given if key not in keys]
     warn_unused_keys(others, [Unused(others, f"`{command}` reads only {', '.join(keys)}.", refused=True)])
 
     paths, timing, limits = result["paths"], result.get("timing"), config.search.limits
-    speedup_limit_ms = result.get(
-        "speedup_limit_ms", result["limits"].get("search.max_latency_ms", {}).get("limit")
-    )
+    # Earlier versions stored the speed-up's latency only as the search's limit.
+    stored_limit_ms = result["limits"].get("search.max_latency_ms", {}).get("limit")
+    speedup_limit_ms = result.get("speedup_limit_ms", stored_limit_ms)
     if time_on or given.keys() & _TIMING_KEYS:
         if not time_on and (plan := folder.read_plan()) and plan.timed_elsewhere and limits:
             raise InputError(
@@ -158,17 +166,24 @@ def _timed_again(
     from reid_nas.models.network import Network
     from reid_nas.nas.limits import speedup_limit, teachers_graph
 
+    speedup = config.search.speedup
+    log.info(f"Timing {len(paths)} networks again. First the device is checked, and they are exported.")
     with Timer(config.latency, time_on) as timer:
-        archs = [load_architecture(str(folder.path / path["arch"])) for path in paths]
-        graphs = [timing_graph(Network(arch), arch.size) for arch in archs]
-        latencies = timer.latencies_ms(graphs + ([teachers_graph(config)] if config.search.speedup else []))
-    speedup_limit_ms = (
-        speedup_limit(latencies.pop(), config.search.speedup) if config.search.speedup else None
-    )
+        graphs = []
+        with Progress("Export") as progress:
+            for path in paths:
+                arch = load_architecture(str(folder.path / path["arch"]))
+                graphs.append(timing_graph(Network(arch), arch.size))
+                progress.update(len(graphs) / len(paths))
+        if speedup:
+            graphs.append(teachers_graph(config))
+        log.info(f"Running them in turns, for {describe_timing(timer.description)}.")
+        latencies = timer.latencies_ms(graphs)
+    limit_ms = speedup_limit(latencies.pop(), speedup) if speedup else None
     retimed: list[ScoredPath] = [
-        {**path, "latency_ms": one} for path, one in zip(paths, latencies, strict=True)
+        {**path, "latency_ms": ms} for path, ms in zip(paths, latencies, strict=True)
     ]
-    return retimed, timer.description, speedup_limit_ms
+    return retimed, timer.description, limit_ms
 
 
 def _most_probable(search: _Search, time_on: str | None) -> tuple[Architecture, Result]:
@@ -183,17 +198,15 @@ def _most_probable(search: _Search, time_on: str | None) -> tuple[Architecture, 
     if not (supernet and supernet.choices) or (plan and plan.timed_elsewhere and not time_on):
         raise InputError(f"No network that {folder} scored is within these limits. Raise them.")
     limits = {"max_latency_ms": search.limits.get("latency_ms"), "speedup": None}
-    config, scores = (
-        search.config.changed(model={"space": supernet.arch}, search=limits),
-        supernet.choices.scores(),
-    )
+    config = search.config.changed(model={"space": supernet.arch}, search=limits)
+    scores = supernet.choices.scores()
+    log.info("No scored network is within these limits. Looking for one in the supernet, and timing it.")
     with Timer(config.latency, time_on) as timer:
         sampler = sampler_of(config, plan_limits(config, timer))
         time = PathTimer(config, sampler, timer)
         (path,) = within_the_timed_limit({"": sampler.filling(scores)}, sampler, scores, time).values()
-        costs = {key: sampler.costs(path)[key] for key in ("params", "macs")} | {
-            "latency_ms": time([path])[0]
-        }
+        costs = {key: sampler.costs(path)[key] for key in ("params", "macs")}
+        costs["latency_ms"] = time([path])[0]
     if not is_within(costs, search.limits):
         raise InputError(f"No network of {folder} was within these limits when it was timed. Raise them.")
     return sampler.space.derive(path), costs | {"timing": timer.description}
@@ -208,7 +221,8 @@ def _save_weights(arch: Architecture, scored: ScoredPath | None, folder: RunFold
     from reid_nas.models.network import Network, inherit
 
     source = folder.path / scored["weights"] if scored else folder.supernet_file
-    inherit(network := Network(arch), load_model(source)[0], source)
+    network = Network(arch)
+    inherit(network, load_model(source)[0], source)
     if scored and folder.statistics_file.exists():  # the supernet's own are those of a mix of paths
         write_statistics(network, load_file(folder.statistics_file)[scored["name"]])
     save_model(network, file)
