@@ -85,10 +85,12 @@ class CellSpec(Frozen):
 
     @model_validator(mode="before")
     @classmethod
-    def _attends_to_what_there_is(cls, content: Any) -> Any:
+    def _default_attend_to(cls, content: Any) -> Any:
+        """Let attention act on the output by default, in a cell that has no operation."""
         has_no_branch = isinstance(content, dict) and content.get("operation") in (SKIP, [SKIP], (SKIP,))
-        attends = has_no_branch and content.get("attention", "none") not in ("none", ["none"], ("none",))
-        return {"attend_to": "output"} | content if attends else content
+        if has_no_branch and content.get("attention", "none") not in ("none", ["none"], ("none",)):
+            return {"attend_to": "output"} | content
+        return content
 
     @model_validator(mode="after")
     def _experts_are_plain_operations(self) -> Self:
@@ -206,13 +208,13 @@ class Architecture(Frozen):
         stem, is_chain = self.stem, self.stem.kind == "backbone"
         cells = [cell for _, cell in self.cells()]
         in_towers = (self.towers - 1) * len(self.stages[-1].cells) if self.stages else 0
-        is_ours = stem.kind in ("patch", "conv")
+        is_from_scratch = stem.kind in ("patch", "conv")
         faults = {
             f"an architecture has at most {MAX_CELLS} cells": len(cells) + in_towers > MAX_CELLS,
             f"stem.kind: {stem.kind} needs stages": not (self.stages or stem.is_whole_model),
-            f"stem.kind: {stem.kind} takes no stem.backbone": is_ours and stem.backbone,
+            f"stem.kind: {stem.kind} takes no stem.backbone": is_from_scratch and stem.backbone,
             f"stem.kind: {stem.kind} needs the model's name in stem.backbone, no stem.norm and one tower": (
-                not is_ours and not (stem.backbone and stem.norm == ("batch",) and self.towers == 1)
+                not is_from_scratch and not (stem.backbone and stem.norm == ("batch",) and self.towers == 1)
             ),
             "stem.cut and stem.last_stride are for stem.kind: timm": (
                 stem.kind != "timm" and (stem.cut, stem.last_stride) != (0, 2)

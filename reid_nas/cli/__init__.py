@@ -27,9 +27,9 @@ class _Messages(logging.Handler):
 def _take_over_process() -> None:
     """Process-wide settings, which the library itself never touches."""
     keep_freed_memory()
-    # By default a waiting thread spins for milliseconds, on the core that a busy machine owes to its fellow.
+    # By default a waiting thread spins for milliseconds, which on a busy machine keeps the others off a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    # Looking for them reads every package's metadata.
+    # pydantic would read every package's metadata to look for its plugins, which is slow.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     log = logging.getLogger("reid_nas")
     log.handlers, log.propagate = [_Messages()], False
@@ -66,11 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except BaseException as error:
             # Libraries wrap or swallow an interruption, so what was received decides, not what was raised.
             if received:
-                _stop(
-                    128 + received[0],
-                    "Interrupted. The same command continues from here.",
-                    told_by_rank0=True,
-                )
+                message = "Interrupted. The same command continues from here."
+                _stop(128 + received[0], message, told_by_rank0=True)
             relayed = RELAYED in getattr(error, "__notes__", ())
             if isinstance(error, InputError):
                 _stop(2, f"Error: {error}", relayed)
@@ -78,11 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 _stop(1, f"Error: {error}", relayed)
             if isinstance(error, OSError) and error.strerror:
                 where = f" ({error.filename})" if error.filename else ""
-                _stop(
-                    1,
-                    f"Error: {error.strerror}{where}. Once that is mended, the same command continues.",
-                    relayed,
-                )
+                remedy = "Once that is mended, the same command continues."
+                _stop(1, f"Error: {error.strerror}{where}. {remedy}", relayed)
             if isinstance(error, RuntimeError) and "by peer" in str(error):  # gloo has no class for it
                 _stop(1, "Error: another process has ended. Its own message gives the cause.")
             raise

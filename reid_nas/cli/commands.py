@@ -141,8 +141,8 @@ def crops(
     rotate: Annotated[int, Option(help="Degrees clockwise from the tracked picture to the upright.")] = 0,
     stride: Annotated[float, Option(help="The footage's frames for each of the tracker's.")] = 1,
     first_frame: Annotated[int, Option(help="The footage's frame at which the tracker began.")] = 1,
-    check: Annotated[bool, Option(help="Check the tracks against the pixels, and mend a misfit.")] = True,
-    replace: Annotated[bool, Option("--replace", help="Cut this camera afresh.")] = False,
+    check: Annotated[bool, Option(help="Check that the tracks fit the footage, and correct them.")] = True,
+    replace: Annotated[bool, Option("--replace", help="Replace this camera's earlier crops.")] = False,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
@@ -328,7 +328,7 @@ def config(
         list[str] | None,
         Argument(
             metavar="PRESET|FILE|KEY=VALUE",
-            help="Whose keys to list; then overrides.",
+            help="A preset or a file whose keys to list; then overrides.",
             autocompletion=o.preset_names,
         ),
     ] = None,

@@ -69,7 +69,7 @@ def _cost(result: Result) -> Lines:
 
 def _scores(datasets: dict[str, Result], before: dict[str, Result]) -> Lines:
     rows = [["Scores (%)", "Rank-1", "Rank-5", "Rank-10", "Rank-20", "mAP", "mINP"]]
-    thresholds = [["Thresholds", "False accepts", "Cosine", "True accepts"]]
+    thresholds = [["Thresholds", "False match rate", "Cosine", "True match rate"]]
     for name, own in datasets.items():
         each = {name: own, "  before this training": before.get(name)}
         each[f"  re-ranked ({own.get('rerank')})"] = own.get("reranked")
@@ -214,8 +214,9 @@ def crops(result: Result) -> Lines:
         yield from table(["Dropped", "boxes"], *dropped)
     if "footage" in result:
         yield f"The generated videos and their tracks are in {result['footage']}"
-    checked = "bear the tracks out" if result["confirmed"] else "have not confirmed the tracks"
-    yield f"The pixels {checked}. The boxes are drawn in {' and '.join(result['previews'])}"
+    checked = "was" if result["confirmed"] else "was not"
+    yield f"It {checked} confirmed that the tracks fit the footage."
+    yield f"The boxes are drawn in {' and '.join(result['previews'])}"
     yield f"The crops are listed in {result['manifest']}"
 
 
@@ -229,13 +230,12 @@ def links(result: Result) -> Lines:
 
 def matches(result: Result) -> Lines:
     of_site = any("track" in match for match in result["matches"])
-    rows = [
-        ["Rank", "Distance", "Cosine", "Passes", *["Camera", "Track", "First", "Last"] * of_site, "Image"]
-    ]
+    place_titles = ["Camera", "Track", "First", "Last"] if of_site else []
+    rows = [["Rank", "Distance", "Cosine", "Passes", *place_titles, "Image"]]
     for one in result["matches"]:
         scores = [f"{one['distance']:.4f}", f"{one['cosine']:.4f}", "yes" if one["passes"] else "no"]
         place = [one.get("camera", "-"), one.get("track", "-"), _moment(one, "first"), _moment(one, "last")]
-        rows.append([str(one["rank"]), *scores, *place * of_site, one["path"]])
+        rows.append([str(one["rank"]), *scores, *(place if of_site else []), one["path"]])
     yield from table(*rows)
     among = f"{result['appearances']:,} {'appearances' if of_site else 'images'}"
     if result["threshold"] is None:

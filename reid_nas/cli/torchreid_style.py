@@ -50,6 +50,7 @@ _RENAMED: dict[str, tuple[Any, str]] = {
     "sgd.nesterov": (False, "*.nesterov"),
     "loss.softmax.label_smooth": (True, "loss.label_smooth"),
 }
+# These keys are combined or converted by `translate`, or read by `run`.
 _COMBINED: dict[str, Any] = {
     "nas.fixed_lmda": False,
     "data.root": "reid-data",
@@ -125,7 +126,7 @@ def run(words: Sequence[str]) -> None:
     settings = read_settings(words)
     out = settings["data.save_dir"]
     overrides, usual = translate(settings), translate(_DEFAULTS)
-    # Each of the user's keys is translated for both stages, and the training's wait in config.yaml.
+    # Only the search's keys are checked for having no effect. The training's are stored for a later run.
     given = [key for key in overrides if key.startswith("search.") and overrides[key] not in (usual[key], [])]
     result = run_job(read_request("osnet_ain", overrides), out, trains=False, keys_to_check=given)
     printing.show(result, printing.searched)
@@ -136,12 +137,10 @@ def read_settings(words: Sequence[str]) -> dict[str, Any]:
     """Return torchreid's defaults, overridden by the file, then the flags, then the trailing pairs."""
     from reid_nas.system.parsing import parse_yaml, read_mapping
 
-    # Found by hand, since argparse would take the pairs for more dataset names.
+    # The first pair is found by hand, since argparse would take the pairs for more dataset names.
     takes_one = ("--config-file", "--root", "--gpu-devices")
-    keys = (
-        n for n, w in enumerate(words) if re.fullmatch(r"\w+(\.\w+)+", w) and words[n - 1] not in takes_one
-    )
-    start = next(keys, len(words))
+    dotted = (n for n, word in enumerate(words) if re.fullmatch(r"\w+(\.\w+)+", word))
+    start = next((n for n in dotted if words[n - 1] not in takes_one), len(words))
     parser = argparse.ArgumentParser(prog="reid-nas", epilog="Then any number of `key value` pairs.")
     for flag in takes_one:
         parser.add_argument(flag)
@@ -156,9 +155,8 @@ def read_settings(words: Sequence[str]) -> dict[str, Any]:
         if getattr(given, name):
             settings[f"data.{name}"] = getattr(given, name)
     for key, text in zip(pairs[::2], pairs[1::2], strict=True):
-        settings[key] = (
-            text if isinstance(_DEFAULTS.get(key), str) else parse_yaml(text, f"The value of {key}")
-        )
+        is_text = isinstance(_DEFAULTS.get(key), str)
+        settings[key] = text if is_text else parse_yaml(text, f"The value of {key}")
     if given.gpu_devices:
         os.environ["CUDA_VISIBLE_DEVICES"] = given.gpu_devices
         if "," in given.gpu_devices and "WORLD_SIZE" not in os.environ:
@@ -211,7 +209,7 @@ def _location(settings: dict[str, Any], name: str) -> str:
     return str(old_place if name == "market1501" and not folder.exists() and old_place.exists() else folder)
 
 
-def _pieces(batch_size: int) -> int:
+def _micro_batches(batch_size: int) -> int:
     """Return the number of micro-batches into which each process divides its share of a batch."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     at_once = _IMAGES_AT_ONCE_ON_A_RANK if ranks > 1 else _IMAGES_AT_ONCE
@@ -240,7 +238,7 @@ def translate(settings: dict[str, Any]) -> dict[str, Any]:
         "*.beta2": settings["rmsprop.alpha" if optimiser == "rmsprop" else "adam.beta2"],
         "*.schedule": schedule,
         "*.milestones": milestones,
-        "*.accumulate": _pieces(settings["train.batch_size"]),
+        "*.accumulate": _micro_batches(settings["train.batch_size"]),
         "evaluation.metric": _one_of(settings, "test.dist_metric", metrics),
         "evaluation.rerank": "k-reciprocal" if settings["test.rerank"] else None,
     }

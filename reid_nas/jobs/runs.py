@@ -101,7 +101,8 @@ def _architecture_name(arch: Architecture) -> str:
             return f"{path.stem}{size}"
     cells = [cell for _, cell in arch.cells()]
     parts = {name for cell in cells for name in (*cell.operation, *cell.attention, *cell.norm)}
-    added = f" with {', '.join(named)}" if (named := sorted(parts - {"skip", "none"})) else ""
+    named = sorted(parts - {"skip", "none"})
+    added = f" with {', '.join(named)}" if named else ""
     checksum = hashlib.sha256(arch.model_dump_json().encode()).hexdigest()[:6]
-    base = arch.stem.backbone or f"{len(cells)} cell{'s' * (len(cells) != 1)}"
+    base = arch.stem.backbone or f"{len(cells)} {'cell' if len(cells) == 1 else 'cells'}"
     return f"{base}{size}{added} ({checksum})"

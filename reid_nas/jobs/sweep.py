@@ -112,7 +112,8 @@ def _check_sweep(
     """Refuse settings that repeat each other, and tables that could not be written at the end."""
     names_by_digest: dict[str, str] = {}
     for name, request in planned:
-        if (digest := _digest(_config_of(request, device), varied)) in names_by_digest:
+        digest = _digest(_config_of(request, device), varied)
+        if digest in names_by_digest:
             raise InputError(f"{names_by_digest[digest]} and {name} are the same setting. Leave one out.")
         names_by_digest[digest] = name
     if len(presets := {_preset_of(request, device) for _, request in planned}) > 1:
@@ -186,7 +187,7 @@ def _check_run(
     """Open a run as `run` would, but begin a new one only in a temporary folder."""
     log.info(f"Checking {name}.")
     if stored := folder.read_config():
-        resume_run(request, stored, folder, device, time_on, True)
+        resume_run(request, stored, folder, device, time_on, trains=True)
         return
     with tempfile.TemporaryDirectory() as scratch:
         begin_run(request, RunFolder(Path(scratch)), device, time_on, True, given)

@@ -14,7 +14,7 @@ from reid_nas.system.registry import Registry
 
 Attention = Callable[[int], nn.Module]
 MAX_TOKENS = 512
-"""Self-attention's cost grows with the square of the positions."""
+"""The most positions that self-attention takes, since its cost grows with their square."""
 _HEAD_DIM = 32
 _FREQUENCIES = 4
 _POOLING_HEADS = 4
@@ -44,10 +44,11 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         height, width = x.shape[2:]
         tokens = self.norm(x.flatten(2).transpose(1, 2))
-        attended = self.attend(tokens + self.position(self._waves(height, width)))
+        attended = self.attend(tokens + self.position(self._position_features(height, width)))
         return x + attended.unflatten(1, (height, width)).permute(0, 3, 1, 2)
 
-    def _waves(self, height: int, width: int) -> Tensor:
+    def _position_features(self, height: int, width: int) -> Tensor:
+        """Return cosines of each position's row and column: [positions, 2 * frequencies]."""
         like = self.position.weight
 
         def along(side: int) -> Tensor:
@@ -116,7 +117,8 @@ def register_attention(name: str, attention: Attention) -> None:
 
 def build_attention(name: str, channels: int) -> nn.Module:
     """Build a registered attention layer, or one that timm's `create_attn` knows, such as `eca` or `cbam`."""
-    build = partial((None if name in ATTENTIONS else timm_attention(name)) or ATTENTIONS.find(name), channels)
+    from_timm = None if name in ATTENTIONS else timm_attention(name)
+    build = partial(from_timm or ATTENTIONS.find(name), channels)
     if name not in ATTENTIONS or name in ATTENTIONS.users_own:
         rule = "attention(channels) must give a module that keeps the shape [N, channels, H, W]"
         require_usable(f"The attention '{name}'", build, channels, channels, rule)

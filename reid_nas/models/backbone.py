@@ -37,7 +37,7 @@ class TimmBackbone(Stem, Renormalise):
         backbone = Backbone(name, weights, num_classes=0, **({"img_size": size} if is_fixed else {}))
         self.model = model = backbone.model
         self.levels, self._earlier = len(model.feature_info), earlier
-        if self.levels - 1 - max(cuts) < earlier:
+        if self.levels - max(cuts) < (2 if earlier else 1):
             raise InputError(f"'{name}' has only {self.levels} stages. Lower stem.cut.")
         last = self.levels - 1 - min(cuts)
         # timm counts EfficientNet's last convolution as part of the head, though the final maps come from it.
@@ -85,7 +85,8 @@ class TimmBackbone(Stem, Renormalise):
         if self.fixed_size and tuple(images.shape[2:]) != self.fixed_size:
             images = F.interpolate(images, self.fixed_size, mode="bilinear")
         last = self.levels - 1 - cut
-        options = {"indices": [last - 1, last][not self._earlier :], "norm": self.fixed_size is not None}
+        indices = [last - 1, last] if self._earlier else [last]
+        options = {"indices": indices, "norm": self.fixed_size is not None}
         images = super().forward(images)
         if cut:
             return self.model.forward_intermediates(
@@ -94,7 +95,9 @@ class TimmBackbone(Stem, Renormalise):
         # Some families end in a further convolution or norm, which no intermediate map has passed.
         final, maps = self.model.forward_intermediates(images, **options)
         wanted = (self.model.num_features, *maps[-1].shape[2:])
-        return [*maps[:-1], final if isinstance(final, Tensor) and final.shape[1:] == wanted else maps[-1]]
+        if isinstance(final, Tensor) and final.shape[1:] == wanted:
+            return [*maps[:-1], final]
+        return list(maps)
 
     def maps(self, images: Tensor, cut: int, norm: Any) -> list[Tensor]:
         return self(images, cut)

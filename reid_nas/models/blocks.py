@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,8 @@ _HIDDEN_LAYERS = {
 }
 """By class: the convolutions into and out of a block's hidden channels."""
 _STRIDES = {KEEP: (2, 2), "stride_1": (1, 1), "stride_1x2": (1, 2)}
+NARROW_FORMS = {"width_75": 0.75, "width_50": 0.5, "width_25": 0.25}
+"""The share of a block's hidden channels that each form keeps."""
 _PROBE_SIDE = 256
 
 
@@ -48,9 +51,9 @@ def split_into_blocks(model: Any) -> tuple[PretrainedStem, list[nn.Module]]:
         raise InputError(
             f"The blocks of a {type(model).__name__} cannot be reached. Use stem.kind: template."
         )
-    stem, rows = (
-        [getattr(model, n) for n in names if hasattr(model, n)] for names in _FAMILIES[type(model).__name__]
-    )
+    stem_names, row_names = _FAMILIES[type(model).__name__]
+    stem = [getattr(model, name) for name in stem_names if hasattr(model, name)]
+    rows = [getattr(model, name) for name in row_names if hasattr(model, name)]
     return PretrainedStem(Renormalise(model), *stem), [block for row in rows for block in blocks_in(row)]
 
 
@@ -98,15 +101,19 @@ def _hidden_layers(block: nn.Module) -> list[Any]:
 @torch.no_grad()
 def _narrowed(block: nn.Module, share: float) -> nn.Module:
     """Returns a copy with the hidden channels that add most to the output."""
-    layers = _hidden_layers(block := copy.deepcopy(block))
-    width, norm = layers[0].out_channels, [one for one in layers if isinstance(one, nn.BatchNorm2d)][-1]
+    block = copy.deepcopy(block)
+    layers = _hidden_layers(block)
+    width = layers[0].out_channels
+    last_norm = [one for one in layers if isinstance(one, nn.BatchNorm2d)][-1]
     count = min(width, in_eights(share * width))
-    kept = (layers[-1].weight.transpose(0, 1).flatten(1).norm(dim=1) * norm.weight.abs()).topk(count).indices
+    importance = layers[-1].weight.transpose(0, 1).flatten(1).norm(dim=1) * last_norm.weight.abs()
+    kept = importance.topk(count).indices
     for layer in layers:
-        sides = [0] * (layer is not layers[-1]) + [1] * (layer is not layers[0])
-        for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
-            for side in (side for side in sides if tensor.ndim > side and tensor.shape[side] == width):
-                getattr(layer, name).data = getattr(layer, name).data.index_select(side, kept)
+        # The block's own input and output keep their channels.
+        sides = [1] if layer is layers[-1] else [0] if layer is layers[0] else [0, 1]
+        for tensor, side in product((*layer.parameters(), *layer.buffers()), sides):
+            if tensor.ndim > side and tensor.shape[side] == width:
+                tensor.data = tensor.data.index_select(side, kept)
         if isinstance(layer, nn.Conv2d):
             layer.groups = min(layer.groups, count)
             layer.out_channels, layer.in_channels = len(layer.weight), layer.weight.shape[1] * layer.groups
@@ -116,8 +123,12 @@ def _narrowed(block: nn.Module, share: float) -> nn.Module:
 
 
 def _possible_forms(block: nn.Module, keeps_shape: bool) -> set[str]:
-    forms = {KEEP, *[SKIP] * keeps_shape, *(_STRIDES if strided_layers(block) else ())}
-    return forms | ({"width_75", "width_50", "width_25"} if _hidden_layers(block) else set())
+    forms = {KEEP, SKIP} if keeps_shape else {KEEP}
+    if strided_layers(block):
+        forms.update(_STRIDES)
+    if _hidden_layers(block):
+        forms.update(NARROW_FORMS)
+    return forms
 
 
 class BlockChoice(nn.ModuleDict):
@@ -126,7 +137,7 @@ class BlockChoice(nn.ModuleDict):
     def __init__(self, block: nn.Module, forms: Sequence[str]):
         if impossible := set(forms) - _possible_forms(block, keeps_shape=True):
             raise InputError(f"This {type(block).__name__} has no form '{min(impossible)}'. Remove it.")
-        narrow = {form: _narrowed(block, int(form[-2:]) / 100) for form in forms if form.startswith("width")}
+        narrow = {form: _narrowed(block, NARROW_FORMS[form]) for form in forms if form in NARROW_FORMS}
         super().__init__(({"full": block} if set(forms) & _STRIDES.keys() else {}) | narrow)
         # Names and not layers, so that each of DataParallel's replicas changes its own.
         self._strided = list(strided_layers(block)) if "full" in self else []

@@ -81,7 +81,8 @@ class Cell(nn.Module):
         has_branch = len(self.operation) > 0
         self.attention = nn.ModuleDict()
         for name in spec.attention if has_branch or spec.attend_to == "output" else ():
-            layer, fades_in = build_attention(name, outputs), spec.attend_to == "output" and name != "none"
+            layer = build_attention(name, outputs)
+            fades_in = spec.attend_to == "output" and name != "none"
             self.attention[name] = FadeIn(layer, outputs) if fades_in else layer
         self.inner = NormChoice(spec.inner if has_branch else (), outputs)
         self.shortcut = (
@@ -116,7 +117,9 @@ class Cell(nn.Module):
         y = self.outer(attended(y, "output"), gate("outer"))
         if self.norm is not None:
             y = self.norm(y, gate("norm"))
-        return (y if self.adapter else y.relu() if y is x else y.relu_()), routing
+        if not self.adapter:
+            y = y.relu() if y is x else y.relu_()  # the input is not ours to overwrite
+        return y, routing
 
     def _operate(self, x: Tensor, gate: Gate) -> tuple[Tensor, Tensor | None, Routing | None]:
         """Return the operations' mixed output, and the factor `p` that goes behind the inner norm.

@@ -1,7 +1,9 @@
 """A network's shapes and costs, found by tracing it, so that a new operation needs no formula."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -77,16 +79,15 @@ def checked(space: Architecture) -> Architecture:
     network, choices = build_on_meta(space), space.choices()
     with_fixed_shapes(network)
     deepest = {choice: name for choice, name in space.deepest_path().items() if choice != INPUT}
-    _map_sizes(network, min(space.inputs or [space.size], key=lambda size: size[0] * size[1]), deepest)
+    _map_sizes(network, min(space.inputs or [space.size], key=math.prod), deepest)
     if not any("self_attention" in cell.attention for _, cell in space.cells()):
         return space
     unstrided = {
         choice: form for form in ("stride_1x2", "stride_1") for choice in choices if form in choices[choice]
     }
     positions, content = _map_sizes(network, space.size, deepest | unstrided), space.model_dump()
-    for (name, _), cell in zip(
-        space.cells(), (c for s in content["stages"] for c in s["cells"]), strict=True
-    ):
+    cells = [cell for stage in content["stages"] for cell in stage["cells"]]
+    for (name, _), cell in zip(space.cells(), cells, strict=True):
         if positions[name] > MAX_TOKENS:
             cell["attention"] = [kind for kind in cell["attention"] if kind != "self_attention"]
             if not cell["attention"]:
@@ -99,9 +100,10 @@ def checked(space: Architecture) -> Architecture:
 
 def can_take(arch: Architecture, size: Size) -> bool:
     try:
-        return bool(checked(arch.at_size(size)))
+        checked(arch.at_size(size))
     except InputError:
         return False
+    return True
 
 
 class Part(NamedTuple):
@@ -149,18 +151,16 @@ class PathCosts:
                 self._count_costliest_expert(switch)
 
     def _count_costliest_expert(self, switch: Switch) -> None:
-        marks: list[int] = []
+        marks: list[int] = []  # the count so far, as each expert begins
 
-        def refund(*_: object) -> None:
-            each = [
-                after - before for before, after in zip(marks, [*marks[1:], self._counter.macs], strict=True)
-            ]
+        def subtract_the_others(*_: object) -> None:
+            each = [after - before for before, after in pairwise([*marks, self._counter.macs])]
             self._counter.macs -= sum(each) - max(each)
             marks.clear()
 
         for expert in switch.experts:
             expert.register_forward_pre_hook(lambda *_: marks.append(self._counter.macs))
-        switch.register_forward_hook(refund)
+        switch.register_forward_hook(subtract_the_others)
 
     def _part(
         self, name: str, gates: Hashable, shapes: Sequence[torch.Size], run: Callable[..., Any]
@@ -180,27 +180,24 @@ class PathCosts:
         """Return the parts that a path runs. Those of the last stage are listed once for each tower."""
         arch, trunk, cut = self.network.arch, self.network.trunk, self.network.trunk.cut(picks)
         image = torch.Size([1, 3, *(arch.size_of(picks) or arch.size)])
-        parts = [
-            self._part("stem", (picks.get(STEM_NORM), cut), [image], lambda x: trunk.stem_maps(x, picks))
-        ]
-        *earlier, stage_input = parts[0].shapes
-        first = 0
+        stem = self._part("stem", (picks.get(STEM_NORM), cut), [image], lambda x: trunk.stem_maps(x, picks))
+        *earlier, stage_input = stem.shapes
+        parts, last_stage_start = [stem], 0
         stages: Any = trunk.stages
         for s in range(trunk.depth(picks)):
-            stage_input, first = parts[-1].shapes[-1], len(parts)
+            stage_input, last_stage_start = parts[-1].shapes[-1], len(parts)
             entry = stages[s].entry
-            parts.append(
-                self._part(f"stage{s + 1}.entry", (), parts[-1].shapes[-1:], lambda x, f=entry: [f(x)])
-            )
+            parts.append(self._part(f"stage{s + 1}.entry", (), [stage_input], lambda x, f=entry: [f(x)]))
             for c, cell in enumerate(stages[s].cells):
-                own = gates_of(name := cell_name(s, c), picks)
+                name = cell_name(s, c)
+                own = gates_of(name, picks)
                 parts.append(
                     self._part(name, (*own.items(),), parts[-1].shapes, lambda x, f=cell, g=own: f(x, g)[:1])
                 )
         maps = [*[parts[-1].shapes[-1]] * arch.towers, earlier[0] if earlier else stage_input]
         pool = picks.get(POOL)
         head = self._part("head", (cut, pool), maps, lambda *x: self.network.head(x, cut, pool)[:1])
-        return [*parts, *parts[first:] * (arch.towers - 1), head]
+        return [*parts, *parts[last_stage_start:] * (arch.towers - 1), head]
 
     def __call__(self, picks: ArchSample) -> dict[str, float]:
         _, _, params, macs, latency = zip(*self.parts(picks), strict=True)

@@ -73,6 +73,7 @@ class Head(nn.Module):
     def __init__(self, arch: Architecture, widths: Mapping[int, tuple[int, int]]):
         super().__init__()
         self._reads = [*range(arch.towers), *(-1 if head.earlier else 0 for head in arch.extra_heads)]
+        """For each branch, the index of its input among the trunk's maps. The earlier maps come last."""
         branches = [
             Branch(spec, {cut: earlier if place == -1 else last for cut, (last, earlier) in widths.items()})
             for spec, place in zip(arch.heads, self._reads, strict=True)

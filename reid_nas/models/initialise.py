@@ -34,8 +34,8 @@ def mup_scalings(network: Network, config: InitConfig) -> dict[str, MupScaling]:
     """Return each weight's scaling, by name. Its role follows from which of its sides grow with the width."""
     if not config.mup:
         return {}
-    ratio = network.arch.stem.channels / config.mup_base_width
     arch = network.arch
+    ratio = arch.stem.channels / config.mup_base_width
     widest = max(
         arch.stem.channels,
         arch.head.channels or 0,
@@ -43,9 +43,8 @@ def mup_scalings(network: Network, config: InitConfig) -> dict[str, MupScaling]:
         *(s.channels for s in arch.stages),
     )
     with torch.device("meta"):  # never allocated, so no limit on parameters applies
-        wider = dict(
-            Network(arch.widened(min(4, MAX_CHANNELS / widest)), network.num_classes).named_parameters()
-        )
+        wider_network = Network(arch.widened(min(4, MAX_CHANNELS / widest)), network.num_classes)
+    wider = dict(wider_network.named_parameters())
     scalings = {}
     for name, weight in network.named_parameters():
         if weight.ndim > 1 and name in wider:

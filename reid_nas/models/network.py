@@ -102,6 +102,7 @@ def inherit(network: Network, source: nn.Module, name: object) -> None:
         network.trunk.stem.load_model(source, name)
         return
     cut = network.arch.stem.cut or len(source.arch.stages) - len(network.arch.stages)
+    # A supernet's head has a first layer for each cut, and the network takes that of its own cut.
     state = {key.replace(f".mix.cut{cut}.", ".mix."): value for key, value in source.state_dict().items()}
     state |= source.state_dict()
     own = network.state_dict()

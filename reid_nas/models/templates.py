@@ -10,7 +10,7 @@ import torch
 
 from reid_nas.arch import KEEP, SKIP, Architecture, CellSpec, StemSpec
 from reid_nas.models.backbone import TimmBackbone
-from reid_nas.models.blocks import block_layout, can_be_split
+from reid_nas.models.blocks import NARROW_FORMS, block_layout, can_be_split
 from reid_nas.models.pretrained import Backbone
 from reid_nas.preprocessing import Size
 from reid_nas.system.errors import InputError
@@ -19,6 +19,7 @@ from reid_nas.system.parsing import validate
 _FIRST_STRIDE = 4
 """A template's first stage stands for the blocks down to this stride, and each later one for twice that."""
 _SHARES_CUT = (0.2, 0, 0.4)
+"""The shares of a whole model's stages that the cuts leave out. The first is the hand-cut network's."""
 
 
 def fitted_to_backbone(arch: Architecture, name: str | None) -> Architecture:
@@ -52,7 +53,8 @@ def _in_blocks(template: Architecture, stem: StemSpec) -> dict[str, Any]:
     stages, levels = [], []
     last_early = next((block for block in reversed(blocks) if block.stride <= _FIRST_STRIDE), None)
     for (channels, stride), group in groupby(blocks, key=lambda block: (block.channels, block.stride)):
-        level, members = max(0, (stride // _FIRST_STRIDE).bit_length() - 1), list(group)
+        members = list(group)
+        level = max(0, (stride // _FIRST_STRIDE).bit_length() - 1)  # the doublings beyond the first stride
         if level >= len(template.stages):
             break
         wanted, cells = template.stages[level].cells[0], []
@@ -88,8 +90,9 @@ def _whole(arch: Architecture, stem: StemSpec) -> dict[str, Any]:
     sizes = _possible_sizes(name, arch.inputs) or [arch.size]
     uncut = _backbone_on_meta(name, sizes[0], 2)
     try:
-        last_stride = _backbone_on_meta(name, sizes[0], stem.last_stride) and stem.last_stride
-    except InputError:
+        _backbone_on_meta(name, sizes[0], stem.last_stride)
+        last_stride = stem.last_stride
+    except InputError:  # its stride is fixed
         last_stride = 2
     changes: dict[str, Any] = {"stem": stem.model_copy(update={"kind": "timm", "last_stride": last_stride})}
     if stem.is_template:
@@ -131,6 +134,6 @@ def use_layer_decay(arch: Architecture) -> bool:
 def uniformly_pruned(arch: Architecture) -> Iterator[Architecture]:
     """Yields a network of pretrained blocks with every block narrowed alike, the widest first."""
     blocks = block_layout(str(arch.stem.backbone))[1:]
-    for form in ("width_75", "width_50", "width_25"):
+    for form in NARROW_FORMS:
         named = zip(arch.cells(), blocks, strict=False)
         yield arch.derive({f"{name}.block": form for (name, _), block in named if form in block.forms})

@@ -99,8 +99,10 @@ def torchreid_name(path: Path, preferred: str | None = None) -> str | None:
                 return None
     state = read_state_dict(path)
     names = fitting_names(state, f"{preferred} {path.name}")
-    if preferred in names or len(names) == 1:
-        return preferred if preferred in names else names[0]
+    if preferred in names:
+        return preferred
+    if len(names) == 1:
+        return names[0]
     if names:
         raise InputError(f"The weights in {path} fit {' and '.join(names)}. Say which with --torchreid NAME.")
     if {"backbone", "heads"} <= {key.partition(".")[0] for key in state}:

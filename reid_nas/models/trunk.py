@@ -73,7 +73,9 @@ class Trunk(nn.Module):
         """For each cut, the channels of the last maps and of those that an earlier head reads."""
         for cut, (*earlier, last) in start.widths.items():
             depth = self.depth({CUT: str(cut)})
-            self.widths[cut] = widths[depth] if depth else last, earlier[0] if earlier else widths[depth - 1]
+            last_width = widths[depth] if depth else last
+            earlier_width = earlier[0] if earlier else widths[depth - 1]
+            self.widths[cut] = last_width, earlier_width
 
     def set_recompute(self, recompute: bool) -> None:
         """Switch activation checkpointing, which keeps only each cell's input for the backward pass."""
@@ -123,7 +125,9 @@ class Trunk(nn.Module):
             images = F.interpolate(images, size, mode="bilinear")
         *earlier, x = self.stem_maps(images, gates)
         routes, maps, depth = {}, [x], self.depth(gates)
-        for s, tower, stage in (placed for placed in self._placed_stages() if placed[0] < depth):
+        for s, tower, stage in self._placed_stages():
+            if s >= depth:
+                break
             x = self._run(stage.entry, maps[s])
             for c, cell in enumerate(stage.cells):
                 x, routing = self._run(cell, x, gates_of(cell_name(s, c), gates))

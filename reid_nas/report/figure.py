@@ -60,11 +60,11 @@ def _parts(network: Network) -> Iterator[Part]:
     else:
         yield Part("Stem", "fixed", trunk.stem.description, [trunk.stem], [f"{arch.stem.norm[0]} norm"])
     for number, spec in enumerate(arch.stages, 1):
-        towers: list[Any] = [
-            trunk.stages[number - 1],
-            *(trunk.side_stages if number == len(arch.stages) else ()),
-        ]
-        group, copies = f"Stage {number}", [f"in each of {len(towers)} towers"] * (len(towers) > 1)
+        group = f"Stage {number}"
+        towers: list[Any] = [trunk.stages[number - 1]]
+        if number == len(arch.stages):
+            towers += trunk.side_stages
+        copies = [f"in each of {len(towers)} towers"] if len(towers) > 1 else []
         if spec.entry != "none":
             kind = "pretrained" if spec.entry == "backbone" else "fixed"
             yield Part(group, kind, _ENTRIES[spec.entry], [tower.entry for tower in towers], copies)
@@ -84,16 +84,20 @@ def _choice(cell: Cell) -> tuple[str, str, list[str]]:
     kind, names, details = "skip", [], []
     if cell.block is not None and form != SKIP:
         kind, names = "pretrained", [_name(*cell.block.values())]
-        changed = re.sub(r"width_(\d+)", r"\1% of its width", form).replace("1x2", "1×2")
-        details += [changed] * (form != KEEP)
+        if form != KEEP:
+            details.append(re.sub(r"width_(\d+)", r"\1% of its width", form).replace("1x2", "1×2"))
     if operation != SKIP:
         kind, names = "switch" if operation == SWITCH else "cell", [*names, operation]
-        details += [" or ".join(spec.experts)] * (operation == SWITCH)
-        details += ["inner instance norm"] * (spec.inner == ("instance",))
+        if operation == SWITCH:
+            details.append(" or ".join(spec.experts))
+        if spec.inner == ("instance",):
+            details.append("inner instance norm")
     details += [_ATTENTIONS.get(one, f"{one} attention") for one in cell.attention if one != "none"]
     details += [_NORMS[one] for one in spec.norm if one != "none"]
-    details += ["outer instance norm"] * (spec.outer == ("instance",))
-    details += ["1×1 projection"] * (not names and not isinstance(cell.shortcut, nn.Identity))
+    if spec.outer == ("instance",):
+        details.append("outer instance norm")
+    if not names and not isinstance(cell.shortcut, nn.Identity):
+        details.append("1×1 projection")
     return kind, " + ".join(names).replace("_", " ") or SKIP, [one.replace("_", " ") for one in details]
 
 
@@ -105,7 +109,8 @@ def _head(spec: HeadSpec, branches: list[nn.Module]) -> Part:
         "ReLU": spec.relu,
         f"in each of {len(branches)} towers": len(branches) > 1,
     }
-    title = f"1×1 convolution to {spec.channels}, " * bool(spec.channels) + f"{spec.pool[0]} pool"
+    convolution = f"1×1 convolution to {spec.channels}, " if spec.channels else ""
+    title = f"{convolution}{spec.pool[0]} pool"
     return Part("Head", "head", title, branches, [step for step, has in steps.items() if has])
 
 
@@ -113,9 +118,8 @@ def _layers(model: nn.Module, path: str = "") -> Iterator[Part]:
     """Yield the layers of another library's model, with each row of blocks opened."""
     for name, child in model.named_children():
         has_blocks = any(list(one.children()) for one in child.children())
-        if isinstance(child, nn.ModuleList | nn.ModuleDict) or (
-            isinstance(child, nn.Sequential) and has_blocks
-        ):
+        is_row_of_blocks = isinstance(child, nn.Sequential) and has_blocks
+        if is_row_of_blocks or isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from _layers(child, f"{path}{name}.")
         elif list(child.parameters()) or "Pool" in type(child).__name__:
             yield Part("Backbone", "pretrained", _name(child), [child], [path + name])

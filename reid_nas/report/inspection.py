@@ -42,7 +42,7 @@ class Routes(NamedTuple):
     experts: list[Expert]
 
 
-class Gaze(NamedTuple):
+class AttentionMaps(NamedTuple):
     """Where one attention layer looks."""
 
     place: str
@@ -53,7 +53,7 @@ class Gaze(NamedTuple):
 class Inspection:
     crops: int = 0
     parts: dict[str, list[Any]] = field(default_factory=dict)
-    """The `Routes` of each `switch`, and the `Gaze` of each `pooling` and `self_attention`."""
+    """The `Routes` of each `switch`, and the `AttentionMaps` of each `pooling` and `self_attention`."""
     not_chosen: set[str] = field(default_factory=set)
     """The kinds that the final network lacks, and which are therefore the supernet's."""
 
@@ -100,7 +100,7 @@ def _inspect(
         for kind, place, maps in attention_maps(network, crops[:_SHOWN], path):
             if kind in kinds:
                 urls = [pictures.heat_map(*pair, network.arch) for pair in zip(crops, maps, strict=False)]
-                parts.setdefault(kind, []).append(Gaze(place, urls))
+                parts.setdefault(kind, []).append(AttentionMaps(place, urls))
     return parts
 
 

@@ -60,9 +60,8 @@ def published_scores(dataset: Result) -> tuple[Published, ...]:
 def refresh_page(run: RunFolder) -> None:
     """Write the report, unless it is newer than all that it shows."""
     shown = filter(Path.exists, (run.metrics.path, run.search.path, run.config_file))
-    if not run.report_file.exists() or run.report_file.stat().st_mtime < max(
-        path.stat().st_mtime for path in shown
-    ):
+    last_change = max(path.stat().st_mtime for path in shown)
+    if not run.report_file.exists() or run.report_file.stat().st_mtime < last_change:
         write_page(run)
 
 
@@ -74,9 +73,8 @@ def write_page(run: RunFolder, images: bool | None = None, embed_images: bool = 
         config = config.changed(report={"images": images})
         save_config(config, run.config_file)
     with Pictures(run.report_file, embed_images) as pictures:
-        write_text(
-            run.report_file, _page(run, config, pictures if config.report.images or embed_images else None)
-        )
+        shows_people = config.report.images or embed_images
+        write_text(run.report_file, _page(run, config, pictures if shows_people else None))
     return run.report_file
 
 
@@ -144,9 +142,8 @@ def _training_charts(curves: dict[str, Curves]) -> dict[str, str]:
         for tag, title in {"mAP": "mAP", "rank1": "rank-1"}.items():
             if curve := of.get(f"{prefix}/{tag}"):
                 points = {step: 100 * score for step, score in curve.items()}
-                drawn[f"{stage.capitalize()}: validation {title}{whose}"] = charts.lines(
-                    [points], f"{title} (%)"
-                )
+                caption = f"{stage.capitalize()}: validation {title}{whose}"
+                drawn[caption] = charts.lines([points], f"{title} (%)")
         for tag, title in titles.items():
             if curve := of.get(f"{stage}/{tag}"):
                 drawn[f"{stage.capitalize()}: {title}"] = charts.lines([curve], title)
@@ -179,20 +176,15 @@ def _examples(queries: Result, network: Network | None, pictures: Pictures) -> d
             return None
         return pictures.heat_map(crop, activation_map(network, crop), network.arch)
 
-    return {
-        kind: [
-            shown(query)
-            | {
-                "matches": list(map(shown, query["matches"])),
-                "true_match": shown(query["true_match"])
-                if kind == "worst" and "true_match" in query
-                else None,
-                "activation": activation(query["path"]),
-            }
-            for query in queries[kind]
-        ]
-        for kind in ("best", "worst")
-    }
+    def example(query: Result, kind: str) -> Result:
+        has_true_match = kind == "worst" and "true_match" in query
+        return shown(query) | {
+            "matches": list(map(shown, query["matches"])),
+            "true_match": shown(query["true_match"]) if has_true_match else None,
+            "activation": activation(query["path"]),
+        }
+
+    return {kind: [example(query, kind) for query in queries[kind]] for kind in ("best", "worst")}
 
 
 class Linked(NamedTuple):

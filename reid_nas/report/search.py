@@ -52,27 +52,26 @@ def choices_of(curves: Curves, search: Result, space: Architecture | None = None
 def scored_candidates(run: RunFolder, search: Result) -> list[Any]:
     """Return the networks that the search scored, best first, with their `cells` and their `parts`."""
     scored = [path for path in search.get("paths", ()) if path["val_mAP"] is not None]
-    return [
-        path | _summary(load_architecture(str(file))) if (file := run.path / path["arch"]).exists() else path
-        for path in sorted(scored, key=lambda path: (-path["val_mAP"], path["latency_ms"]))
-    ]
+    candidates = []
+    for path in sorted(scored, key=lambda path: (-path["val_mAP"], path["latency_ms"])):
+        file = run.path / path["arch"]
+        candidates.append(path | _summary(load_architecture(str(file))) if file.exists() else path)
+    return candidates
 
 
 def _summary(arch: Architecture) -> Result:
     """Count a network's cells, and what they hold besides an unchanged pretrained block."""
     cells = [cell for _, cell in arch.cells()]
-    parts = Counter(
-        label
-        for cell in cells
-        for label, is_there in {
+    parts: Counter[str] = Counter()
+    for cell in cells:
+        labels = {
             f"{cell.block[0]} block": cell.block != (KEEP,),
             cell.operation[0]: cell.operation != (SKIP,),
             f"{cell.norm[0]} norm": cell.norm != ("none",),
             "instance norm": "instance" in (*cell.inner, *cell.outer, *cell.norm),
             f"{cell.attention[0].removesuffix('_attention')} attention": cell.attention != ("none",),
-        }.items()
-        if is_there
-    )
+        }
+        parts.update(label for label, applies in labels.items() if applies)
     parts[f"{arch.head.pool[0]} pooling"] += 1
     return {"cells": len(cells), "parts": parts}
 
