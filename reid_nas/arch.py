@@ -1,4 +1,4 @@
-"""An architecture as data.
+"""Describes an architecture as data.
 
 One type describes a search space and its result: every choice lists its candidates by name, and a
 result is a space with one candidate left in each.
@@ -100,7 +100,7 @@ class CellSpec(Frozen):
 
 
 class StemSpec(Frozen):
-    """What a network starts with. `models/start.py` builds it, and other code asks the properties below.
+    """Says what a network starts with. `models/start.py` builds it, and other code asks the properties.
 
     patch:     a new 4x4 convolution of stride 4.
     conv:      a new 7x7 convolution of stride 2, and a max-pool.
@@ -122,22 +122,22 @@ class StemSpec(Frozen):
 
     @property
     def has_backbone(self) -> bool:
-        """Whether the network is built on another library's model, and so can take pretrained weights."""
+        """Return whether the network is built on another library's model, and so can take its weights."""
         return self.backbone is not None
 
     @property
     def has_blocks(self) -> bool:
-        """Whether each cell holds a pretrained block, which can be narrowed, skipped or frozen."""
+        """Return whether each cell holds a pretrained block, which can be narrowed, skipped or frozen."""
         return self.kind == "blocks"
 
     @property
     def has_own_stages(self) -> bool:
-        """Whether the stem is a whole timm model. Cuts and layer-wise rate decay then act on its stages."""
+        """Return whether the stem is a whole timm model, on whose stages cuts and layer decay act."""
         return self.kind == "timm"
 
     @property
     def has_own_head(self) -> bool:
-        """Whether the stem is a whole torchreid model, which gives pooled features and not maps."""
+        """Return whether the stem is a whole torchreid model, which gives pooled features and not maps."""
         return self.kind == "torchreid"
 
     @property
@@ -150,7 +150,10 @@ class StemSpec(Frozen):
 
 
 class StageSpec(Frozen):
-    """`entry` comes before the cells: a strided 3x3 `conv`, OSNet's 1x1 and `pool`, or a backbone stage."""
+    """Describes a row of cells and the `entry` before them.
+
+    The entry is a strided 3x3 `conv`, OSNet's 1x1 convolution and `pool`, or a stage of the `backbone`.
+    """
 
     channels: Channels = 32
     entry: Literal["none", "conv", "pool", "backbone"] = "none"
@@ -196,7 +199,7 @@ class Architecture(Frozen):
     extra_heads: tuple[ExtraHead, ...] = Field(default=(), max_length=8)
     """Further branches, each with its own losses. Their features follow those of `head`."""
     towers: int = Field(default=1, ge=1, le=16)
-    """The last stage and the head stand this many times side by side, and their features are joined."""
+    """How many copies of the last stage and the head run side by side. Their features are joined."""
 
     @model_validator(mode="before")
     @classmethod
@@ -256,7 +259,7 @@ class Architecture(Frozen):
 
     @property
     def heads(self) -> tuple[HeadSpec, ...]:
-        """All heads, in the order of their features."""
+        """Return all heads, in the order of their features."""
         return (*[self.head] * self.towers, *self.extra_heads)
 
     @property
@@ -264,7 +267,7 @@ class Architecture(Frozen):
         return any(head.earlier for head in self.extra_heads)
 
     def choices(self) -> dict[str, tuple[str, ...]]:
-        """The choices that are still open, in the order of the network's logits."""
+        """Return the choices that are still open, in the order of the network's logits."""
         every: dict[str, tuple[str, ...]] = {
             INPUT: tuple(map(size_name, self.inputs)),
             CUT: tuple(map(str, self.cuts)),
@@ -302,7 +305,7 @@ class Architecture(Frozen):
         return parse_size(picks[INPUT]) if INPUT in picks else self.input
 
     def is_inactive(self, choice: str, picks: ArchSample) -> bool:
-        """Whether the path ends before this choice, or skips the operation that it would act on."""
+        """Return whether the path ends before this choice, or skips the operation that it would act on."""
         cell, _, part = choice.rpartition(".")
         stage = re.match(r"stage(\d+)", cell)
         if stage and int(stage[1]) > self.depth_of(picks):
@@ -330,7 +333,7 @@ class Architecture(Frozen):
         return Architecture.model_validate(content)
 
     def widened(self, factor: float) -> "Architecture":
-        """Multiplies every width by `factor`, to the nearest multiple of 8."""
+        """Multiply every width by `factor`, to the nearest multiple of 8."""
         if factor == 1:
             return self
         if self.stem.has_backbone:
@@ -394,7 +397,7 @@ def parse_size(name: str) -> Size:
 
 
 def _locate(name_or_path: str, shelf: Shelf) -> Path:
-    """Finds a JSON or YAML file, a run folder's `arch.json`, or a shipped file by its name."""
+    """Find a JSON or YAML file, a run folder's `arch.json`, or a shipped file by its name."""
     shipped = {path.stem: path for path in (shipped_configs() / shelf).iterdir()}
     if name_or_path in shipped:
         return shipped[name_or_path]

@@ -1,4 +1,4 @@
-"""Public building blocks that know nothing about re-identification."""
+"""Provides public building blocks that know nothing about re-identification."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Initialiser = Callable[[Tensor], Tensor]
 
 
 class MultiHeadAttention(nn.Module):
-    """Self-attention (Vaswani et al., 2017) from [B, L, in_dim] to [B, L, out_dim]."""
+    """Applies self-attention (Vaswani et al., 2017) from [B, L, in_dim] to [B, L, out_dim]."""
 
     def __init__(self, in_dim: int, out_dim: int, num_heads: int, head_dim: int, causal: bool = False):
         super().__init__()
@@ -73,7 +73,7 @@ def get_init(name: str, *, sigma: float = 0.02, num_layers: int = 1, dim: int | 
 
 
 def segment_softmax(src: Tensor, index: Tensor, num_segments: int | None = None) -> Tensor:
-    """Softmax over the rows of `src` ([E] or [E, F]) that share a value of `index` ([E]).
+    """Take the softmax over the rows of `src` ([E] or [E, F]) that share a value of `index` ([E]).
 
     The indices may come in any order and with any gaps. Half precision is computed in fp32.
     """
@@ -114,18 +114,21 @@ class Routing(NamedTuple):
 
 
 def expert_capacity(factor: float, items: int, experts: int) -> int:
-    """How many items an expert takes. Rounded first: in binary, 1.1 * 100 / 2 lies just above 55."""
+    """Return how many items an expert takes.
+
+    The quotient is rounded first, since in binary 1.1 * 100 / 2 lies just above 55.
+    """
     return math.ceil(round(factor * items / experts, 9))
 
 
 def places_in_queue(index: Tensor, experts: int) -> Tensor:
-    """[N] how many earlier items go to the same expert."""
+    """Return, for each of N items, how many earlier items go to the same expert."""
     routed = index[:, None] == torch.arange(experts, device=index.device)
     return (routed.cumsum(0) * routed).sum(1) - 1
 
 
 class SwitchGate(nn.Module):
-    """Top-1 routing among `num_expert * world_size` experts (Fedus et al., 2021).
+    """Routes each item to one of `num_expert * world_size` experts (top-1; Fedus et al., 2021).
 
     `capacity` is a (training, evaluation) pair of factors. An expert takes its first
     `ceil(factor * N / experts)` items; `None` means no limit.

@@ -1,4 +1,4 @@
-"""The command line: argument parsing and printing only."""
+"""Runs the command line, which only parses arguments and prints results."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ class _Messages(logging.Handler):
 
 
 def _take_over_process() -> None:
-    """Process-wide settings, which the library itself never touches."""
+    """Apply the process-wide settings, which the library itself never touches."""
     keep_freed_memory()
     # By default a waiting thread spins for milliseconds, which on a busy machine keeps the others off a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")

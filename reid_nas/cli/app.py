@@ -1,4 +1,4 @@
-"""The Typer application, and how a command calls its public function."""
+"""Creates the Typer application, and lets a command call its public function."""
 
 from collections.abc import Callable
 from typing import Any

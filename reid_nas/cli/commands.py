@@ -1,4 +1,4 @@
-"""The commands. Each names its parameters as its public function does, and passes them on with `locals()`."""
+"""Declares the commands. Each passes its parameters to its public function by name, with `locals()`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

@@ -1,4 +1,4 @@
-"""Arguments that several commands share. The config is imported only when used, so `--help` is instant."""
+"""Declares the arguments that commands share. The config is imported only on use, so `--help` is fast."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Results as text. Each function yields the lines for one kind of result, and `show` alone prints."""
+"""Prints results as text. Each function yields the lines for one kind of result, and `show` alone prints."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The commands that set several runs side by side, and their tables."""
+"""Declares the commands that set several runs side by side, and prints their tables."""
 
 import json
 from collections.abc import Sequence

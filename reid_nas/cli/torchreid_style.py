@@ -1,4 +1,4 @@
-"""The command line and config of torchreid's OSNet-AIN search, translated into ours."""
+"""Translates the command line and the config of torchreid's OSNet-AIN search into ours."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""`compare`: a sweep whose rows are the searched network and its baselines, trained with one recipe."""
+"""Compares a searched network with its baselines, by a sweep that trains them all with one recipe."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -146,7 +146,7 @@ def _shared_recipe(config: Config, plan: Plan, inputs: Inputs) -> Config:
 
 
 def _request_for(arch: Architecture, recipe: Config, device: torch.device, keeps_precision: bool) -> Request:
-    """Return the request to train one network. None is made to train in bf16 if that is slow for it."""
+    """Return the request to train one network. It leaves bf16 if that is slow for this network."""
     if recipe.precision == "bf16" and not keeps_precision:
         recipe = recipe.changed(precision=precision_for(device, arch))
     return Request("cpu", flattened(recipe.changed(train={"arch": arch})))

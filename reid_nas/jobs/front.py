@@ -1,4 +1,4 @@
-"""Other networks from a finished search, with no training: its Pareto front, and the best within a limit."""
+"""Takes other networks from a finished search with no training: its Pareto front, or the best in a limit."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +28,7 @@ _LIMIT_KEYS = tuple(f"search.{key}" for key in LIMIT_KEYS)
 
 
 class _Search(NamedTuple):
-    """A finished search, with its latencies as they were asked for now."""
+    """Holds a finished search. Its latencies are for the device and the settings that are asked for now."""
 
     folder: RunFolder
     config: Config

@@ -1,4 +1,4 @@
-"""Jobs on runs that exist: a run's report, and a table of several."""
+"""Writes the report of an existing run, or a table of several runs."""
 
 import hashlib
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Statistics over seeds: from the runs of each setting to the rows of a table."""
+"""Summarises the runs of each setting over their seeds, as the rows of a table."""
 
 import math
 from collections.abc import Sequence

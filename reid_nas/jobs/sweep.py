@@ -1,4 +1,4 @@
-"""A sweep: an ordinary run for each setting and seed, and the table of their results."""
+"""Runs a sweep: an ordinary run for each setting and seed, and then the table of their results."""
 
 import hashlib
 import itertools
@@ -37,7 +37,7 @@ _LONGEST_NAME = 60
 
 
 class Setting(NamedTuple):
-    """One row of a sweep."""
+    """Names one row of a sweep, and holds the request for its runs."""
 
     name: str
     request: Request
@@ -190,7 +190,7 @@ def _check_run(
         resume_run(request, stored, folder, device, time_on, trains=True)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        begin_run(request, RunFolder(Path(scratch)), device, time_on, True, given)
+        begin_run(request, RunFolder(Path(scratch)), device, time_on, trains=True, given=given)
 
 
 def _preset_of(request: Request, device: torch.device) -> str:
@@ -202,7 +202,7 @@ def _config_of(request: Request, device: torch.device) -> Config:
 
 
 def _digest(config: Config, varied: Collection[str]) -> str:
-    """Return a name for all that decides a run's result but the seed, so that unlike runs never share a row.
+    """Return a checksum of all that decides a run's result but the seed, so unlike runs never share a row.
 
     Defaults are left out, so a key that a later release adds changes no name. The data may move, and each
     run checks that it is still the same.

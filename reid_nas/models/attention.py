@@ -1,4 +1,4 @@
-"""Attention over a cell's maps, and attention pooling in the head."""
+"""Provides attention over a cell's feature maps, and attention pooling for the head."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _LOWEST_PRIOR = -8.0
 
 
 def _count_to(last: int, like: Tensor) -> Tensor:
-    """Return 1, 2, ..., `last`. `arange` would write its device into an exported graph."""
+    """Return 1, 2, ..., `last`, without `arange`, which would write its device into an exported graph."""
     return like.new_ones(last, dtype=torch.float32).cumsum(0)
 
 
@@ -32,7 +32,10 @@ def _centres(count: int, like: Tensor) -> Tensor:
 
 
 class SelfAttention(nn.Module):
-    """Multi-head self-attention. Positions are shares of the image, so its weights suit any resolution."""
+    """Applies multi-head self-attention over the positions of a feature map.
+
+    Positions are given as shares of the image, so the weights suit any resolution.
+    """
 
     def __init__(self, channels: int):
         super().__init__()
@@ -81,7 +84,7 @@ class AttentionPool(nn.Module):
         self.score = nn.Conv2d(channels, self.heads * stripes, 1, bias=False)
 
     def weights(self, maps: Tensor) -> Tensor:
-        """Return where it looks: [images, heads, stripes, positions], which sums to 1 over the positions."""
+        """Return the weights as [images, heads, stripes, positions]. They sum to 1 over the positions."""
         height, width = maps.shape[2:]
         offsets = _centres(height, self.score.weight) - _centres(self.stripes, self.score.weight)[:, None]
         prior = (-2 * (self.stripes * offsets) ** 2).clamp_min(_LOWEST_PRIOR)
@@ -126,6 +129,7 @@ def build_attention(name: str, channels: int) -> nn.Module:
 
 
 def timm_attention(name: str) -> Attention | None:
+    """Return timm's attention layer of this name, or None if it has none."""
     from timm.layers import get_attn
 
     with suppress(AssertionError):  # timm's way to say that it has no such layer

@@ -1,4 +1,4 @@
-"""Other libraries' models, each held whole as a network's stem."""
+"""Wraps a whole timm or torchreid model as a network's stem."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from reid_nas.system.progress import log
 
 
 class TimmBackbone(Stem, Renormalise):
-    """A timm model that can end at any of `cuts`. A cut leaves out that many stages or transformer blocks.
+    """Holds a timm model that can end at any of `cuts`. A cut leaves out that many stages or blocks.
 
     With `earlier`, it also gives the maps of the stage before the last.
     """
@@ -56,7 +56,7 @@ class TimmBackbone(Stem, Renormalise):
 
     @property
     def use_layer_decay(self) -> bool:
-        """Whether it needs small steps, as transformers and other models without BatchNorm do."""
+        """Return whether early layers should learn more slowly, as in transformers and without BatchNorm."""
         return self.fixed_size is not None or not batch_norms(self)
 
     @torch.no_grad()
@@ -126,7 +126,7 @@ class TimmBackbone(Stem, Renormalise):
 
 
 class TorchreidBackbone(Stem):
-    """A torchreid model without its classifier. It gives its features as maps of one position."""
+    """Holds a torchreid model without its classifier, and returns its features as 1x1 maps."""
 
     def __init__(self, name: str, size: Size):
         super().__init__()

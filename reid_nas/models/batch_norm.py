@@ -1,4 +1,4 @@
-"""BatchNorm's statistics: folded into convolutions, held still, kept apart by camera, or estimated anew."""
+"""Handles BatchNorm's statistics: folds them into convolutions, freezes, splits or re-estimates them."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,13 +17,16 @@ Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
 
 def _is_foldable(module: nn.Module) -> bool:
-    """Exactly these, since another subclass may do more. timm's norm ends in an activation, which stays."""
+    """Return whether a module is a plain convolution or BatchNorm. Another subclass may compute more.
+
+    timm's `BatchNormAct2d` counts too. It ends in an activation, which the folding keeps.
+    """
     kind = type(module)
     return kind in (nn.Conv2d, Conv3x3, Depthwise, nn.BatchNorm2d) or kind.__name__ == "BatchNormAct2d"
 
 
 def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
-    """A copy of `model`, in evaluation mode, that computes the same with fewer passes over memory.
+    """Return a copy of `model`, in evaluation mode, with each BatchNorm folded into its convolution.
 
     The pairs are read from one pass's autograd graph. That works for any model, with or without
     control flow, and shows that nothing but the norm reads the convolution's output.
@@ -57,7 +60,10 @@ def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
 
 
 def fused_forwards(parts: Iterable[nn.Module], example: Tensor) -> Forwards:
-    """Stand-ins for a row of frozen parts. A CPU takes a few images at once, whose maps stay in its cache."""
+    """Return a faster `forward` for each of a row of frozen parts, with its BatchNorm folded.
+
+    On a CPU they take a few images at a time, so that the maps stay in its cache.
+    """
 
     def forward(folded: nn.Module, x: Tensor) -> Tensor:
         return torch.cat([folded(some) for some in x.split(_IMAGES_IN_CACHE)]) if x.is_cpu else folded(x)
@@ -71,6 +77,7 @@ def fused_forwards(parts: Iterable[nn.Module], example: Tensor) -> Forwards:
 
 @contextmanager
 def patch_forward(forwards: Forwards) -> Iterator[None]:
+    """Replace the `forward` of these modules while the context lasts."""
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:
@@ -97,7 +104,7 @@ def batch_norms(module: nn.Module) -> list[nn.BatchNorm1d | nn.BatchNorm2d]:
 
 @contextmanager
 def frozen_statistics(module: nn.Module) -> Iterator[None]:
-    """For a repeated pass: BatchNorm uses the batch's statistics, but does not count them again."""
+    """Keep BatchNorm from updating its running statistics, for a pass that repeats an earlier one."""
     norms = batch_norms(module)
     before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
     for norm in norms:
@@ -110,7 +117,7 @@ def frozen_statistics(module: nn.Module) -> Iterator[None]:
 
 
 def statistics_by_group(module: nn.Module, sizes: Sequence[int]) -> AbstractContextManager[None]:
-    """BatchNorm normalises each run of images alone, as for one camera's (Zhuang et al., 2020)."""
+    """Make BatchNorm normalise each group of images, such as a camera's, alone (Zhuang et al., 2020)."""
 
     def grouped(norm: nn.Module, x: Tensor) -> Tensor:
         return torch.cat([type(norm).forward(norm, part) for part in x.split(list(sizes))])
@@ -120,7 +127,10 @@ def statistics_by_group(module: nn.Module, sizes: Sequence[int]) -> AbstractCont
 
 @torch.no_grad()
 def reestimate_batch_norm(network: nn.Module, batches: Iterable[Tensor]) -> None:
-    """The supernet's statistics are those of a mix of paths, and fit none of them."""
+    """Estimate BatchNorm's running statistics again from `batches`.
+
+    A supernet's own statistics are those of a mix of paths, and fit none of them.
+    """
     norms = {norm: norm.momentum for norm in batch_norms(network)}
     network.eval()  # so that routers add no noise and drop nothing
     for norm in norms:
@@ -141,6 +151,7 @@ def _buffers(network: nn.Module) -> list[Tensor]:
 
 
 def read_statistics(network: nn.Module) -> Tensor:
+    """Return all running means and variances as one vector, which `write_statistics` takes."""
     return torch.cat(_buffers(network)).cpu()
 
 

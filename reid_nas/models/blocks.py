@@ -1,4 +1,4 @@
-"""A pretrained model as a stem and a row of blocks, and the cheaper forms of a block."""
+"""Splits a pretrained model into a stem and a row of blocks, and builds the cheaper forms of a block."""
 
 import copy
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ def split_into_blocks(model: Any) -> tuple[PretrainedStem, list[nn.Module]]:
 
 
 class BlockLayout(NamedTuple):
-    """The maps that a stem or a block gives, and the forms that it can take."""
+    """Describes the output maps of a stem or a block, and the forms that it can take."""
 
     channels: int
     stride: int
@@ -100,7 +100,7 @@ def _hidden_layers(block: nn.Module) -> list[Any]:
 
 @torch.no_grad()
 def _narrowed(block: nn.Module, share: float) -> nn.Module:
-    """Returns a copy with the hidden channels that add most to the output."""
+    """Return a copy of a block that keeps the `share` of its hidden channels that adds most to its output."""
     block = copy.deepcopy(block)
     layers = _hidden_layers(block)
     width = layers[0].out_channels
@@ -132,7 +132,7 @@ def _possible_forms(block: nn.Module, keeps_shape: bool) -> set[str]:
 
 
 class BlockChoice(nn.ModuleDict):
-    """A pretrained block in each of its forms. Those that differ only in stride share the module `full`."""
+    """Holds a pretrained block in each of its forms. Forms that differ only in stride share `full`."""
 
     def __init__(self, block: nn.Module, forms: Sequence[str]):
         if impossible := set(forms) - _possible_forms(block, keeps_shape=True):

@@ -1,4 +1,4 @@
-"""A cell: a pretrained block or none, then a choice of operation, of attention and of norms."""
+"""Defines a cell: an optional pretrained block, then a choice of operation, of attention and of norms."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -44,6 +44,8 @@ def run_mixed(gate: Gate, run: Callable[[str], Tensor]) -> Tensor:
 
 
 class NormChoice(nn.ModuleDict):
+    """Applies one norm, or a weighted mix of several at the cost of one."""
+
     def __init__(self, candidates: Sequence[str], channels: int):
         super().__init__({name: _NORMS[name](channels) for name in candidates})
 
@@ -94,7 +96,7 @@ class Cell(nn.Module):
         self.norm = StyleNorm(spec.norm, outputs) if spec.norm != ("none",) else None
 
     def forward(self, x: Tensor, gates: Mapping[str, Gate]) -> tuple[Tensor, Routing | None]:
-        """`gates` has a gate for each part that has several candidates."""
+        """Return the output, and a switch's routing. `gates` covers each part that has several candidates."""
 
         def gate(part: str) -> Gate:
             return gates.get(part, getattr(self.spec, part)[0])

@@ -1,4 +1,4 @@
-"""The architecture's logits, and the gates that they give."""
+"""Holds the architecture's logits, and turns them into gates by Gumbel-softmax."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -25,7 +25,7 @@ def gumbel_noise(count: int, generator: torch.Generator | None = None) -> Tensor
 
 
 class Choices(nn.Module):
-    """The logits of all choices, which begin equal. They lie in one vector, since choices differ in size.
+    """Holds the logits of all choices, which begin equal, in one vector. It has two modes.
 
     dense:   every candidate runs, weighted by softmax((logits + noise) / lmda). Sizes, cuts and blocks cannot
              be mixed, so one of each is drawn at random, and their logits stay as they are.
@@ -39,6 +39,7 @@ class Choices(nn.Module):
         self.candidates, self.sampled = space.choices(), sampled
         self.drawn = list(self.candidates) if sampled else space.shape_choices()
         self.mixed = [choice for choice in self.candidates if choice not in self.drawn]
+        # For each logit, the number of the choice that it belongs to.
         owner = [number for number, names in enumerate(self.candidates.values()) for _ in names]
         self.logits = nn.Parameter(torch.zeros(len(owner)))
         self.register_buffer("owner", torch.tensor(owner), persistent=False)

@@ -1,4 +1,4 @@
-"""Convolutions that train more quickly on a CPU than oneDNN's own, with the same results.
+"""Provides convolutions that train faster on a CPU than oneDNN's own, with the same results.
 
 Its dense 3x3 already runs near the processor's peak, so only less arithmetic is faster: Winograd's
 F(4x4, 3x3) (Lavin and Gray, 2016) has a quarter of the multiplications, all of them in matrix products.
@@ -28,7 +28,7 @@ _COLUMNS = 3
 
 @lru_cache(maxsize=64)
 def _transforms(side: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Into and out of the tiles along a whole side, padding included: both [tiles, 6, side]."""
+    """Return the transforms into and out of the tiles along one padded side. Both are [tiles, 6, side]."""
     tiles = -(-side // _TILE)
     into, out_of = torch.zeros(2, tiles, _SPAN, _TILE * tiles + 2, dtype=dtype)
     for tile in range(tiles):
@@ -44,13 +44,16 @@ def _kernel_transform(dtype: torch.dtype) -> Tensor:
 
 
 def _sides(which: int, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Rows ordered (tile, point) and columns (point, tile), which puts a tile's 36 points side by side."""
+    """Return the transforms along the height and along the width.
+
+    Rows are ordered (tile, point) and columns (point, tile), which puts a tile's 36 points side by side.
+    """
     rows = _transforms(height, dtype)[which].flatten(0, 1)
     return rows, _transforms(width, dtype)[which].transpose(0, 1).flatten(0, 1).expand(len(rows), -1, -1)
 
 
 def _to_tiles(x: Tensor, which: int) -> Tensor:
-    """[N, C, H, W] to [rows of tiles, 36, columns of tiles x N, C]."""
+    """Transform [N, C, H, W] into [rows of tiles, 36, columns of tiles x N, C]."""
     _, channels, height, width = x.shape
     rows, columns = _sides(which, height, width, x.dtype)
     x = rows @ x.permute(2, 3, 0, 1).reshape(height, -1)
@@ -95,12 +98,15 @@ class _Winograd(torch.autograd.Function):
 
 
 def winograd_conv2d(x: Tensor, weight: Tensor) -> Tensor:
-    """`conv2d(x, weight, padding=1)` for a 3x3 kernel, on the CPU. The result is channels-last."""
+    """Compute `conv2d(x, weight, padding=1)` for a 3x3 kernel on the CPU. The result is channels-last."""
     return _Winograd.apply(x, weight)
 
 
 def winograd_is_faster(count: int, inputs: int, outputs: int, height: int, width: int) -> bool:
-    """The transforms cost in proportion to the channels and sides, and the kernel's is paid once a batch."""
+    """Return whether Winograd's method beats oneDNN at these sizes.
+
+    Its transforms cost in proportion to the channels and sides, and the kernel's is paid once for each batch.
+    """
     return (
         min(inputs, outputs) >= max(48, height + width)
         and height * width >= 16
@@ -109,7 +115,7 @@ def winograd_is_faster(count: int, inputs: int, outputs: int, height: int, width
 
 
 class Conv3x3(nn.Conv2d):
-    """A padded 3x3 convolution that takes Winograd's way to train in fp32 on the CPU, where that pays."""
+    """Computes a padded 3x3 convolution. In fp32 training on a CPU, it uses Winograd's method if faster."""
 
     def __init__(self, inputs: int, outputs: int):
         super().__init__(inputs, outputs, 3, padding=1, bias=False)
@@ -124,10 +130,11 @@ class Conv3x3(nn.Conv2d):
 
 
 class _Depthwise(torch.autograd.Function):
-    """oneDNN's weight gradient is vectorised only for up to three columns, and four times as slow beyond.
+    """Computes a depthwise convolution whose weight gradient is taken three columns at a time.
 
-    The gradient of each three columns is that of a narrow kernel on a shifted input.
-    All are taken in the weight's precision, since most of its kernels for bf16 are twenty times as slow.
+    oneDNN vectorises that gradient only for up to three columns, and is four times as slow beyond. The
+    gradient of three columns is that of a narrow kernel on a shifted input. All are taken in the weight's
+    precision, since most of oneDNN's kernels for bf16 are twenty times as slow.
     """
 
     @staticmethod
@@ -165,7 +172,7 @@ class Depthwise(nn.Conv2d):
 
 
 def with_fast_convolutions(model: nn.Module) -> Any:
-    """Changes the class of each plain convolution that one of these can stand in for, in place."""
+    """Change the class of each suitable convolution to `Conv3x3` or `Depthwise`, and return the model."""
     for layer in model.modules():
         if type(layer) is nn.Conv2d and layer.bias is None and layer.dilation == (1, 1):
             side = layer.kernel_size[0]

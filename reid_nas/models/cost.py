@@ -1,4 +1,4 @@
-"""A network's shapes and costs, found by tracing it, so that a new operation needs no formula."""
+"""Finds a network's shapes and costs by tracing it, so that a new operation needs no formula."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -31,6 +31,7 @@ _FOLDED_AWAY = ("batch_norm", "relu", "clone", "empty", "ones")
 
 
 def with_fixed_shapes(module: nn.Module) -> nn.Module:
+    """Put a module in evaluation mode, with switches that run every expert, so no shape depends on data."""
     for part in module.modules():
         if isinstance(part, Switch):
             part.run_every_expert = True
@@ -38,7 +39,7 @@ def with_fixed_shapes(module: nn.Module) -> nn.Module:
 
 
 def build_on_meta(arch: Architecture) -> Network:
-    """Returns the network without storage. It refuses one that is too large to build."""
+    """Build the network without storage, and refuse one that has too many parameters."""
     with torch.device("meta"):
         network = Network(arch)
     if (count := sum(parameter.numel() for parameter in network.parameters())) > MAX_PARAMETERS:
@@ -49,7 +50,7 @@ def build_on_meta(arch: Architecture) -> Network:
 
 
 def _map_sizes(network: Network, size: Size, picks: ArchSample) -> dict[str, int]:
-    """Gives the positions in each cell's output. It refuses an input that is too small."""
+    """Return the number of positions in each cell's output, and refuse an input that is too small."""
     positions, fault = dict[str, int](), ""
     hooks = [
         cell.register_forward_hook(
@@ -75,7 +76,7 @@ def _map_sizes(network: Network, size: Size, picks: ArchSample) -> dict[str, int
 
 @lru_cache(maxsize=32)
 def checked(space: Architecture) -> Architecture:
-    """Refuses a space that cannot run, and drops self-attention where there are too many positions for it."""
+    """Return the space without self-attention over too many positions, and refuse one that cannot run."""
     network, choices = build_on_meta(space), space.choices()
     with_fixed_shapes(network)
     deepest = {choice: name for choice, name in space.deepest_path().items() if choice != INPUT}
@@ -107,7 +108,7 @@ def can_take(arch: Architecture, size: Size) -> bool:
 
 
 class Part(NamedTuple):
-    """A part is the stem, a stage's entry, a cell or the head, with its costs for one image."""
+    """Holds the costs, for one image, of the stem, a stage's entry, a cell or the head."""
 
     name: str
     shapes: Sequence[torch.Size]

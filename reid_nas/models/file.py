@@ -1,4 +1,4 @@
-"""The model file: safetensors weights, with the format, architecture and preprocessing as metadata."""
+"""Reads and writes model files: safetensors with the architecture and the preprocessing as metadata."""
 
 import copy
 import json
@@ -31,7 +31,7 @@ _PROBE, _PROBE_FEATURES, _PROBE_TOLERANCE = "probe", 64, 2e-3
 
 
 class Preprocessing(Frozen):
-    """What the caller does to a crop. `channels`, `mean` and `std` spell `input` out for other programs."""
+    """Says how a caller prepares a crop. `channels`, `mean` and `std` spell out `input` for others."""
 
     height: int = Field(ge=1, le=MAX_SIDE)
     width: int = Field(ge=1, le=MAX_SIDE)
@@ -47,12 +47,12 @@ class Preprocessing(Frozen):
 
 
 class Calibration(Frozen):
-    """What a model knows of its cameras."""
+    """Holds what a model knows of its cameras."""
 
     levels: tuple[int, int] | None = None
     """The values of black and white in its 16-bit training images."""
     cameras: tuple[str, ...] = ()
-    """Of an adapted model. They name the rows of its tensor of statistics."""
+    """The cameras of an adapted model. They name the rows of its tensor of statistics."""
     threshold: float | None = Field(None, ge=-1, le=1)
     camera_threshold: float | None = Field(None, ge=-1, le=1)
 

@@ -1,4 +1,4 @@
-"""From feature maps to an embedding, and from that to the training identities."""
+"""Turns feature maps into an embedding, and the embedding into scores for the training identities."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,10 @@ _IMPRINTED_SCALE = 12.0
 
 
 def _pool(maps: Tensor, stripes: int) -> Tensor:
-    """Means over horizontal stripes. A row on a border is shared, so they are the same at any resolution."""
+    """Return the means of horizontal stripes.
+
+    A row on a border is shared, so the stripes cover the same parts at any resolution.
+    """
     if stripes == 1:
         return maps.mean((2, 3))
     rows = maps.permute(0, 2, 3, 1).mean(2)
@@ -27,7 +30,7 @@ def _pool(maps: Tensor, stripes: int) -> Tensor:
 
 
 class Branch(nn.Module):
-    """Pooling, a projection and a BNNeck (Luo et al., 2019), for one tower.
+    """Applies pooling, a projection and a BNNeck (Luo et al., 2019) to one set of maps.
 
     `inputs` gives the channels by cut. Each cut has its own first layer, and they share the rest.
     """
@@ -68,7 +71,7 @@ class Branch(nn.Module):
 
 
 class Head(nn.Module):
-    """A branch for each tower, and then the extra ones."""
+    """Joins the features of one branch for each tower, and then of the extra branches."""
 
     def __init__(self, arch: Architecture, widths: Mapping[int, tuple[int, int]]):
         super().__init__()
@@ -95,7 +98,7 @@ class Head(nn.Module):
 
 
 class Classifier(nn.Linear):
-    """One classifier for each group of features, so that no group can lean on the others."""
+    """Classifies each group of features alone, so that no group can rely on the others."""
 
     def __init__(self, arch: Architecture, widths: Sequence[int], identities: int):
         super().__init__(sum(widths), identities, bias=False)

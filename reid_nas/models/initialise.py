@@ -1,4 +1,4 @@
-"""First weights, and the maximal update parametrisation (µP; Yang et al., 2022)."""
+"""Initialises weights, optionally by the maximal update parametrisation (µP; Yang et al., 2022)."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,7 +19,7 @@ _READOUT_DEVIATION = 0.01
 
 @dataclass(frozen=True)
 class MupScaling:
-    """How µP treats one weight, at `ratio` times the base width."""
+    """Says how µP treats one weight, at `ratio` times the base width."""
 
     role: Literal["vector", "hidden", "readout"] = "vector"
     ratio: float = 1.0
@@ -93,7 +93,10 @@ def initialise(network: Network, config: InitConfig) -> None:
 
 
 def _width_exponent(method: str, scaling: MupScaling) -> float:
-    """µP wants deviations of 1/sqrt(width) for hidden weights and constant ones for vectors."""
+    """Return the power of the width that scales a weight's initial deviation under µP.
+
+    µP wants deviations of 1/sqrt(width) for hidden weights, and constant ones for vectors.
+    """
     if scaling.role == "vector":
         return 0.5 if method.startswith("xavier") else 0.0  # Xavier shrinks with the fan-out
     return -0.5 if method in _FIXED_DEVIATION else 0.0
@@ -108,6 +111,7 @@ def new_network(
     sampled: bool = False,
     weights: str = "none",
 ) -> Network:
+    """Build and initialise a network from `seed`, without moving the global random stream."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = Network(arch, num_classes, sampled=sampled, weights=weights)

@@ -1,4 +1,4 @@
-"""A trunk and a head. One class builds both a supernet and the network derived from it."""
+"""Joins a trunk and a head. One class builds both a supernet and the networks derived from it."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from reid_nas.system.errors import InputError
 
 
 class Output(NamedTuple):
-    """What a network returns in training. In evaluation it returns the features alone.
+    """Holds what a network returns in training. In evaluation it returns the features alone.
 
     `DataParallel` can gather it, since it is a named tuple whose tensors all join along their first side.
     """
@@ -33,26 +33,29 @@ class Output(NamedTuple):
 
     @property
     def logits(self) -> Tensor:
-        """[groups of features, images, identities]"""
+        """Return the logits as [groups of features, images, identities]."""
         return self.logits_by_image.transpose(0, 1)
 
 
 @dataclass(frozen=True)
 class Site:
-    """What an adapted model knows of its site. A threshold is the cosine at a false match rate of 1%."""
+    """Holds what an adapted model knows of its site.
+
+    A threshold is the cosine at a false match rate of 1%.
+    """
 
     cameras: Mapping[str, Tensor] = field(default_factory=dict)
     """Each camera's BatchNorm statistics, as `read_statistics` gives them."""
     threshold: float | None = None
-    """Under the network's own statistics, which are those of all cameras together."""
+    """The threshold under the network's own statistics, which are those of all cameras together."""
     camera_threshold: float | None = None
-    """Under each camera's statistics."""
+    """The threshold under each camera's statistics."""
     held_out: Mapping[str, object] | None = None
     """What `adapt` scored on tracks that it did not train on. It goes into `metrics.json` only."""
 
 
 class Network(nn.Module):
-    """A supernet or a fixed network. With `num_classes=0` it has no classifier, and only embeds."""
+    """Embeds images, as a supernet or as a fixed network. With `num_classes=0` it has no classifier."""
 
     def __init__(
         self, arch: Architecture, num_classes: int = 0, *, sampled: bool = False, weights: str = "none"
@@ -111,7 +114,7 @@ def inherit(network: Network, source: nn.Module, name: object) -> None:
 
 
 def derive(supernet: Network, picks: Mapping[str, str]) -> Network:
-    """Returns the network that computes this path of the supernet, with its weights."""
+    """Return the network that computes this path of the supernet, with its weights."""
     with torch.random.fork_rng(devices=[]):
         network = Network(supernet.arch.derive(picks))
     inherit(network, supernet, "the supernet")
@@ -119,7 +122,7 @@ def derive(supernet: Network, picks: Mapping[str, str]) -> Network:
 
 
 def for_camera(network: Network, camera: str | None, source: object) -> Network:
-    """A copy with that camera's statistics; with no camera, the network itself."""
+    """Return a copy of the network with that camera's statistics, or with no camera the network itself."""
     if camera is None:
         return network
     site = network.site

@@ -1,4 +1,4 @@
-"""Batch and instance normalisation, and a weighted mix of them at the price of one."""
+"""Computes batch and instance normalisation, and a weighted mix of them at the cost of one."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ Affine = tuple[Tensor, Tensor]
 
 
 class InstanceNorm(nn.Module):
-    """`nn.InstanceNorm2d(affine=True)`, which would copy its input out of channels-last."""
+    """Computes `nn.InstanceNorm2d(affine=True)`, but without copying its input out of channels-last."""
 
     def __init__(self, channels: int):
         super().__init__()
@@ -37,7 +37,7 @@ class InstanceNorm(nn.Module):
 
 
 def affine_of(norm: nn.Module, mean: Tensor, variance: Tensor, positions: int) -> Affine:
-    """What `norm` would do to a tensor whose images have these [N, C] moments."""
+    """Return the scale and shift that `norm` would apply to images with these [N, C] moments."""
     if isinstance(norm, nn.BatchNorm2d):
         mean, variance = _batch_moments(norm, mean, variance, positions)
     elif not isinstance(norm, InstanceNorm):
@@ -63,7 +63,7 @@ def _batch_moments(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, positio
 
 
 def by_moments(x: Tensor, rule: Callable[[Tensor, Tensor], Affine]) -> Tensor:
-    """`x * scale + shift`, where `rule` makes the two from each image's per-channel mean and variance.
+    """Return `x * scale + shift`. `rule` makes the two from each image's mean and variance by channel.
 
     Any mix of norms has this form, so it costs two passes over `x` however many norms it holds.
     """
@@ -81,7 +81,7 @@ def _precise(x: Tensor) -> Tensor:
 
 
 def _image_by_image(x: Tensor) -> bool:
-    """BatchNorm's kernels reduce a large image in one pass through the cache, with no temporary tensor."""
+    """Return whether to reduce each image alone with BatchNorm's kernels, which is faster if it is large."""
     return x.device.type == "cpu" and x[0].numel() >= _LARGE_IMAGE
 
 
@@ -95,7 +95,7 @@ def _moments(x: Tensor) -> Affine:
 
 
 def _sums(gradient: Tensor, x: Tensor) -> Affine:
-    """Of `gradient * x` and of `gradient`, over the positions."""
+    """Return the sums of `gradient * x` and of `gradient` over the positions."""
     if not _image_by_image(x):
         gradient = _precise(gradient)
         return (gradient * x).sum((2, 3)), gradient.sum((2, 3))
@@ -113,7 +113,10 @@ def _scaled_and_shifted(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 class _Moments(torch.autograd.Function):
-    """Its backward takes over `_ScaleAndShift`'s part of the gradient, which saves a tensor and a sum."""
+    """Computes each image's mean and variance by channel.
+
+    Its backward pass adds `_ScaleAndShift`'s part of the gradient too, which saves a tensor and a sum.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, pending: list[Tensor]) -> Affine:

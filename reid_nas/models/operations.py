@@ -1,4 +1,4 @@
-"""What a cell can hold: operations, and switches among them. Each keeps the maps' height and width."""
+"""Defines a cell's operations, and the switch among them. Each keeps the maps' height and width."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,12 +35,12 @@ def residual_output(layer: Layer) -> Layer:
 
 
 def per_image_norm(channels: int) -> nn.Module:
-    """For experts, whose batches are too small for BatchNorm."""
+    """Build the norm for an expert, whose batches are too small for BatchNorm."""
     return nn.GroupNorm(1, channels)
 
 
 class ChannelGate(nn.Module):
-    """Squeeze and excitation (Hu et al., 2018)."""
+    """Weighs whole channels by squeeze and excitation (Hu et al., 2018)."""
 
     def __init__(self, channels: int, hidden: int):
         super().__init__()
@@ -59,7 +59,7 @@ class ChannelGate(nn.Module):
 
 
 class Residual(nn.Sequential):
-    """ResNet's basic block (He et al., 2016)."""
+    """Computes ResNet's basic block (He et al., 2016)."""
 
     def __init__(self, inputs: int, outputs: int, norm: NormFactory):
         super().__init__(
@@ -68,7 +68,7 @@ class Residual(nn.Sequential):
 
 
 class InvertedResidual(nn.Sequential):
-    """MobileNetV2's block (Sandler et al., 2018), expanding twofold."""
+    """Computes MobileNetV2's block (Sandler et al., 2018), with a twofold expansion."""
 
     def __init__(self, inputs: int, outputs: int, norm: NormFactory):
         wide = 2 * outputs
@@ -80,7 +80,7 @@ class InvertedResidual(nn.Sequential):
 
 
 class LargeKernel(nn.Sequential):
-    """A 5x5 convolution into half the channels, and a 1x1 out of them."""
+    """Applies a 5x5 convolution into half the channels, and a 1x1 convolution out of them."""
 
     def __init__(self, inputs: int, outputs: int, norm: NormFactory):
         narrow = max(1, outputs // 2)
@@ -88,7 +88,7 @@ class LargeKernel(nn.Sequential):
 
 
 class Pointwise(nn.Sequential):
-    """A 1x1 bottleneck: the cheapest carrier for an attention block."""
+    """Applies a bottleneck of two 1x1 convolutions. It is the cheapest operation for attention to follow."""
 
     def __init__(self, inputs: int, outputs: int, norm: NormFactory):
         narrow = max(1, outputs // 2)
@@ -96,7 +96,7 @@ class Pointwise(nn.Sequential):
 
 
 class OmniScale(nn.Module):
-    """OSNet's block (Zhou et al., 2019): streams of depth 1 to 4 behind one shared channel gate."""
+    """Computes OSNet's block (Zhou et al., 2019): streams of depth 1 to 4 behind one shared channel gate."""
 
     def __init__(self, inputs: int, outputs: int, norm: NormFactory):
         super().__init__()
@@ -122,7 +122,7 @@ class OmniScale(nn.Module):
 
 
 class MultiScale(nn.Module):
-    """OSNet's gated sum of scales, tapped from one chain of dense 3x3s, which a processor runs far faster."""
+    """Computes OSNet's gated sum of scales from one chain of dense 3x3 convolutions, which is far faster."""
 
     def __init__(self, inputs: int, outputs: int, norm: NormFactory):
         super().__init__()
@@ -179,7 +179,10 @@ def build_operation(name: str, inputs: int, outputs: int, norm: NormFactory) -> 
 
 
 def require_usable(what: str, build: Callable[[], nn.Module], inputs: int, outputs: int, rule: str) -> None:
-    """Try a user's module. A fault would otherwise show far from its cause, or only once it is drawn."""
+    """Run a user's module once, and refuse it if it fails or gives the wrong shape.
+
+    A fault would otherwise show far from its cause, or only once the module is drawn.
+    """
     given, wanted = ([2, channels, 64, 32] for channels in (inputs, outputs))
     rule += ", which also runs on the meta device."
     try:
@@ -204,7 +207,7 @@ class Switch(nn.Module):
             build_operation(name, inputs, outputs, per_image_norm) for name in experts
         )
         self.run_every_expert = False
-        """Gives a graph of fixed shapes, for export and for counting costs."""
+        """Whether to run all experts on all images. That fixes the shapes, for export and for costs."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         routing = self.gate(self.centre(x.to(self.gate.router.weight.dtype).mean((2, 3))))
@@ -221,7 +224,7 @@ class Switch(nn.Module):
         return result
 
     def by_loads(self, images: Tensor, index: Tensor) -> Tensor:
-        """Each expert runs on exactly its own images. The host has to read how many those are."""
+        """Run each expert on exactly its own images. The host has to read how many those are."""
         order = index.argsort(stable=True)
         loads = torch.bincount(index + 1, minlength=len(self.experts) + 1).tolist()
         dropped, *shares = images.index_select(0, order).split(loads)
@@ -230,7 +233,7 @@ class Switch(nn.Module):
         return torch.cat([zeros, *results]).index_select(0, order.argsort())
 
     def by_slots(self, images: Tensor, index: Tensor) -> Tensor:
-        """Each expert runs at its full capacity, padded with the first image, so no shape depends on data."""
+        """Run each expert at full capacity, padded with the first image, so that no shape depends on data."""
         count, experts = len(images), len(self.experts)
         slots = expert_capacity(self.gate.capacity[0] or experts, count, experts)
         slot = torch.where(index >= 0, index * slots + places_in_queue(index, experts), experts * slots)

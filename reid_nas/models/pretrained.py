@@ -1,4 +1,4 @@
-"""The one loader of backbone weights: each weight that a network uses is loaded, or the file is refused."""
+"""Loads a backbone's weights strictly: each weight that a network uses is loaded, or the file is refused."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ _load_state_dict = nn.Module.load_state_dict
 
 
 class Backbone:
-    """A timm model or an OSNet. Once the parts to keep are known, pass them to `require_loaded`.
+    """Builds a timm model or an OSNet. Once the parts to keep are known, pass them to `require_loaded`.
 
     `weights` is `hub`, `none` or a file. `options` go to `timm.create_model`.
     """

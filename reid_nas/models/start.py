@@ -1,4 +1,4 @@
-"""A start is what a network is built on: a stem, and any pretrained layers that go into its stages.
+"""Builds a network's start: its stem, and any pretrained layers that go into its stages.
 
 `build_start` is the only function that tells the kinds of start apart in order to build one.
 """
@@ -33,7 +33,7 @@ class Start:
 
 
 class ScratchStem(Stem):
-    """A convolution, a norm, an optional pool and a ReLU, with no pretrained weights."""
+    """Applies a convolution, a norm, an optional pool and a ReLU, with no pretrained weights."""
 
     def __init__(self, description: str, convolution: nn.Conv2d, spec: StemSpec, pool: nn.Module):
         super().__init__()

@@ -1,4 +1,4 @@
-"""The stem is the first module of a network. Every kind of stem answers the questions of `Stem`."""
+"""Defines the interface of a stem, which is a network's first module, and the tools that stems share."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,7 +36,7 @@ class Stem(nn.Module):
 
 
 class PretrainedStem(Stem, nn.Sequential):
-    """The first layers of a pretrained model, whose later layers lie in the network's stages."""
+    """Holds the first layers of a pretrained model, whose later layers lie in the network's stages."""
 
 
 class Renormalise(nn.Module):

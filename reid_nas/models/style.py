@@ -1,4 +1,4 @@
-"""Norms that take a camera's style out of the maps, and a switch that routes each image among them.
+"""Removes a camera's style from feature maps, by a norm or by a switch that routes each image among norms.
 
 An image's style is the mean and the deviation of each of its channels (Huang and Belongie, 2017). These
 norms replace it by the data's usual style, so a pretrained network behind them still gets what it expects.
@@ -18,7 +18,7 @@ Weights = Mapping[str, Tensor | float]
 
 
 class StyleNorm(nn.Module):
-    """Applies any mix of the `EXPERTS` and the switch as one scale and one shift, so none runs in vain."""
+    """Applies any mix of the `EXPERTS` and the switch as one scale and one shift, at the cost of one norm."""
 
     def __init__(self, candidates: Sequence[str], channels: int):
         super().__init__()

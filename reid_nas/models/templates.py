@@ -1,4 +1,4 @@
-"""A template says what to search on any pretrained model. Here it is fitted to one."""
+"""Fits a template to a pretrained model. A template says what to search on any such model."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -125,14 +125,14 @@ def _backbone_on_meta(name: str, size: Size, last_stride: int) -> TimmBackbone:
 
 
 def use_layer_decay(arch: Architecture) -> bool:
-    """Whether the backbone should by default learn more slowly in its earlier layers."""
+    """Return whether the backbone should by default learn more slowly in its earlier layers."""
     if not arch.stem.has_own_stages:
         return False
     return _backbone_on_meta(str(arch.stem.backbone), arch.size, 2).use_layer_decay
 
 
 def uniformly_pruned(arch: Architecture) -> Iterator[Architecture]:
-    """Yields a network of pretrained blocks with every block narrowed alike, the widest first."""
+    """Yield copies of a network of pretrained blocks with every block narrowed alike, the widest first."""
     blocks = block_layout(str(arch.stem.backbone))[1:]
     for form in NARROW_FORMS:
         named = zip(arch.cells(), blocks, strict=False)

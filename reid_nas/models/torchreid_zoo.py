@@ -1,4 +1,4 @@
-"""torchreid's models: recognised by their weights, and freed of what they assume of layout and device."""
+"""Recognises torchreid's models by their weights, and builds them to run in any layout and on any device."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -71,7 +71,10 @@ def make_portable(model: nn.Module, name: str) -> None:
 
 
 def _region_transform(shift: Tensor, _region: int) -> Tensor:
-    """[N, 2, 3] for a region of full width and a quarter of the height. HACNN's own is made on the CPU."""
+    """Return the [N, 2, 3] transform onto a region of full width and a quarter of the height.
+
+    HACNN's own method does the same, but always builds it on the CPU.
+    """
     x, y = shift.unbind(1)
     one, zero = torch.ones_like(x), torch.zeros_like(x)
     return torch.stack([one, zero, x, zero, one / 4, y], dim=1).view(-1, 2, 3)
@@ -114,7 +117,7 @@ def torchreid_name(path: Path, preferred: str | None = None) -> str | None:
 
 
 def load_torchreid_model(name: str, path: Path) -> nn.Module:
-    """The checkpoint may lack its classifier, which embedding does not use."""
+    """Load a torchreid checkpoint. It may lack its classifier, which embedding does not use."""
     state = read_state_dict(path)
     classes = [len(v) for k, v in state.items() if k.startswith("classifier") and k.endswith("weight")]
     with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""From images to feature maps: a stem, then stages of cells."""
+"""Turns images into feature maps, by a stem and then stages of cells."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
@@ -22,7 +22,7 @@ _LAST_EARLY_STRIDE = 4
 
 
 class Stage(nn.Module):
-    """An entry and a row of cells. It takes what it needs of a start's `entries` and `blocks`."""
+    """Holds an entry and a row of cells. It takes what it needs of a start's `entries` and `blocks`."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Trunk(nn.Module):
             self.stem.enable_recompute()
 
     def _placed_stages(self) -> Iterator[tuple[int, str, Any]]:
-        """Yields each stage, with its depth and the prefix of its cells' names."""
+        """Yield each stage, with its depth and the prefix of its cells' names."""
         last = len(self.stages) - 1
         for number, stage in enumerate([*self.stages, *self.side_stages]):
             yield min(number, last), f"tower{number - last + 1}." if number > last else "", stage
@@ -120,14 +120,14 @@ class Trunk(nn.Module):
         return self.stem.maps(images, self.cut(gates), gates.get(STEM_NORM, self.arch.stem.norm[0]))
 
     def forward(self, images: Tensor, gates: Gates) -> tuple[list[Tensor], Routes]:
-        """Returns the last maps of each tower, then any that an earlier head reads."""
+        """Return each tower's last maps, then any that an earlier head reads, and the switches' routes."""
         if INPUT in gates and (size := self.arch.size_of({INPUT: str(gates[INPUT])})) != images.shape[2:]:
             images = F.interpolate(images, size, mode="bilinear")
         *earlier, x = self.stem_maps(images, gates)
         routes, maps, depth = {}, [x], self.depth(gates)
         for s, tower, stage in self._placed_stages():
             if s >= depth:
-                break
+                continue
             x = self._run(stage.entry, maps[s])
             for c, cell in enumerate(stage.cells):
                 x, routing = self._run(cell, x, gates_of(cell_name(s, c), gates))

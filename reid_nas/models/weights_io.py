@@ -1,4 +1,4 @@
-"""Weights that other programs wrote, read without running any code from them."""
+"""Reads the weights that other programs wrote, without running any code from them."""
 
 import pickle
 import re
@@ -21,7 +21,7 @@ _LEAST_WEIGHT = torch.finfo(torch.float32).tiny ** 0.5
 
 
 def _numpy_scalars() -> list[Any]:
-    """torchreid's Engine stores its rank-1 as a NumPy scalar, under NumPy 1's name or NumPy 2's."""
+    """Return the types that unpickle a NumPy 1 or 2 scalar, which is how torchreid's Engine stores rank-1."""
     scalar = np.float64(0).__reduce__()[0]
     kinds = [type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int64)]
     return [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *kinds]

@@ -1,4 +1,4 @@
-"""The HTML pages and the figure of a network. Templates escape every value, so a name is never markup."""
+"""Renders the HTML pages and the figure of a network. Templates escape values, so no name becomes markup."""
 
 import json
 import re

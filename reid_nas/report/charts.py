@@ -1,4 +1,4 @@
-"""Charts as SVG data URLs. A browser runs no script in an image, so any name is safe to show."""
+"""Draws charts as SVG data URLs. A browser runs no script in an image, so any name is safe to show."""
 
 import base64
 import io

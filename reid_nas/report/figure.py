@@ -1,4 +1,4 @@
-"""A network drawn for a paper: each part's choice, its output, and its share of the latency."""
+"""Draws a network for a paper, with each part's choice, its output, and its share of the latency."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _ATTENTIONS = {"channel": "channel attention", "self_attention": "self-attention
 
 @dataclass
 class Part:
-    """One row of the figure."""
+    """Describes one row of the figure."""
 
     group: str
     kind: str

@@ -1,4 +1,4 @@
-"""What a run's network does with sample crops: where its switches send them, and where it looks."""
+"""Shows what a run's network does with sample crops: where its switches send them, and where it attends."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -29,13 +29,13 @@ Calls = dict[nn.Module, list[tuple[Tensor, Any]]]
 class Expert(NamedTuple):
     name: str
     share: float
-    """Of all the crops: its mean weight under a soft gate, and the share that it takes under a top-1 gate."""
+    """Its mean weight under a soft gate, or the share of the crops that it takes under a top-1 gate."""
     crops: list[tuple[str, float]]
     """The pictures of the crops that the gate gives it most weight on, with those weights."""
 
 
 class Routes(NamedTuple):
-    """Where one switch sends the crops."""
+    """Says where one switch sends the crops."""
 
     cell: str
     is_soft: bool
@@ -43,7 +43,7 @@ class Routes(NamedTuple):
 
 
 class AttentionMaps(NamedTuple):
-    """Where one attention layer looks."""
+    """Holds the pictures of one attention layer's weights."""
 
     place: str
     pictures: list[str]

@@ -1,4 +1,4 @@
-"""Pictures of people: a page's crops, heat maps over them, and a query's contact sheet."""
+"""Draws pictures of people: a page's crops, heat maps over them, and a query's contact sheet."""
 
 import base64
 import hashlib
@@ -29,7 +29,7 @@ StoredLevels = tuple[int, int] | None
 
 
 class Pictures:
-    """A page's pictures of people. They are files in a folder beside it, so the page alone shows nobody.
+    """Writes a page's pictures of people into a folder beside it, so that the page alone shows nobody.
 
     Write the page inside `with Pictures(page) as pictures`. On leaving, an earlier page's pictures are
     deleted. With `embed`, the pictures go into the page itself.

@@ -1,4 +1,4 @@
-"""What the report says of a search: how each choice went, and how its candidate networks scored."""
+"""Prepares the report's account of a search: how each choice went, and how the candidate networks scored."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ MEANINGS = {
 
 
 class Choice(NamedTuple):
-    """One choice of a search, such as the norm of a cell."""
+    """Describes one choice of a search, such as the norm of a cell."""
 
     name: str
     curves: Curves
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 
     @property
     def final(self) -> dict[str, float]:
-        """Each candidate's last probability."""
+        """Return each candidate's last probability."""
         return {name: list(curve.values())[-1] for name, curve in self.curves.items()}
 
 

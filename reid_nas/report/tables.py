@@ -1,4 +1,4 @@
-"""A table with a row for each setting, as text cells, CSV records, Markdown or LaTeX."""
+"""Formats a table with a row for each setting, as text cells, CSV records, Markdown or LaTeX."""
 
 import re
 from collections.abc import Iterator, Sequence
