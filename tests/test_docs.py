@@ -30,7 +30,7 @@ MANUAL = [page for page in PAGES if page not in (CHANGELOG, KEYS)]
 
 OURS = ("reid-nas ", "python main.py ")
 TRAINING = "train.steps=2 train.batch_size=16 threads=1 device=cpu precision=fp32"
-SEARCH = "search.steps=2 data.height=64 data.width=32"
+SEARCH = "search.steps=2 data.height=64 data.width=32 starts.people=4"
 APPENDED = {
     **dict.fromkeys(("run", "search", "compress"), f"{SEARCH} {TRAINING}"),
     **dict.fromkeys(("train", "adapt"), TRAINING),
@@ -116,6 +116,8 @@ def folder(people, tmp_path_factory):
         patch.setattr(timm, "create_model", partial(without_download, timm.create_model))
         patch.setattr("reid_nas.jobs.run.write_onnx", write_quickly)
         patch.setattr("reid_nas.jobs.run.refresh_page", lambda _: None)  # test_report.py covers the page
+        patch.setattr("reid_nas.jobs.routes._AREAS", (0.7, 0.2))  # each further network takes seconds to time
+        patch.setattr("reid_nas.nas.candidates._LATENCY_TARGETS", 1)
         patch.setattr(sys, "path", sys.path.copy())
         follow(README, folder)
         yield folder

@@ -243,7 +243,7 @@ def test_two_tight_groups_are_one_person_only_if_cameras_explain_the_gap(halves)
     assert adjusted_rand_score(clothes if is_one else half, people) > 0.95
 
 
-def test_look_alikes_stay_apart_when_training_has_parted_the_known_strangers():
+def test_look_alikes_stay_apart_when_training_has_parted_the_known_negatives():
     """Four groups of six pass in turn. Each person has nothing in common with the five beside them."""
     rng, frames = np.random.default_rng(0), np.repeat(np.arange(4.0), 6)
     features = np.hstack([0.5 * np.tile(np.eye(6), (4, 1)), np.sqrt(0.75) * np.eye(24)])

@@ -97,14 +97,14 @@ def test_any_graph_is_timed_for_the_whole_batch(device):
         graph_taking([4, 8, 4, 3], TensorProto.UINT8),
         graph_taking([16, 3, 8, 4]),
     ]
-    with Timer(LatencyConfig(batch=6)) as timer:
-        assert timer.latencies_ms(graphs) == pytest.approx([6, 6, 8, 16], rel=1e-3)
-        assert timer.latencies_ms([]) == []
+    timer = Timer(LatencyConfig(batch=6)).checked()
+    assert timer.latencies_ms(graphs) == pytest.approx([6, 6, 8, 16], rel=1e-3)
+    assert timer.latencies_ms([]) == []
 
 
 def test_a_timing_says_what_it_is():
-    with Timer(LatencyConfig(batch=2, int8=True)) as timer:
-        description = json.loads(json.dumps(timer.description))
+    timer = Timer(LatencyConfig(batch=2, int8=True)).checked()
+    description = json.loads(json.dumps(timer.description))
     assert list(description) == ["device", "runtime", "precision", "batch", "threads"]
     assert describe_timing(description | {"device": "Pi"}) == (
         f"2 images in int8 on 1 thread, ONNX Runtime {onnxruntime.__version__}, Pi"
@@ -128,25 +128,25 @@ def test_a_thread_clock_that_ticks_every_10_ms_is_not_used(device, monkeypatch):
 
 
 def test_a_device_that_slows_down_gives_the_same_latencies(device, caplog):
-    with Timer() as timer:
-        assert timer.latencies_ms([PLAIN]) == pytest.approx([1], rel=1e-3)
-        assert "is busy" not in caplog.text
-        device.slowdown = lambda: 3
-        assert timer.latencies_ms([PLAIN]) == pytest.approx([1], rel=1e-3)
-        assert "is busy" in caplog.text
+    timer = Timer().checked()
+    assert timer.latencies_ms([PLAIN]) == pytest.approx([1], rel=1e-3)
+    assert "is busy" not in caplog.text
+    device.slowdown = lambda: 3
+    assert timer.latencies_ms([PLAIN]) == pytest.approx([1], rel=1e-3)
+    assert "is busy" in caplog.text
 
 
 def test_the_wall_clock_of_a_busy_device_is_never_scaled_down(device, caplog):
-    with Timer(LatencyConfig(threads=2)) as timer:
-        device.slowdown = lambda: 3
-        assert timer.latencies_ms([PLAIN]) == pytest.approx([3], rel=1e-3)
-        assert "is busy" in caplog.text
+    timer = Timer(LatencyConfig(threads=2)).checked()
+    device.slowdown = lambda: 3
+    assert timer.latencies_ms([PLAIN]) == pytest.approx([3], rel=1e-3)
+    assert "is busy" in caplog.text
 
 
 def test_a_device_that_is_busy_from_the_start_is_noticed(device, caplog):
     device.slowdown = lambda: 1 if len(device.calls) % 3 else 5
-    with Timer() as timer:
-        timer.latencies_ms([PLAIN])
+    timer = Timer().checked()
+    timer.latencies_ms([PLAIN])
     assert "is busy" in caplog.text
 
 
@@ -187,8 +187,8 @@ def test_a_timing_graph_takes_any_batch_without_the_slow_exporter(monkeypatch):
 def test_a_missing_runtime_is_refused_on_entering(runtime, words, monkeypatch):
     for package in ("openvino", "openvino_telemetry"):
         monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(InputError, match=words), Timer(LatencyConfig(runtime=runtime)):
-        pass
+    with pytest.raises(InputError, match=words):
+        Timer(LatencyConfig(runtime=runtime)).checked()
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
@@ -196,18 +196,19 @@ def test_a_provider_that_falls_back_to_the_cpu_is_refused(monkeypatch):
     if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         pytest.skip("this provider must be missing")
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    with pytest.raises(InputError, match="cannot run"), Timer(LatencyConfig(runtime="onnxruntime:cuda")):
-        pass
+    with pytest.raises(InputError, match="cannot run"):
+        Timer(LatencyConfig(runtime="onnxruntime:cuda")).checked()
 
 
 @pytest.mark.parametrize("through_a_shell", [False, True])
 def test_another_python_does_the_timing(board, tmp_path, through_a_shell):
     like_ssh = script(tmp_path, 'echo "a notice" >&2; shift; exec sh -c "$*"')
     command = f"{like_ssh} pi {board}" if through_a_shell else board
-    with Timer(LatencyConfig(batch=2), command) as timer, Timer(LatencyConfig(batch=2)) as here:
-        assert timer.description == here.description
-        (found,) = timer.latencies_ms([PLAIN])
-        assert 0 < found < 1000
+    timer = Timer(LatencyConfig(batch=2), command).checked()
+    here = Timer(LatencyConfig(batch=2)).checked()
+    assert timer.description == here.description
+    (found,) = timer.latencies_ms([PLAIN])
+    assert 0 < found < 1000
 
 
 def test_a_graph_that_the_device_cannot_run_is_an_error(board):
@@ -217,8 +218,8 @@ def test_a_graph_that_the_device_cannot_run_is_an_error(board):
 
 def test_a_device_without_the_runtime_is_refused(tmp_path):
     command = f"{python_with(tmp_path, np)} -I"
-    with pytest.raises(InputError, match="pip install onnxruntime"), Timer(command=command):
-        pass
+    with pytest.raises(InputError, match="pip install onnxruntime"):
+        Timer(command=command).checked()
 
 
 @pytest.mark.parametrize(
@@ -231,20 +232,20 @@ def test_a_device_without_the_runtime_is_refused(tmp_path):
     ],
 )
 def test_a_command_that_fails_is_explained(board, tmp_path, text, error, words):
-    with pytest.raises(error, match=words), Timer(command=script(tmp_path, text.format(board=board))):
-        pass
+    with pytest.raises(error, match=words):
+        Timer(command=script(tmp_path, text.format(board=board))).checked()
 
 
 @pytest.mark.parametrize("command", ["no-such-program python3", "'unclosed", ""])
 def test_a_command_that_cannot_start_is_refused(command):
-    with pytest.raises(InputError, match="cannot be started"), Timer(command=command):
-        pass
+    with pytest.raises(InputError, match="cannot be started"):
+        Timer(command=command).checked()
 
 
 def test_a_command_that_hangs_is_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(latency, "_CHECK_PATIENCE_SECONDS", 0.5)
     command = script(tmp_path, f"echo $$ > {tmp_path}/pid; exec sleep 60")
-    with pytest.raises(RunError, match="was silent"), Timer(command=command):
-        pass
+    with pytest.raises(RunError, match="was silent"):
+        Timer(command=command).checked()
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)

@@ -191,7 +191,7 @@ def test_validation_on_tracks_counts_no_neighbouring_frame_and_no_other_camera()
     data = TrainingSet(np.zeros(0), np.arange(5), pids, cameras, ("a", "b"), (), np.zeros((5, 2)), crops)
     labels = data.labels_against_itself()
     assert labels.matches(0, np.arange(3)).tolist() == [2] and np.flatnonzero(
-        labels.strangers(0)
+        labels.negatives(0)
     ).tolist() == [3]
 
 

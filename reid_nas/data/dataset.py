@@ -179,7 +179,7 @@ class Labels(NamedTuple):
             )
         return person[counts]
 
-    def strangers(self, queries: int | slice, rows: slice | np.ndarray = _ALL) -> np.ndarray:
+    def negatives(self, queries: int | slice, rows: slice | np.ndarray = _ALL) -> np.ndarray:
         """Return a mask of the gallery rows that are negatives, for one query or for each of several."""
         wrong = np.not_equal.outer(self.query_pids[queries], self.gallery_pids[rows])
         if (seen := self.footage) and seen.within_camera:

@@ -37,22 +37,20 @@ Parts = Sequence[Sequence[nn.Module]]
 class Timer:
     """Times ONNX graphs as `setting` says, here or on the device where `command` starts Python.
 
-    Entering it checks the device and the runtime. It holds no connection between timings.
+    It holds no connection between timings.
     """
 
     description: dict[str, Any]
-    """What is timed: `device`, `runtime`, `precision`, `batch` and `threads`. Known once entered."""
+    """What is timed: `device`, `runtime`, `precision`, `batch` and `threads`. Known after any timing."""
 
     def __init__(self, setting: LatencyConfig = LatencyConfig(), command: str | None = None):  # noqa: B008
         self.setting, self._command = setting, command
         self._fastest_reference_ms = math.inf
 
-    def __enter__(self) -> Self:
+    def checked(self) -> Self:
+        """Try the device and the runtime, and return this timer."""
         self._measure([], _CHECK_PATIENCE_SECONDS)
         return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
 
     def latencies_ms(self, graphs: Sequence[bytes]) -> list[float]:
         """Return each graph's time for one call on the setting's batch. This takes a second or more.

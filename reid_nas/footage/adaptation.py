@@ -145,7 +145,7 @@ def features_by_camera(network: Network, data: TrainingSet, rows: np.ndarray) ->
 
 
 def _linked(tracks: Tracks) -> np.ndarray:
-    return associate(tracks, strangers=_ACROSS_CAMERAS)[0]
+    return associate(tracks, negatives_allowed=_ACROSS_CAMERAS)[0]
 
 
 def likely_tracks(features: np.ndarray, cameras: np.ndarray, spans: np.ndarray) -> np.ndarray:

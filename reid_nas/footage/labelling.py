@@ -35,7 +35,7 @@ def people_of(
 
 def _linked_leniently(tracks: Tracks) -> np.ndarray:
     """Link tracks at a fixed false match rate. Early in training, features are too weak for `link`'s rule."""
-    if not len(cosines := tracks.known_strangers()):
+    if not len(cosines := tracks.known_negatives()):
         return np.arange(len(tracks.cameras))
     rate = min(_MAX_FALSE_MATCH_RATE, _FALSE_LINKS_PER_TRACK / len(tracks.cameras))
     return associate(tracks, max(LEAST_COSINE, float(np.quantile(cosines, 1 - rate))))[0]

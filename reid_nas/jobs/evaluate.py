@@ -212,8 +212,8 @@ def _time_models(models: Sequence[Model], setting: LatencyConfig, time_on: str |
             graphs[place] = model.graph if model.module is None else timing_graph(model.module, model.size)
         except RuntimeError as error:
             log.warning(f"{model.path} cannot be exported, so it is not timed ({first_line(error)}).")
-    with Timer(setting, time_on) as timer:
-        latencies = dict(zip(graphs, timer.latencies_ms([*graphs.values()]), strict=True))
+    timer = Timer(setting, time_on).checked()
+    latencies = dict(zip(graphs, timer.latencies_ms([*graphs.values()]), strict=True))
     return [
         {
             "latency_ms": latencies.get(place),

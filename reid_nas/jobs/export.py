@@ -124,8 +124,8 @@ def _export_timed(
     """Write an ONNX file, in 8 bits if there are `crops`, and time it."""
     if crops is not None:  # the timer must leave the source in full precision, for the comparison
         setting = setting.model_copy(update={"int8": False})
-    with Timer(setting, time_on) as timer:
-        checked = export_onnx(source, out, kind, crops, timer)
+    timer = Timer(setting, time_on).checked()
+    checked = export_onnx(source, out, kind, crops, timer)
     timing = timer.description | ({} if crops is None else {"precision": "int8"})
     about = {"input": kind, "input_was_found": source.input_was_found, "size": list(source.size)}
     return {**about, **checked, "timing": timing}

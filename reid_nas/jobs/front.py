@@ -168,17 +168,17 @@ def _timed_again(
 
     speedup = config.search.speedup
     log.info(f"Timing {len(paths)} networks again. First the device is checked, and they are exported.")
-    with Timer(config.latency, time_on) as timer:
-        graphs = []
-        with Progress("Export") as progress:
-            for path in paths:
-                arch = load_architecture(str(folder.path / path["arch"]))
-                graphs.append(timing_graph(Network(arch), arch.size))
-                progress.update(len(graphs) / len(paths))
-        if speedup:
-            graphs.append(teachers_graph(config))
-        log.info(f"Running them in turns, for {describe_timing(timer.description)}.")
-        latencies = timer.latencies_ms(graphs)
+    timer = Timer(config.latency, time_on).checked()
+    graphs = []
+    with Progress("Export") as progress:
+        for path in paths:
+            arch = load_architecture(str(folder.path / path["arch"]))
+            graphs.append(timing_graph(Network(arch), arch.size))
+            progress.update(len(graphs) / len(paths))
+    if speedup:
+        graphs.append(teachers_graph(config))
+    log.info(f"Running them in turns, for {describe_timing(timer.description)}.")
+    latencies = timer.latencies_ms(graphs)
     limit_ms = speedup_limit(latencies.pop(), speedup) if speedup else None
     retimed: list[ScoredPath] = [
         {**path, "latency_ms": ms} for path, ms in zip(paths, latencies, strict=True)
@@ -201,12 +201,12 @@ def _most_probable(search: _Search, time_on: str | None) -> tuple[Architecture, 
     config = search.config.changed(model={"space": supernet.arch}, search=limits)
     scores = supernet.choices.scores()
     log.info("No scored network is within these limits. Looking for one in the supernet, and timing it.")
-    with Timer(config.latency, time_on) as timer:
-        sampler = sampler_of(config, plan_limits(config, timer))
-        time = PathTimer(config, sampler, timer)
-        (path,) = within_the_timed_limit({"": sampler.filling(scores)}, sampler, scores, time).values()
-        costs = {key: sampler.costs(path)[key] for key in ("params", "macs")}
-        costs["latency_ms"] = time([path])[0]
+    timer = Timer(config.latency, time_on).checked()
+    sampler = sampler_of(config, plan_limits(config, timer))
+    time = PathTimer(config, sampler, timer)
+    (path,) = within_the_timed_limit({"": sampler.filling(scores)}, sampler, scores, time).values()
+    costs = {key: sampler.costs(path)[key] for key in ("params", "macs")}
+    costs["latency_ms"] = time([path])[0]
     if not is_within(costs, search.limits):
         raise InputError(f"No network of {folder} was within these limits when it was timed. Raise them.")
     return sampler.space.derive(path), costs | {"timing": timer.description}

@@ -84,12 +84,12 @@ def begin_run(
     config = resolve_config(asked, device)
     warn_unused_keys(given, unused_in_run(config, network_of(config), device.type, trains))
 
-    with Timer(config.latency, time_on) as timer:
-        if config.starts.models:
-            typed = given if request.is_complete else request.values
-            config, inputs, plan = _plan_routes(config, timer, device, typed)
-        else:
-            config, inputs, plan = _plan_one_network(config, timer)
+    timer = Timer(config.latency, time_on).checked()
+    if config.starts.models:
+        typed = given if request.is_complete else request.values
+        config, inputs, plan = _plan_routes(config, timer, device, typed)
+    else:
+        config, inputs, plan = _plan_one_network(config, timer)
     plan = with_identities(plan, config, inputs, holds_out=config.search.objective != "train")
     plan = plan.model_copy(update={"timed_elsewhere": time_on is not None})
 

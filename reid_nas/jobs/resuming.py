@@ -66,8 +66,7 @@ def resume_run(
         _require_same_timing(plan, time_on, folder)
         if config.train.keep_start and config.train.start_from:
             locate_model(Path(config.train.start_from))  # the weights are averaged with it at the end
-        with timer:  # so that a device that is out of reach is named before the training
-            pass
+        timer.checked()  # so that a device that is out of reach is named before the training
     kept = stored.changed(report={"images": config.report.images}) if is_finished else config
     if kept != stored:
         save_config(kept, folder.config_file)

@@ -58,7 +58,7 @@ class Tracks:
     def subset(self, rows: np.ndarray) -> "Tracks":
         return Tracks(self.features[rows], self.cameras[rows], self.spans[rows])
 
-    def known_strangers(self) -> np.ndarray:
+    def known_negatives(self) -> np.ndarray:
         """Return the cosines of the known negatives, which are the pairs of tracks that share a frame."""
         return cosines_of(self.features, sharing_a_frame(self.cameras, self.spans))
 
@@ -93,7 +93,7 @@ def cosines_of(features: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 def associate(
     tracks: Tracks,
     threshold: float | None = None,
-    strangers: tuple[float, float] = _NEGATIVES_ALLOWED,
+    negatives_allowed: tuple[float, float] = _NEGATIVES_ALLOWED,
     cohesion: float = 0.0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a person for each track, numbered from 0 by first appearance, and each track's threshold.
@@ -102,7 +102,7 @@ def associate(
     agglomerative clustering cannot forbid pairs. A threshold is NaN where the candidates are too few.
 
     Without a `threshold`, each track's is fitted so that a number of its negatives between the two values
-    of `strangers` reach it. With a `cohesion`, groups that are only look-alikes stay apart.
+    of `negatives_allowed` reach it. With a `cohesion`, groups that are only look-alikes stay apart.
     """
     person = np.arange(len(tracks.cameras))
     distances, nearest = _candidates(tracks)
@@ -116,7 +116,7 @@ def associate(
         if (known := np.isfinite(tail.exponent)).any():  # a single track's exponent is noisy
             tail = tail._replace(exponent=np.median(tail.exponent[known]))
         has_partner = np.count_nonzero(margins(tail.cosine(1)) >= 0, axis=1) > 0
-        thresholds = tail.cosine(_negatives_allowed(has_partner, *strangers))
+        thresholds = tail.cosine(_negatives_allowed(has_partner, *negatives_allowed))
         thresholds = np.fmin(thresholds, _above_known_negatives(tracks)).clip(LEAST_COSINE)
     else:
         thresholds = np.full(len(person), threshold)
@@ -160,7 +160,7 @@ def associate_crops(
     features: np.ndarray,
     cameras: np.ndarray,
     spans: np.ndarray,
-    strangers: tuple[float, float] = _NEGATIVES_ALLOWED,
+    negatives_allowed: tuple[float, float] = _NEGATIVES_ALLOWED,
 ) -> np.ndarray:
     """Return a person for each crop that has no track. Crops without frames may always be joined.
 
@@ -176,7 +176,7 @@ def associate_crops(
         sample, others = lone[::stride], np.setdiff1d(lone, lone[::stride])
         if stride > 1 and len(sample) < _SMALLEST_SAMPLE:
             break
-        found, thresholds = associate(crops.subset(sample), strangers=strangers)
+        found, thresholds = associate(crops.subset(sample), negatives_allowed=negatives_allowed)
         people[sample] = sample[np.unique(found, return_index=True)[1]][found]
         cosines = crops.features[others] @ crops.features[sample].T
         nearest = cosines.argmax(1)
@@ -217,7 +217,7 @@ def _above_known_negatives(tracks: Tracks) -> float:
 
     It serves a site of a few people, where most of a track's neighbours are not negatives.
     """
-    distances = np.sort(1 - tracks.known_strangers())
+    distances = np.sort(1 - tracks.known_negatives())
     if len(distances) < _FEWEST_KNOWN_PAIRS:
         return math.nan
     share = _KNOWN_NEGATIVES_ALLOWED / len(tracks.cameras)

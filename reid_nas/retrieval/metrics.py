@@ -78,7 +78,7 @@ def rank(distances: Iterable[np.ndarray], labels: Labels) -> Ranking:
             matches.sort()
             near = row <= matches[-1]
             if labels.footage:
-                near &= labels.strangers(query)
+                near &= labels.negatives(query)
             else:  # the same, without a pass over the gallery's labels
                 near[people[query]] = False
             wrong = row.compress(near)

@@ -85,7 +85,7 @@ def _example(dataset: Dataset, labels: Labels, query: int, distances: np.ndarray
     """Return a query's nearest gallery images, and the rank of its first true match."""
     correct = labels.gallery_pids == labels.query_pids[query]
     person = np.flatnonzero(correct)
-    counted = labels.strangers(query)
+    counted = labels.negatives(query)
     counted[labels.matches(query, person)] = True
     order = np.lexsort((correct, distances))
     order = order[counted[order]]

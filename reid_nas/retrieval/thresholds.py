@@ -37,7 +37,7 @@ def pair_cosines(features: Features) -> Pairs:
     for start in range(0, count, _QUERIES_PER_BLOCK):
         rows = slice(start, start + _QUERIES_PER_BLOCK)
         columns = slice(None) if width >= len(gallery) else rng.choice(len(gallery), width, replace=False)
-        negatives.append((query[rows] @ gallery[columns].T)[labels.strangers(rows, columns)])
+        negatives.append((query[rows] @ gallery[columns].T)[labels.negatives(rows, columns)])
     return Pairs(np.concatenate(matches), np.concatenate(negatives))
 
 
