@@ -1,4 +1,5 @@
 # What `run --from` and `compress` use: ten minutes on a CPU, short fits of each start included.
 base: cpu
+augment: {cameras: 0.15, erase: 0.2}
 search: {minutes: 1}
 train: {minutes: 5}

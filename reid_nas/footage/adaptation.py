@@ -41,7 +41,7 @@ _CROPS_PER_TRACK, _MOST_LABELLED, _STRETCHES = 4, 16_000, 8
 _FEWEST_TO_TRAIN, _MOST_PASSES = 500, 12
 _SHARE_HELD_OUT = 0.15
 _WITHIN_CAMERA, _ACROSS_CAMERAS = (0.03, 0.3), (0.2, 2.0)
-"""The fewest and most false matches allowed per track: below `link`'s, since training reinforces them."""
+"""The fewest and most false matches allowed per track. The most is kept low, as training reinforces them."""
 
 
 class HeldOut:

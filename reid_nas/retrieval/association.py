@@ -20,7 +20,7 @@ _NEGATIVES_ALLOWED = (0.03, 5.0)
 """How many of a track's negatives may reach its threshold: the first value if nobody appears twice, and
 the second if people clearly do. Average linkage rejects most of those that reach it."""
 COHESION = 0.88
-"""Two groups are joined only if the mean cosine between them is this share of the mean within them."""
+"""Two groups join only if the mean cosine between them is at least this share of the mean within them."""
 _KNOWN_NEGATIVES_ALLOWED = 0.005
 _CLEAR_RECURRENCE = 0.6
 _FEWEST_KNOWN_PAIRS = 10

@@ -22,8 +22,8 @@ from reid_nas.system.progress import log
 
 EMBEDDINGS_VERSION = 1
 _SAME_MODEL = 0.9
-"""Two models count as the same if their features of the probe image have this cosine. Unlike a file's hash,
-this recognises a model's exports too."""
+"""Two models count as the same if their features of the probe image reach this cosine. Unlike a file's
+hash, this recognises a model's exports too."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _LONG_WAIT = timedelta(hours=2)
 _USE_TORCHRUN = "Start the processes with torchrun, or unset WORLD_SIZE to use one."
 _NAME_THE_INTERFACE = (
-    "On spans_machines machines, set GLOO_SOCKET_IFNAME on each to the interface that joins them."
+    "On several machines, set GLOO_SOCKET_IFNAME on each to the interface that joins them."
 )
 
 
