@@ -100,6 +100,7 @@ def spare_timing(patch):
         return [float(one) if len(one) < 30 else 1.0 for one in graphs]
 
     patch.setattr("reid_nas.nas.limits.timing_graph", graph)
+    patch.setattr("reid_nas.export.timing_graph.timing_graph", graph)
     patch.setattr("reid_nas.jobs.run.refresh_page", lambda _: None)
     patch.setattr(Timer, "latencies_ms", latencies_ms)
     patch.setattr(

@@ -20,7 +20,7 @@ from reid_nas.data.dataset import DataVersion, identities, labels_of
 from reid_nas.data.inputs import fingerprint, fingerprints, open_dataset, open_inputs
 from reid_nas.data.manifest import write_manifest
 from reid_nas.data.store import decoded
-from reid_nas.data.training_record import count_trained_people, training_record
+from reid_nas.data.training_record import people_trained_on, training_record
 from reid_nas.data.training_set import draw_identities
 from reid_nas.retrieval.features import Features
 
@@ -311,13 +311,14 @@ def test_training_people_are_known_by_content_under_any_name(rows, table, tmp_pa
     monkeypatch.setattr(recording, "_MAX_IMAGES", most)
     inputs = inputs_of(table(rows))
     record = json.loads(json.dumps(training_record(inputs.sources)))
-    assert len(record) == 11 * min(most, 24) and count_trained_people(record, inputs.scored[0]) == 0
+    assert len(record) == 11 * min(most, 24) and not people_trained_on(record, inputs.scored[0].gallery)
     renamed = [
         (shutil.copy(tmp_path / f, tmp_path / f"{n}.bmp"), f"x{p}", c, "test")
         for n, (f, p, c, _) in enumerate(rows)
         if p > 2
     ]
-    assert count_trained_people(record, opened(table(renamed))) == 4
+    moved = opened(table(renamed))
+    assert len(people_trained_on(record, [*moved.query, *moved.gallery])) == 4
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")

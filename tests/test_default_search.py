@@ -108,8 +108,18 @@ def test_the_sizes_follow_landscape_crops(untimed, tmp_path):
     assert all(width >= 2 * height for height, width in sizes)
 
 
-def test_a_limit_is_timed_on_another_device_in_8_bits_and_the_run_leaves_that_file(people, tmp_path):
+def test_the_length_of_the_training_bears_on_a_search(people, tmp_path, untimed):
+    words = (*BLOCKS, "search.steps=1", "train.steps=12000")
+    outcome = cli("search", "--data", people, "--out", tmp_path, *words)
+    assert outcome.status == 0 and "no effect" not in outcome.err
+    assert "max_cost: 2.4" in (tmp_path / "config.yaml").read_text()
+
+
+def test_a_limit_is_timed_on_another_device_in_8_bits_and_the_run_leaves_that_file(
+    people, tmp_path, monkeypatch
+):
     """Every timing here is real, and none of them is asserted to be fast."""
+    monkeypatch.setattr("reid_nas.export.writer._int8_cosine", lambda *_: 0.5)  # which `export` would refuse
     log, run = tmp_path / "calls.log", tmp_path / "run"
     device = shlex.join(["sh", "-c", f'echo called >> {log}; exec {sys.executable} "$0"'])
     setting = ("latency.int8=true", "latency.batch=3", "search.max_latency_ms=1000")
@@ -134,6 +144,11 @@ def test_a_limit_is_timed_on_another_device_in_8_bits_and_the_run_leaves_that_fi
     assert "DequantizeLinear" in {node.op_type for node in onnx.load(run / "int8.onnx").graph.node}
     scored = cli("evaluate", run / "int8.onnx", "--data", people, "--json").json()
     assert scored["mAP"] == pytest.approx(metrics["mAP"])
+    plain, rounded = (
+        cli("evaluate", run, "--data", people, "--json", f"latency.int8={int8}").json()
+        for int8 in (False, True)
+    )
+    assert rounded["timing"]["precision"] == "int8" and rounded["thresholds"] != plain["thresholds"]
     assert str(log) not in (run / "config.yaml").read_text() + (run / "plan.json").read_text()
 
     again = ("front", run, "latency.int8=false", "latency.batch=1", "--json")

@@ -63,7 +63,7 @@ def test_a_test_on_training_people_is_named_where_the_data_had_its_own_split(fin
 def test_a_loss_at_a_smaller_input_names_the_size(finished, people, tmp_path):
     words = ("--from", finished, "--data", people, "--out", tmp_path, "train.steps=1", "threads=1")
     last_line = cli("train", *words, "data.height=16", "data.width=8").out.splitlines()[-1]
-    assert "lowered mAP" in last_line and "16x8" in last_line and "train.lr" not in last_line
+    assert "mAP fell" in last_line and "16x8" in last_line and "train.lr" not in last_line
 
 
 def test_the_first_line_names_the_device_and_the_preset(people, tmp_path):

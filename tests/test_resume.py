@@ -18,6 +18,7 @@ from support import (
     SMALL,
     STORED,
     TINY,
+    arch_of,
     at_step,
     cli,
     interrupted,
@@ -26,6 +27,7 @@ from support import (
     weights_file,
 )
 
+from reid_nas.arch import load_architecture
 from reid_nas.run_folder import RunFolder
 from reid_nas.training.checkpoints import Checkpoints
 
@@ -113,6 +115,28 @@ def test_keys_that_shape_the_network_may_be_repeated_and_not_changed(people, tmp
     changed = [re.sub("|".join(other), lambda found: other[found[0]], word) for word in more]
     assert cli(*changed, *command[len(more) :]).status == 2
     assert "at step 1" in interrupted(command, more[0], 1).err
+
+
+def test_a_run_keeps_its_input_size_on_a_device_with_another_default(people, tmp_path, untimed):
+    arch_of({}).model_copy(update={"input": None}).save(arch := tmp_path / "arch.json")
+    command = (
+        "train",
+        "--data",
+        people,
+        "--arch",
+        arch,
+        "--out",
+        tmp_path / "run",
+        *SMALL[2:],
+        "train.steps=2",
+    )
+    assert interrupted((*command, "data.height=48", "data.width=24"), "train", 0).status == 130
+    config = tmp_path / "run/config.yaml"  # as if the device had chosen that size
+    config.write_text(
+        config.read_text().replace("height: 48", "height: null").replace("width: 24", "width: null")
+    )
+    assert cli(*command).status == 0
+    assert load_architecture(str(tmp_path / "run/arch.json")).size == (48, 24)
 
 
 def test_a_changed_source_model_is_refused(finished, people, tmp_path):

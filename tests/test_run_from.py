@@ -150,6 +150,14 @@ def test_the_best_given_model_is_kept_and_judged_on_people_it_has_not_learnt(
     assert (out / "trained_on.txt").read_text() == (finished / "trained_on.txt").read_text()
 
 
+def test_validation_identities_stay_out_of_the_search_too(untrained, site, tmp_path, untimed, trainings):
+    outcome = improve(untrained, site, tmp_path, *SHORT, "--speedup", 2, "data.validation=0.3")
+    assert outcome.status == 0, outcome.err
+    validated = set(read_json(tmp_path / "plan.json")["identities"]["validation"])
+    assert len(validated) == 6 and [stage for stage, _ in trainings[-2:]] == ["search", "train"]
+    assert not any(validated & set(data.people) for _, data in trainings[-2:])
+
+
 def test_a_test_split_gives_the_verdict_and_takes_no_part_in_the_choice(finished, people, tmp_path, untimed):
     metrics = improve(finished, people, tmp_path, *NO_LEARNING, "--speedup", 1.5, "--json").json()
     trained = {f"1/{int(path.name[:4])}" for path in (people / "bounding_box_train").iterdir()}
@@ -223,6 +231,10 @@ def test_a_model_that_needs_no_change_is_kept_when_there_are_no_labels(
     ).json()
     assert not trainings and "adapt" in metrics["verdict"]
     assert same_weights(tmp_path / "run/model.safetensors", untrained)
+
+    (tmp_path / "run/model.onnx").unlink()
+    again = improve(untrained, tmp_path / "bare", tmp_path / "run", *SHORT)
+    assert "already finished" in again.err and (tmp_path / "run/model.onnx").exists()
 
 
 def test_an_onnx_file_is_kept_with_the_input_that_was_found(tmp_path):

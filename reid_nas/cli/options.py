@@ -68,7 +68,8 @@ EmbedImages = Annotated[
     bool, Option("--embed-images", help="Put the pictures into the page, and not in a folder beside it.")
 ]
 Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace a file that is not this command's own untouched output.")
+    bool,
+    Option("--overwrite", help="Replace a file that this command did not write, or that was edited since."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 

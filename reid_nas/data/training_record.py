@@ -5,9 +5,9 @@ The record hashes content, so it holds when files are moved, renamed or relabell
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from reid_nas.data.dataset import Crop, Dataset, grouped, identities
+from reid_nas.data.dataset import Crop, Dataset, grouped
 from reid_nas.data.files import checksum
 
 _MAX_IMAGES = 50_000
@@ -34,9 +34,7 @@ def training_record(sources: Sequence[Dataset]) -> str:
     return "".join(sorted({found for _, crop in ranked[:_MAX_IMAGES] if (found := _short_hash(crop))}))
 
 
-def count_trained_people(record: str, dataset: Dataset) -> int:
-    """Count the people among the dataset's queries of whom a query or gallery image is in the record."""
+def people_trained_on(record: str, crops: Iterable[Crop]) -> set[str]:
+    """Return the people of whom one of these crops is in a `training_record`."""
     hashes = {record[start : start + _HASH_CHARACTERS] for start in range(0, len(record), _HASH_CHARACTERS)}
-    tested = identities(dataset.query)
-    crops = (crop for crop in (*dataset.query, *dataset.gallery) if crop.pid in tested)
-    return len({crop.pid for crop in crops if _short_hash(crop) in hashes})
+    return {crop.pid for crop in crops if _short_hash(crop) in hashes} if hashes else set()

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from reid_nas.export.graphs import OPSET, quietly, to_onnx
 from reid_nas.models.cost import with_fixed_shapes
 from reid_nas.preprocessing import Size
+from reid_nas.retrieval.loader import Model
 
 
 class _FixedSides(TorchFunctionMode):
@@ -27,6 +28,11 @@ class _FixedSides(TorchFunctionMode):
         if isinstance(result, torch.Size) and len(result) == 4:
             return torch.Size([result[0], *map(int, result[1:])])
         return result
+
+
+def graph_of(model: Model) -> bytes:
+    """Return a graph by which any model can be timed."""
+    return model.graph if model.module is None else timing_graph(model.module, model.size)
 
 
 def timing_graph(module: nn.Module, size: Size) -> bytes:

@@ -70,12 +70,18 @@ def write_onnx(network: Network, size: Size, path: Path) -> None:
 
 
 def export_onnx(
-    model: Model, path: Path, kind: InputKind, crops: Tensor | None = None, timer: Timer | None = None
+    model: Model,
+    path: Path,
+    kind: InputKind,
+    crops: Tensor | None = None,
+    timer: Timer | None = None,
+    least_cosine: float = _LEAST_INT8_COSINE,
 ) -> dict[str, float]:
     """Write a model as an ONNX file that takes input of that `kind`. Another program's graph keeps its own.
 
     With `crops`, which are normalised, the file is quantised to 8 bits. Return its `error`, or in 8 bits its
-    `cosine`. With a `timer`, add its `latency_ms`, and in 8 bits the `float_latency_ms` of its source.
+    `cosine` to the source, which must reach `least_cosine`. With a `timer`, add its `latency_ms`, and in
+    8 bits the `float_latency_ms` of its source.
     """
     if is_quantised(model.graph):
         raise InputError(f"{model.path} is already in 8 bits. Export from the model that it came from.")
@@ -96,6 +102,10 @@ def export_onnx(
             f"{model.path} cannot be quantised ({first_line(failure)}). Leave out --int8."
         ) from None
     cosine = _int8_cosine(OnnxModel(small, kind), model, checks)
+    if not cosine >= least_cosine:
+        raise RunError(
+            f"In 8 bits the features' cosine to the source's is only {cosine:.2f}. Leave out --int8."
+        )
     write_output(path, small, "export")
     return {"cosine": cosine} | _latencies(timer, latency_ms=small, float_latency_ms=full)
 
@@ -130,14 +140,9 @@ def _latencies(timer: Timer | None, **graphs: bytes) -> dict[str, float]:
 
 @torch.no_grad()
 def _int8_cosine(exported: Forward, model: Model, crops: Tensor) -> float:
-    """Return the mean cosine between the 8-bit features and the source's, and refuse a low one."""
+    """Return the mean cosine between the 8-bit features and the source's."""
     found = torch.cat([exported(batch) for batch in crops.tensor_split([1, 3, 10]) if len(batch)])
-    cosine = float(F.cosine_similarity(found, _forward(model)(crops)).mean())
-    if not cosine >= _LEAST_INT8_COSINE:
-        raise RunError(
-            f"In 8 bits the features' cosine to the source's is only {cosine:.2f}. Leave out --int8."
-        )
-    return cosine
+    return float(F.cosine_similarity(found, _forward(model)(crops)).mean())
 
 
 def export_pt2(model: Model, path: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from reid_nas.jobs.opening import open_run_inputs, with_identities
 from reid_nas.jobs.resolve import precision_for, resolve_config, with_validation
 from reid_nas.jobs.resuming import require_same_data
 from reid_nas.jobs.seeds import rows_of
-from reid_nas.jobs.settings import Unused, unused_in_training, warn_unused_keys
+from reid_nas.jobs.settings import Unused, check_unused_keys, unused_in_training
 from reid_nas.jobs.sweep import Setting, run_settings
 from reid_nas.models.file import load_model
 from reid_nas.nas.baselines import HAND_DESIGNED, Baseline, baselines_of, rank_correlation, verdict
@@ -87,7 +87,7 @@ def compare_run(
         )
     if not (stored and search):
         raise InputError(f"{folder} has no finished search to compare. Give the --out of `run` or `search`.")
-    warn_unused_keys(given, _UNUSED)
+    check_unused_keys(given, _UNUSED)
     applied = {key: value for key, value in given.items() if all(key not in one.keys for one in _UNUSED)}
     # `train --inherit` may have gone on in this folder.
     config = override(stored.changed(train={"arch": None, "inherit": None}), applied)
@@ -95,7 +95,7 @@ def compare_run(
 
     with working_in(folder, flattened(config)) as runtime:
         on_rank0, device = runtime.dist_env.on_rank0, runtime.device
-        warn_unused_keys(given, unused_in_training(config, searched, device.type))
+        check_unused_keys(given, unused_in_training(config, searched, device.type))
         config = resolve_config(config, device)
         inputs = on_rank0(lambda: open_run_inputs(config, record["fingerprints"]))
         require_same_data(folder, on_rank0(lambda: fingerprints(inputs)))
@@ -111,7 +111,7 @@ def compare_run(
             for one in networks
             if one.arch
         ]
-        runs = run_settings(settings, seeds, folder.path / "trials", runtime, time_on, given=())
+        runs = run_settings(settings, seeds, folder.path / "trials", runtime, time_on, keys_to_check=())
         estimates = on_rank0(lambda: _supernet_scores(networks, folder, plan, inputs, config.seed, device))
         comparison = _comparison(networks, runs, estimates, left_out, recipe)
         result = on_rank0(lambda: folder.comparison.write(comparison))

@@ -43,7 +43,7 @@ def compress(
         `metrics.json`, with the run's `folder`. It has the `verdict`, the `original`'s scores and latency,
         the `speedup`, and the `agreement` of the two models' rankings of held-out crops.
     """
-    open_model(model, torchreid, input=input)  # to refuse an option that does not suit it
+    open_model(os.path.expanduser(model), torchreid, input=input)  # to refuse an option that does not suit it
     asked = read_request(config, overrides)
     if speedup is None and not (asked.value("search.speedup") or asked.value("search.max_latency_ms")):
         raise InputError("Say how fast the result must be, with --speedup or search.max_latency_ms.")

@@ -37,9 +37,9 @@ class Run:
     has_train_checkpoint: bool = False
 
     @property
-    def keeps_validation(self) -> bool:
+    def holds_out_validation(self) -> bool:
         """Whether the validation identities stay out of the final training. Usually they rejoin it."""
-        if self.job == FROM_MODELS:  # its folds have judged it, unless the crops are bare
+        if self.job == FROM_MODELS:  # its folds have scored it already, unless the crops have no labels
             return bool(self.config.train.validate_every) or is_bare(self.inputs.sources[0])
         return bool(self.config.train.validate_every or (self.config.loss.teacher and not self.inputs.scored))
 

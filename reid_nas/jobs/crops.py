@@ -19,7 +19,7 @@ from reid_nas.footage.alignment import BOX_FORMS, Evidence, TrackTransform
 from reid_nas.footage.crop_folder import MANIFEST, CameraCrops, Manifest
 from reid_nas.footage.frames import Frames, camera_of, open_frames
 from reid_nas.footage.generated import PEOPLE_FILE, Recording, demo_footage
-from reid_nas.footage.mot import BOX, FRAME, Tracks, read_tracks
+from reid_nas.footage.mot import BOX, FRAME, TRACK, Tracks, read_tracks
 from reid_nas.footage.selection import Rules, Selector, by_frame
 from reid_nas.results import Result
 from reid_nas.system.errors import InputError
@@ -256,7 +256,7 @@ def _preview(image: np.ndarray, frame: int, rows: np.ndarray, kept: Mapping[int,
     """Draw the boxes that gave a crop in green, and the other people's in grey."""
     shrink = min(1, _PREVIEW_WIDTH / image.shape[1])
     picture = cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
-    for track, box in zip(rows[:, 1].astype(int).tolist(), rows[:, BOX] * shrink, strict=True):
+    for track, box in zip(rows[:, TRACK].astype(int).tolist(), rows[:, BOX] * shrink, strict=True):
         colour = _GREEN if track in kept else _GREY
         x, y, width, height = box.clip(-1e5, 1e5).astype(int).tolist()
         cv2.rectangle(picture, (x, y, width, height), colour)

@@ -4,7 +4,7 @@ from reid_nas.config_files import Overrides, dotted
 from reid_nas.data.checks import inspect
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.store import prune_cache
-from reid_nas.jobs.settings import model_settings, unused_in_data, warn_unused_keys
+from reid_nas.jobs.settings import check_unused_keys, model_settings, unused_in_data
 from reid_nas.results import Result
 from reid_nas.system.errors import NoLabels
 from reid_nas.system.files import PathLike
@@ -28,5 +28,5 @@ def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> R
             dataset = open_dataset(location, settings.data)
         except NoLabels:
             dataset = open_dataset(location, settings.data, needs_labels=False)
-        warn_unused_keys(dotted(overrides or {}), unused_in_data([dataset]))
+        check_unused_keys(dotted(overrides or {}), unused_in_data([dataset]))
         return inspect(dataset)

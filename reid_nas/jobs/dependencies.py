@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from reid_nas.config import Config
-from reid_nas.retrieval.loader import model_files
+from reid_nas.retrieval.loader import model_files, parse_model_spec
 from reid_nas.run_folder import RunFolder
 from reid_nas.system import plugins
-from reid_nas.training.teacher import split_teacher
 
 
 def named_models(config: Config) -> dict[str, str]:
@@ -25,7 +24,7 @@ def checksums(config: Config) -> dict[str, str]:
     """
     train, models = (
         config.train,
-        {key: split_teacher(model)[0] for key, model in named_models(config).items()},
+        {key: parse_model_spec(model)[0] for key, model in named_models(config).items()},
     )
     models |= {"train.start_from": train.start_from} if train.start_from else {}
     files = {key: model_files(model) for key, model in models.items() if os.path.exists(model)}

@@ -7,20 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from reid_nas.config import Config, LatencyConfig
 from reid_nas.config_files import Overrides, dotted, override
 from reid_nas.data.checks import concerns, readable_images, require_scorable, without_unreadable
 from reid_nas.data.dataset import Crop, Dataset, identities, in_order
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
-from reid_nas.data.training_record import count_trained_people, training_record
+from reid_nas.data.training_record import people_trained_on, training_record
 from reid_nas.export.int8 import is_quantised
+from reid_nas.export.int8_embedder import int8_embedder
 from reid_nas.export.latency import Timer
-from reid_nas.export.timing_graph import timing_graph
-from reid_nas.jobs.settings import Locations, listed, model_settings, unused_in_data, warn_unused_keys
+from reid_nas.export.timing_graph import graph_of
+from reid_nas.jobs.export import read_calibration_images
+from reid_nas.jobs.settings import Locations, check_unused_keys, listed, model_settings, unused_in_data
 from reid_nas.preprocessing import InputKind
 from reid_nas.results import Result
-from reid_nas.retrieval.embedder import embedder_for, signature_of
+from reid_nas.retrieval.embedder import Embedder, embedder_for, signature_of
 from reid_nas.retrieval.features import read_features, write_embeddings
 from reid_nas.retrieval.input_kind import with_input_found
 from reid_nas.retrieval.loader import Model, open_model, open_models, require_input_used
@@ -68,7 +72,7 @@ def evaluate(
         time_on: A command that starts Python on the device where the models are to be timed, such as
             `ssh pi python3`. By default they are timed on this machine.
         csv: A file in which to write a row for each model.
-        overwrite: Replace a `csv` that is not this function's own untouched output.
+        overwrite: Replace a `csv` that this function did not write, or that was edited since.
         overrides: Config values by dotted key, such as `{"latency.batch": 16}`.
 
     Returns:
@@ -89,7 +93,7 @@ def evaluate(
         if data is None:
             return _score_features(Path(features or ""), settings)
         if csv:
-            _require_table(Path(csv), Path(data), overwrite)
+            _require_csv_writable(Path(csv), Path(data), overwrite)
         models = open_models(names, torchreid, (settings.data.height, settings.data.width), input)
         require_input_used(models, input)
         stored: dict[str, Any] = {}
@@ -139,7 +143,7 @@ def embed(
         torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
         input: The values that another program's .onnx takes: `normalised`, `centred`, `rgb01`, `rgb255` or
             `bgr255`. By default this is found from the crops.
-        overwrite: Replace a file that is not this function's own untouched output.
+        overwrite: Replace a file that this function did not write, or that was edited since.
         overrides: Config values by dotted key, such as `{"device": "cpu"}`.
 
     Returns:
@@ -187,7 +191,7 @@ def _score_models(
 
 def _score_model(model: Model, dataset: Dataset, config: Config, dist_env: DistEnv) -> tuple[Result, Ranking]:
     device, options = choose_device(config.device), config.evaluation
-    embedder = embedder_for(model, device)
+    embedder = _int8_embedder(model, dataset) if config.latency.int8 else embedder_for(model, device)
     features = features_of(embedder, dataset, dist_env, options.min_gap_seconds)
     with _errors_naming(model.path):
         scores, ranking = dist_env.on_rank0(
@@ -204,12 +208,18 @@ def _score_model(model: Model, dataset: Dataset, config: Config, dist_env: DistE
     }, ranking
 
 
+def _int8_embedder(model: Model, dataset: Dataset) -> Embedder:
+    """Quantise a model on a random sample of the gallery, whose labels are not read."""
+    paths = np.random.default_rng(0).permutation([crop.path for crop in dataset.gallery]).tolist()
+    return int8_embedder(model, read_calibration_images(paths, model))
+
+
 def _time_models(models: Sequence[Model], setting: LatencyConfig, time_on: str | None) -> list[Result]:
     """Return each model's `latency_ms` and `timing`. A network that ONNX cannot express has no latency."""
     graphs = {}
     for place, model in enumerate(models):
         try:
-            graphs[place] = model.graph if model.module is None else timing_graph(model.module, model.size)
+            graphs[place] = graph_of(model)
         except RuntimeError as error:
             log.warning(f"{model.path} cannot be exported, so it is not timed ({first_line(error)}).")
     timer = Timer(setting, time_on).checked()
@@ -223,7 +233,7 @@ def _time_models(models: Sequence[Model], setting: LatencyConfig, time_on: str |
     ]
 
 
-def _require_table(path: Path, data: Path, overwrite: bool) -> None:
+def _require_csv_writable(path: Path, data: Path, overwrite: bool) -> None:
     if path.resolve() == data.resolve():
         raise InputError(f"--csv {path} is the data itself. Choose another name.")
     require_replaceable(path, "evaluate", overwrite, [".csv"])
@@ -253,7 +263,7 @@ def _test_split(
     dataset, gap = open_dataset(location, config.data), config.evaluation.min_gap_seconds
     runs = [RunFolder(model.path.parent) for model in models]
     splits = [[read_manifest(path) for path in run.split_files() if is_manifest(path)] for run in runs]
-    warn_unused_keys(given, unused_in_data([dataset]))
+    check_unused_keys(given, unused_in_data([dataset]))
     if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
         dataset = _with_stored_split(dataset, [split for own in splits for split in own])
     risks = list(concerns(dataset, gap))
@@ -323,10 +333,13 @@ def _leak_warnings(dataset: Dataset, splits: Sequence[Dataset], run: RunFolder) 
     survives re-encoding. Names are all that is left if the data of a run from an earlier release has moved,
     because such a run stored its splits but no hashes.
     """
-    by_content = count_trained_people(run.read_trained_on() or training_record(splits), dataset)
+    hashes = run.read_trained_on() or training_record(splits)
+    by_content = people_trained_on(hashes, [*dataset.query, *dataset.gallery]) & identities(dataset.query)
     by_name = {pid for split in splits for pid, *_ in _image_keys(split.train) & _image_keys(dataset.query)}
-    if count := max(by_content, len(by_name)):
-        remedy = f"Give --data {splits[0].root}." if splits else "Score it on other people."
+    if count := max(len(by_content), len(by_name)):
+        queries = _image_keys(dataset.query)
+        own = max(splits, key=lambda split: len(_image_keys(split.train) & queries), default=None)
+        remedy = f"Give --data {own.root}." if own else "Score it on other people."
         yield f"The model was trained on {count} of the tested people, which inflates the scores. {remedy}"
 
 

@@ -107,7 +107,7 @@ def export_model(
             source = with_input_found(source, crops)
         elif source.known_input is None:
             raise source.unknown_input("no --data was given to find it from")
-        calibration = _calibration(crops, source) if int8 else None
+        calibration = read_calibration_images(crops, source) if int8 else None
         return result | _export_timed(
             source, path, input or source.input, calibration, settings.latency, time_on
         )
@@ -191,7 +191,7 @@ def _sample_of_crops(data: PathLike, options: DataConfig) -> list[str]:
     return readable_images([Path(crops[row].path) for row in rows], options.skip_unreadable)
 
 
-def _calibration(paths: list[str], model: Model) -> Tensor:
+def read_calibration_images(paths: list[str], model: Model) -> Tensor:
     """Return normalised crops for calibration. 16-bit ones are read with the model's own levels."""
     stored = parse_calibration(model.metadata, model.path).levels
     levels = choose_levels(marked_levels(paths[0]), Levels(*stored) if stored else None)

@@ -30,45 +30,45 @@ class Fitted(NamedTuple):
     validation: Validation | None = None
 
 
-def given_start(config: Config) -> Path | None:
+def initial_weights_path(config: Config) -> Path | None:
     """Return the model or the supernet that the user named for the first weights."""
     if config.train.start_from:
         return Path(config.train.start_from)
     if config.train.inherit is None:
         return None
-    start = Path(config.train.inherit)
-    start = RunFolder(start).searched_weights() if start.is_dir() else start
-    if not start.is_file():
+    path = Path(config.train.inherit)
+    path = RunFolder(path).searched_weights() if path.is_dir() else path
+    if not path.is_file():
         raise InputError(
-            f"There are no weights at {start}. Give a run whose search is done. A derived architecture needs "
+            f"There are no weights at {path}. Give a run whose search is done. A derived architecture needs "
             "its weights beside it, unless you remove its `weights` entry."
         )
-    return start
+    return path
 
 
-def starting_network(config: Config, identities: int, start: Path | None) -> Network:
-    """Build the network to train, with the start's weights and a new classifier."""
-    arch, weights = network_of(config), "none" if start else config.model.weights
+def starting_network(config: Config, identities: int, initial_weights: Path | None) -> Network:
+    """Build the network to train, with any initial weights and a new classifier."""
+    arch, weights = network_of(config), "none" if initial_weights else config.model.weights
     network = new_network(arch, identities, config.init, config.seed, weights=weights)
-    if start:
-        source = open_model(start, config.train.from_torchreid).module
+    if initial_weights:
+        source = open_model(initial_weights, config.train.from_torchreid).module
         assert source is not None
-        inherit(network, source, start)
+        inherit(network, source, initial_weights)
     return network
 
 
-def fit(run: Run, runtime: Runtime, start: Path | None, validates: bool) -> Fitted:
+def fit(run: Run, runtime: Runtime, initial_weights: Path | None, validates: bool) -> Fitted:
     """Train the run's architecture on its labels or tracks, going on from any checkpoint.
 
     Args:
-        start: The model that gives the first weights, in place of the backbone's.
+        initial_weights: The model that gives the first weights, in place of the backbone's.
         validates: Whether the plan's validation identities are left out of the training, and scored.
     """
     config = run.config
     everyone = TrainingSet.join(run.inputs.sources, network_of(config).size)
     data, validation = everyone.set_aside(run.plan.identities.validation if validates else ())
-    network = _first_network(run, runtime, data, start)
-    if start and not run.has_train_checkpoint and not data.has_no_labels:
+    network = _first_network(run, runtime, data, initial_weights)
+    if initial_weights and not run.has_train_checkpoint and not data.has_no_labels:
         imprint_classifier(network, data)
     if run.job == FROM_MODELS:  # or a large public dataset would drown the site
         data = data.with_site_repeated()
@@ -77,22 +77,23 @@ def fit(run: Run, runtime: Runtime, start: Path | None, validates: bool) -> Fitt
         (lambda: validation_scores(network, validation, teacher=trainer.teacher)) if validation else None
     )
     length = trainer.fit(run.folder, validate)
-    _move_back_towards_start(network, config)
+    _average_with_initial_weights(network, config)
     return Fitted(network.eval(), length, runtime.dist_env.on_rank0(validate) if validate else None)
 
 
-def fit_without_labels(run: Run, runtime: Runtime, start: Path | None) -> Fitted:
+def fit_without_labels(run: Run, runtime: Runtime, initial_weights: Path | None) -> Fitted:
     """Train a model on a site's pseudo-labels, and give it that site's statistics and thresholds."""
     config = run.config
     site = sample_site(TrainingSet.join(run.inputs.sources, network_of(config).size))
-    network = _first_network(run, runtime, data := without_held_out(site), start)
-    if start and not run.has_train_checkpoint and data.spans is None:  # otherwise the labeller does it
+    network = _first_network(run, runtime, data := without_held_out(site), initial_weights)
+    # With tracks, the labeller imprints the classifier.
+    if initial_weights and not run.has_train_checkpoint and data.spans is None:
         imprint_classifier(network, data)
     length = train_on_site(network, data, config, runtime, run.folder)
-    _move_back_towards_start(network, config)
+    _average_with_initial_weights(network, config)
 
     def fitted_state() -> tuple[Site, dict[str, torch.Tensor]]:
-        before, path = None, given_start(config)
+        before, path = None, initial_weights_path(config)
         if path and path.exists():
             before = starting_network(config, 0, path).to(runtime.device).eval()
         chosen = fit_to_site(network, before, site, trained=length["steps"] > 0)
@@ -103,7 +104,12 @@ def fit_without_labels(run: Run, runtime: Runtime, start: Path | None) -> Fitted
     return Fitted(network.eval(), length)
 
 
-def _first_network(run: Run, runtime: Runtime, data: TrainingSet, start: Path | None) -> Network:
+def require_loadable_weights(config: Config, initial_weights: Path | None) -> None:
+    """Build the network once, so that missing or unsuitable weights are refused before any work."""
+    starting_network(config, 2, initial_weights)
+
+
+def _first_network(run: Run, runtime: Runtime, data: TrainingSet, initial_weights: Path | None) -> Network:
     """Say what is trained on, and build the network. With a checkpoint, it needs no first weights."""
     kind = "people" if data.spans is None else "tracks"
     of_whom = "with no labels" if data.has_no_labels else f"of {data.num_identities:,} {kind}"
@@ -111,15 +117,15 @@ def _first_network(run: Run, runtime: Runtime, data: TrainingSet, start: Path | 
     runtime.dist_env.wait_for_all()  # each machine has decoded the images for itself
     config = run.config
     if run.has_train_checkpoint:
-        config, start = config.changed(model={"weights": "none"}), None
-    return starting_network(config, data.num_identities, start).to(runtime.device)
+        config, initial_weights = config.changed(model={"weights": "none"}), None
+    return starting_network(config, data.num_identities, initial_weights).to(runtime.device)
 
 
 @torch.no_grad()
-def _move_back_towards_start(network: Network, config: Config) -> None:
-    """Average a fine-tuned network with its start, which keeps what each knows (Wortsman et al., 2022)."""
+def _average_with_initial_weights(network: Network, config: Config) -> None:
+    """Average the network with its initial weights, so that it forgets less (Wortsman et al., 2022)."""
     if config.train.keep_start and config.train.start_from:
         own = network.state_dict()
-        for key, value in starting_network(config, 0, given_start(config)).state_dict().items():
+        for key, value in starting_network(config, 0, initial_weights_path(config)).state_dict().items():
             if value.is_floating_point():
                 own[key].lerp_(value.to(own[key]), config.train.keep_start)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reid_nas.arch import Architecture, load_architecture
-from reid_nas.config import LIMIT_KEYS, Config, LatencyConfig
+from reid_nas.config import LIMIT_KEYS, Config
 from reid_nas.config_files import Overrides, dotted, override, read_stored_config
-from reid_nas.jobs.settings import Unused, warn_unused_keys
+from reid_nas.jobs.settings import TIMING_KEYS, Unused, check_unused_keys
 from reid_nas.results import (
     Result,
     ScoredPath,
@@ -23,7 +23,6 @@ from reid_nas.system.files import PathLike
 from reid_nas.system.outputs import csv_bytes, record_output, require_replaceable, write_output
 from reid_nas.system.progress import Progress, log
 
-_TIMING_KEYS = tuple(f"latency.{key}" for key in LatencyConfig.model_fields)
 _LIMIT_KEYS = tuple(f"search.{key}" for key in LIMIT_KEYS)
 
 
@@ -51,7 +50,7 @@ def front(
     Args:
         run: A run folder whose search has ended.
         csv: A .csv file in which to write them too.
-        overwrite: Replace a file that is not this function's own untouched output.
+        overwrite: Replace a file that this function did not write, or that was edited since.
         time_on: A command that starts Python on a device, on which the networks are timed again.
         overrides: `latency` keys, such as `{"latency.batch": 16}`, by which they are timed again.
 
@@ -60,7 +59,7 @@ def front(
         `params`, `macs` and `val_mAP`. `timing` says what the latencies are, and `trial_steps` for how long
         the weights had been trained.
     """
-    search = _open_search(run, time_on, overrides, "front", _TIMING_KEYS)
+    search = _open_search(run, time_on, overrides, "front", TIMING_KEYS)
     if not (rows := [_described(path, search.folder) for path in front_of(search.paths)]):
         raise InputError(
             f"The search in {search.folder} scored no paths on validation identities, so it has no front."
@@ -84,7 +83,7 @@ def derive(
     Args:
         run: A run folder whose search has ended.
         out: The .json file to write, for `train`. Its weights go beside it, as a .safetensors.
-        overwrite: Replace files that are not this function's own untouched output.
+        overwrite: Replace files that this function did not write, or that were edited since.
         time_on: A command that starts Python on a device, on which the networks are timed again.
         overrides: The limits, such as `{"search.max_latency_ms": 0.5}`, and `latency` keys. The run's other
             limits still hold, and so does its speed-up.
@@ -95,7 +94,7 @@ def derive(
     path, weights = Path(out), Path(out).with_suffix(".safetensors")
     require_replaceable(path, "derive", overwrite, [".json"])
     require_replaceable(weights, "derive", overwrite)
-    search = _open_search(run, time_on, overrides, "derive", _LIMIT_KEYS + _TIMING_KEYS)
+    search = _open_search(run, time_on, overrides, "derive", _LIMIT_KEYS + TIMING_KEYS)
     if best := best_scored(search.paths, search.limits):
         facts = _described(best, search.folder)
         arch = load_architecture(facts["arch"])
@@ -139,13 +138,13 @@ def _open_search(
     config = override(stored, given)
     config = config.changed(loss={"teacher": config.original})  # the speed-up is measured against this model
     others = [key for key in given if key not in keys]
-    warn_unused_keys(others, [Unused(others, f"`{command}` reads only {', '.join(keys)}.", refused=True)])
+    check_unused_keys(others, [Unused(others, f"`{command}` reads only {', '.join(keys)}.", refused=True)])
 
     paths, timing, limits = result["paths"], result.get("timing"), config.search.limits
     # Earlier versions stored the speed-up's latency only as the search's limit.
     stored_limit_ms = result["limits"].get("search.max_latency_ms", {}).get("limit")
     speedup_limit_ms = result.get("speedup_limit_ms", stored_limit_ms)
-    if time_on or given.keys() & _TIMING_KEYS:
+    if time_on or given.keys() & TIMING_KEYS:
         if not time_on and (plan := folder.read_plan()) and plan.timed_elsewhere and limits:
             raise InputError(
                 f"{folder} has its limits for another device. Give --time-on again, "

@@ -1,6 +1,5 @@
 """What a job needs to know of a user's model of any kind: its network, its cost and what it has learnt."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +8,6 @@ import onnxruntime
 import torch
 
 from reid_nas.arch import Architecture
-from reid_nas.data.dataset import Crop, Dataset
-from reid_nas.data.training_record import count_trained_people
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.graphs import with_metadata
 from reid_nas.export.int8_embedder import int8_embedder
@@ -20,10 +17,10 @@ from reid_nas.models.file import input_metadata
 from reid_nas.models.network import Network, inherit
 from reid_nas.results import Cost
 from reid_nas.retrieval.embedder import Embedder, embedder_for
-from reid_nas.retrieval.loader import Model, own_model
+from reid_nas.retrieval.loader import Model, own_model, parse_model_spec
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.outputs import write_output
-from reid_nas.training.teacher import split_teacher
+from reid_nas.training.validation import calibration_images
 
 
 def architecture_of(model: Model) -> Architecture | None:
@@ -76,31 +73,15 @@ def _macs_of_graph(model: Model) -> int:
     return macs // len(images)
 
 
-def learnt_by(model: str) -> str:
-    """Return the record of the images that a model has learnt from. Only one in a run's folder has any."""
-    path = Path(split_teacher(model)[0])
+def training_hashes_of(model: str) -> str:
+    """Return the hashes of the images that a model was trained on. Only one in a run's folder has any."""
+    path = Path(parse_model_spec(model)[0])
     return RunFolder(path if path.is_dir() else path.parent).read_trained_on()
-
-
-def people_learnt(record: str, crops: Sequence[Crop]) -> set[str]:
-    """Return the people of whom one of these crops is in the record."""
-    by_person: dict[str, list[Crop]] = {}
-    for crop in crops:
-        by_person.setdefault(crop.pid, []).append(crop)
-
-    def among(people: Sequence[str]) -> set[str]:
-        """Halve the people until all or none of them count, since each count reads the whole record."""
-        own = [crop for person in people for crop in by_person[person]]
-        count = count_trained_people(record, Dataset("", Path(), "", query=own))
-        if count in (0, len(people)):
-            return set(people[:count])
-        return among(people[::2]) | among(people[1::2])
-
-    return among(list(by_person)) if record else set()
 
 
 def embedder_as_timed(model: Model, run: Run, device: torch.device) -> Embedder:
     """Return a model's embedder in the precision that the run times, so that score and latency match."""
     if run.config.latency.int8:
-        return int8_embedder(model, TrainingSet.join(run.inputs.sources, model.size))
+        crops = TrainingSet.join(run.inputs.sources, model.size)
+        return int8_embedder(model, calibration_images(crops, model.size))
     return embedder_for(model, device)

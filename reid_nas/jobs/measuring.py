@@ -6,21 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reid_nas.data.training_record import people_trained_on
 from reid_nas.data.training_set import FEWEST_COMPARED, TrainingSet, is_bare
+from reid_nas.export.timing_graph import graph_of
 from reid_nas.jobs.context import Run
-from reid_nas.jobs.given_models import cost_of_model, embedder_as_timed, learnt_by, people_learnt
+from reid_nas.jobs.given_models import cost_of_model, embedder_as_timed, training_hashes_of
 from reid_nas.jobs.short_fits import Choice
 from reid_nas.jobs.verdict import verdict
 from reid_nas.models.network import Network
-from reid_nas.nas.limits import graph_of
 from reid_nas.results import MAP_TOLERANCE, Length, Metrics, Result, Validation
 from reid_nas.retrieval.embedder import Embedder, embedder_for
-from reid_nas.retrieval.loader import Model
+from reid_nas.retrieval.loader import Model, open_model, open_model_spec
 from reid_nas.retrieval.metrics import Ranking
 from reid_nas.retrieval.paired import paired_difference
 from reid_nas.retrieval.scoring import cameras_used, features_of, query_details, scores_of
 from reid_nas.system.progress import log
-from reid_nas.training.teacher import MOST_COMPARED, agreement, evenly, open_teacher
+from reid_nas.training.teacher import MOST_COMPARED, agreement, evenly
 from reid_nas.training.trainer import Runtime
 
 _LOWER_SCORE_ADVICE = "Ask for less speed, or add more crops or a public dataset as another --data."
@@ -39,11 +40,11 @@ class Scores(NamedTuple):
     """Each model's scores, by dataset. Only rank 0 has them."""
 
     result: Result
-    start: Result
+    before_training: Result
     """Those of the model that was fine-tuned or adapted."""
     original: Result
     difference: Result | None
-    """The result's mAP less the original's, on the first dataset's people that neither has trained on."""
+    """The result's mAP minus the original's, on the first dataset's people that neither has trained on."""
 
 
 def score_run(model: Model, run: Run, runtime: Runtime) -> Scores:
@@ -54,18 +55,18 @@ def score_run(model: Model, run: Run, runtime: Runtime) -> Scores:
     else:
         embedder = embedder_for(model, runtime.device)
     result, ranking = _score(embedder, run, runtime, is_result=True)
-    start, of_original, difference = Result(), Result(), None
+    before_training, of_original, difference = Result(), Result(), None
     if train.start_from and runtime.dist_env.on_rank0(Path(train.start_from).exists):
-        embedder = Embedder.load(train.start_from, device=runtime.device.type, torchreid=train.from_torchreid)
-        start, _ = _score(embedder, run, runtime, is_result=False)
+        embedder = embedder_as_timed(open_model(train.start_from, train.from_torchreid), run, runtime.device)
+        before_training, _ = _score(embedder, run, runtime, is_result=False)
     if original:
-        embedder = embedder_as_timed(open_teacher(original), run, runtime.device)
+        embedder = embedder_as_timed(open_model_spec(original), run, runtime.device)
         of_original, baseline = _score(embedder, run, runtime, is_result=False)
         if ranking and baseline:
             difference = _difference(
-                ranking, baseline, run, run.folder.read_trained_on() + learnt_by(original)
+                ranking, baseline, run, run.folder.read_trained_on() + training_hashes_of(original)
             )
-    return Scores(result, start, of_original, difference)
+    return Scores(result, before_training, of_original, difference)
 
 
 def _score(embedder: Embedder, run: Run, runtime: Runtime, is_result: bool) -> tuple[Result, Ranking | None]:
@@ -93,7 +94,7 @@ def _difference(ranking: Ranking, baseline: Ranking, run: Run, record: str) -> R
     """Compare two rankings of the first dataset, on the people who are not in the training `record`."""
     dataset = run.inputs.scored[0]
     people = np.array([crop.pid for crop in dataset.query])
-    learnt = people_learnt(record, [*dataset.query, *dataset.gallery])
+    learnt = people_trained_on(record, [*dataset.query, *dataset.gallery])
     unseen = ~np.isin(people[ranking.queries], list(learnt))
     if (count := len(set(people[ranking.queries[unseen]]))) < 2:
         return None
@@ -113,7 +114,7 @@ def _difference(ranking: Ranking, baseline: Ranking, run: Run, record: str) -> R
 def metrics_of(outcome: Outcome, scores: Scores, run: Run, runtime: Runtime) -> Metrics:
     """Time the run's ONNX file, and gather everything that was measured."""
     model, choice, config = outcome.model, outcome.choice, run.config
-    original = open_teacher(config.original) if config.original else None
+    original = open_model_spec(config.original) if config.original else None
     file = run.folder.int8_file if config.latency.int8 else run.folder.onnx_file
     graphs = [file.read_bytes(), *([graph_of(original)] if original else [])]
     latency, *of_original = run.timer.latencies_ms(graphs)
@@ -136,8 +137,8 @@ def metrics_of(outcome: Outcome, scores: Scores, run: Run, runtime: Runtime) -> 
     }
     if outcome.validation:
         metrics["validation"] = outcome.validation
-    if scores.start:
-        metrics["before"] = scores.start
+    if scores.before_training:
+        metrics["before"] = scores.before_training
     if choice:
         metrics["starts"] = choice.starts
     if original:
@@ -164,7 +165,7 @@ def _agreement(model: Model, original: Model, run: Run, runtime: Runtime) -> flo
     crops = []
     if run.inputs.scored:
         crops = list(dict.fromkeys([*run.inputs.scored[0].query, *run.inputs.scored[0].gallery]))
-    elif run.keeps_validation:
+    elif run.holds_out_validation:
         _, aside = TrainingSet.join(run.inputs.sources, model.size).set_aside(run.plan.identities.validation)
         crops = [aside.crops[row] for row in aside.rows] if aside else []
     if len(crops) < FEWEST_COMPARED:
@@ -181,7 +182,7 @@ def _cross_validation_warnings(difference: Result | None) -> list[str]:
     return [f"{difference['dataset']}: cross-validated mAP is {loss:.1f} lower. {_LOWER_SCORE_ADVICE}"]
 
 
-def latency_warnings(run: Run, latency: float, teachers_latency: float | None = None) -> list[str]:
+def latency_warnings(run: Run, latency: float, original_latency: float | None = None) -> list[str]:
     """Return a warning for each limit on latency that the exported model misses."""
     search, found = run.config.search, []
     if search.max_latency_ms and latency > search.max_latency_ms:
@@ -189,10 +190,10 @@ def latency_warnings(run: Run, latency: float, teachers_latency: float | None = 
             f"The limit was missed: the exported model takes {latency:.3f} ms, against "
             f"search.max_latency_ms={search.max_latency_ms}. Take a faster network with `reid-nas derive`."
         )
-    if search.speedup and teachers_latency and teachers_latency / latency < search.speedup:
+    if search.speedup and original_latency and original_latency / latency < search.speedup:
         found.append(
             f"The speed-up of {search.speedup:g} was missed: the exported model is "
-            f"{teachers_latency / latency:.2f} times as fast as the original."
+            f"{original_latency / latency:.2f} times as fast as the original."
         )
     return found
 
@@ -205,14 +206,14 @@ def map_regression_warnings(scores: Scores, run: Run, size: tuple[int, int]) -> 
             f"It now has an input of {size[0]}x{size[1]}. A model loses much at another size than its own, "
             "so leave out data.height and data.width, or train for longer."
         )
-    if not scores.start:
+    if not scores.before_training:
         remedy = (
             _LOWER_SCORE_ADVICE
             if run.config.search.speedup or run.config.search.limits
             else "Give it more labelled people."
         )
     return [
-        f"{name}: training lowered mAP from {100 * before['mAP']:.1f} to {100 * after:.1f}. {remedy}"
-        for name, before in (scores.start or scores.original).items()
+        f"{name}: mAP fell from {100 * before['mAP']:.1f} to {100 * after:.1f}. {remedy}"
+        for name, before in (scores.before_training or scores.original).items()
         if (after := scores.result[name]["mAP"]) < before["mAP"] - MAP_TOLERANCE
     ]

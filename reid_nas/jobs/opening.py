@@ -23,14 +23,15 @@ from reid_nas.data.training_set import FEWEST_COMPARED, draw_identities, is_bare
 from reid_nas.export.latency import Timer
 from reid_nas.jobs.context import Run, job_of
 from reid_nas.jobs.dependencies import checksums, named_models
-from reid_nas.jobs.fitting import given_start, starting_network
-from reid_nas.jobs.given_models import learnt_by
+from reid_nas.jobs.fitting import initial_weights_path, require_loadable_weights
+from reid_nas.jobs.given_models import training_hashes_of
 from reid_nas.jobs.resolve import network_of, resolve_config, resolve_for_data
 from reid_nas.jobs.routes import plan_routes
-from reid_nas.jobs.settings import unused_in_run, unused_in_splits, warn_unused_keys
+from reid_nas.jobs.settings import check_unused_keys, unused_in_run, unused_in_splits
 from reid_nas.jobs.short_fits import draw_folds
 from reid_nas.nas.limits import plan_limits
 from reid_nas.results import Identities, Plan
+from reid_nas.retrieval.loader import open_model_spec
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.run_folder import RunFolder
 from reid_nas.system import plugins
@@ -38,7 +39,6 @@ from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_json, write_text
 from reid_nas.system.hardware import describe_device, describe_hardware
 from reid_nas.system.progress import log
-from reid_nas.training.teacher import open_teacher
 
 NOTHING_TO_SEARCH = "This config names an architecture to train, so there is nothing to search. Use train."
 
@@ -68,32 +68,35 @@ def begin_run(
     device: torch.device,
     time_on: str | None,
     trains: bool,
-    given: Collection[str] | None,
+    keys_to_check: Collection[str] | None,
 ) -> Run:
     """Check all that a run will need, and only then write to its folder.
 
     Args:
         trains: False if the job ends after the search.
-        given: The keys to name if they have no effect. By default, all that depart from the preset.
+        keys_to_check: The keys to name if they have no effect. By default, all that depart from the preset.
     """
     preset = request.preset or default_preset(request.values, device)
     asked = request.config(preset)
     _require_one_job(asked, trains)
     log.info(f"Running on {describe_device(device)}, with the preset {preset}.")
-    given = _departures(request, preset, asked) if given is None else given
+    if keys_to_check is None:
+        keys_to_check = _overridden_keys(request, preset, asked)
     config = resolve_config(asked, device)
-    warn_unused_keys(given, unused_in_run(config, network_of(config), device.type, trains))
+    check_unused_keys(keys_to_check, unused_in_run(config, network_of(config), device.type, trains))
 
     timer = Timer(config.latency, time_on).checked()
     if config.starts.models:
-        typed = given if request.is_complete else request.values
-        config, inputs, plan = _plan_routes(config, timer, device, typed)
+        user_keys = keys_to_check if request.is_complete else request.values
+        config, inputs, plan = _plan_routes(config, timer, device, user_keys)
     else:
         config, inputs, plan = _plan_one_network(config, timer)
     plan = with_identities(plan, config, inputs, holds_out=config.search.objective != "train")
     plan = plan.model_copy(update={"timed_elsewhere": time_on is not None})
 
-    warn_unused_keys(given, unused_in_splits(asked, inputs, draws_identities=plan.identities != Identities()))
+    check_unused_keys(
+        keys_to_check, unused_in_splits(asked, inputs, draws_identities=plan.identities != Identities())
+    )
     _require_vacant(folder)
     for dataset in inputs.scored if config.evaluation.rerank else ():
         require_feasible(str(config.evaluation.rerank), len(dataset.query) + len(dataset.gallery))
@@ -118,34 +121,34 @@ def _plan_one_network(config: Config, timer: Timer) -> tuple[Config, Inputs, Pla
     """Open the data of a job that searches one space or trains one network, and settle its limits."""
     # The limits come before the data, so that an impossible one is refused at once.
     plan = Plan() if config.train.arch else plan_limits(config, timer)
-    inputs = open_run_inputs(config, None)
+    inputs = open_run_inputs(config, begun=None)
     if config.loss.teacher and not config.train.adapt:
         _require_enough_crops(inputs.sources)
     space, config = config.model.space, resolve_for_data(config, inputs)
     if config.model.space != space:  # its sizes now have the shape of the crops
         plan = plan_limits(config, timer)
     if config.loss.teacher:  # what a later stage needs must open now
-        open_teacher(config.loss.teacher)
-    starting_network(config, 2, given_start(config))
+        open_model_spec(config.loss.teacher)
+    require_loadable_weights(config, initial_weights_path(config))
     return config, inputs, plan
 
 
 def _plan_routes(
-    config: Config, timer: Timer, device: torch.device, typed: Collection[str]
+    config: Config, timer: Timer, device: torch.device, user_keys: Collection[str]
 ) -> tuple[Config, Inputs, Plan]:
     """Open the data of `run --from`, and settle the routes and the folds on which they are compared."""
-    inputs = open_run_inputs(config, None)
+    inputs = open_run_inputs(config, begun=None)
     site = inputs.sources[0]
     _require_enough_crops([site])
     config = resolve_for_data(config, inputs)
-    folds = draw_folds(site, config, _learnt_before(config))
-    return config, inputs, Plan(routes=plan_routes(config, site, timer, device, typed), folds=folds)
+    folds = draw_folds(site, config, _inherited_training_hashes(config))
+    return config, inputs, Plan(routes=plan_routes(config, site, timer, device, user_keys), folds=folds)
 
 
-def _departures(request: Request, preset: str, asked: Config) -> list[str]:
+def _overridden_keys(request: Request, preset: str, asked: Config) -> list[str]:
     """Return the keys to which the user gave another value than the preset does."""
-    usual, own = flattened(Request(preset, {}).config()), flattened(asked)
-    return [key for key in request.values if own.get(key) not in (usual.get(key), None)]
+    preset_values, values = flattened(Request(preset, {}).config()), flattened(asked)
+    return [key for key in request.values if values.get(key) not in (preset_values.get(key), None)]
 
 
 def open_run_inputs(config: Config, begun: Mapping[str, str] | None) -> Inputs:
@@ -179,7 +182,8 @@ def with_identities(plan: Plan, config: Config, inputs: Inputs, holds_out: bool)
         people = Identities(validation=plan.folds[0])
     if config.train.validate_every and not people.validation:
         raise InputError(
-            "Validation needs two people with two images each, and two to train on. Set data.validation=0."
+            "Validation needs two people with two images each, and two to train on. "
+            "Leave out data.validation and train.validate_every."
         )
     return plan.model_copy(update={"identities": people})
 
@@ -219,12 +223,14 @@ def _write_first_files(run: Run, preset: str, device: torch.device) -> None:
     )
     for number, dataset in enumerate((dataset for dataset in inputs.all if dataset.needs_split), 1):
         write_manifest(dataset, folder.split_file(number))
-    write_text(folder.trained_on_file, training_record(inputs.sources) + _learnt_before(run.config))
+    write_text(
+        folder.trained_on_file, training_record(inputs.sources) + _inherited_training_hashes(run.config)
+    )
     write_json(folder.plan_file, run.plan.model_dump(mode="json"))
     save_config(run.config, folder.config_file)
 
 
-def _learnt_before(config: Config) -> str:
-    """Return the record of the images that the run's start, teacher and given models have learnt from."""
-    models = [given_start(config), *named_models(config).values()]
-    return "".join(learnt_by(str(model)) for model in models if model)
+def _inherited_training_hashes(config: Config) -> str:
+    """Return the training hashes of the models that the run begins with or learns from."""
+    models = [initial_weights_path(config), *named_models(config).values()]
+    return "".join(training_hashes_of(str(model)) for model in models if model)

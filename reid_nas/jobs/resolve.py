@@ -20,16 +20,16 @@ from reid_nas.models.network import Network
 from reid_nas.models.operations import OPERATIONS
 from reid_nas.models.style import EXPERTS
 from reid_nas.models.templates import fitted_to_backbone, use_layer_decay
+from reid_nas.preprocessing import Size
 from reid_nas.retrieval.input_kind import with_input_found
-from reid_nas.retrieval.loader import open_model
+from reid_nas.retrieval.loader import open_model, open_model_spec
 from reid_nas.system.errors import InputError, did_you_mean
 from reid_nas.system.files import PathLike
 from reid_nas.system.hardware import has_fast_bf16, has_sound_fp16
 from reid_nas.system.parsing import validate
 from reid_nas.training.losses import extra_weights
-from reid_nas.training.teacher import open_teacher
 
-_VALIDATION, _FEWEST_TO_VALIDATE, _VALIDATE_EVERY = 0.1, 20, 0.1
+_VALIDATION_SHARE, _FEWEST_TO_VALIDATE, _VALIDATE_EVERY = 0.1, 20, 0.1
 _USUAL_COST, _USUAL_LENGTH = 1.2, {"minutes": 8.5, "steps": 3000, "epochs": 15}
 """A training of this length, in any of its units, does best with a network of about this cost."""
 _TOLERATED_STRETCH = 1.75
@@ -42,15 +42,18 @@ def network_of(config: Config) -> Architecture:
     return arch
 
 
-def resolve_config(config: Config, device: torch.device) -> Config:
+def resolve_config(config: Config, device: torch.device, default_size: Size | None = None) -> Config:
     """Turn names into architectures, paths into absolute ones, and `auto` into values.
 
     Resolving the result again changes nothing.
+
+    Args:
+        default_size: The input of an architecture that states none. By default it suits the device.
     """
     train, model = config.train, config.model
-    config = (
-        _with_architecture(config, device) if train.arch or train.start_from else _with_space(config, device)
-    )
+    default_size = default_size or ((256, 128) if device.type == "cuda" else (128, 64))
+    with_network = _with_architecture if train.arch or train.start_from else _with_space
+    config = with_network(config, default_size)
     arch = network_of(config)
     return _with_backbone_rates(config, arch).changed(
         precision=precision_for(device, arch) if config.precision == "auto" else config.precision,
@@ -66,14 +69,16 @@ def resolve_config(config: Config, device: torch.device) -> Config:
     )
 
 
-def _with_architecture(config: Config, device: torch.device) -> Config:
+def _with_architecture(config: Config, default_size: Size) -> Config:
     """Resolve the one network that `train` trains, and any weights that come with it."""
     train, inherit = config.train, config.train.inherit
     if not inherit and isinstance(train.arch, str) and train.widen == config.model.width == 1:
         inherit = weights_of(train.arch)
     if train.widen != 1 and (inherit or train.start_from):
         raise InputError("Weights cannot be carried into a larger network. Leave train.widen at 1.")
-    arch = _shaped(_given_architecture(config).widened(train.widen), config, device)
+    arch = _with_size_backbone_and_width(
+        _given_architecture(config).widened(train.widen), config, default_size
+    )
     if choices := arch.choices():
         raise InputError(
             f"--arch must have one candidate in each choice, but {next(iter(choices))} has several. "
@@ -82,12 +87,12 @@ def _with_architecture(config: Config, device: torch.device) -> Config:
     return config.changed(train={"arch": arch, "widen": 1.0, "inherit": _absolute(inherit)})
 
 
-def _with_space(config: Config, device: torch.device) -> Config:
+def _with_space(config: Config, default_size: Size) -> Config:
     """Resolve the space that is searched, and the cost that the training can afford."""
     space, max_cost = config.model.space, config.search.max_cost
     if isinstance(space, str):
         space = _with_users_parts(load_architecture(space, "spaces"))
-    space = _without(_shaped(space, config, device), config.model.without)
+    space = _without(_with_size_backbone_and_width(space, config, default_size), config.model.without)
     if not space.choices():
         raise InputError("model.space has nothing to choose between. Train it with `train --arch`.")
     build_on_meta(space.widened(config.train.widen))
@@ -148,16 +153,16 @@ def _given_architecture(config: Config) -> Architecture:
     return Architecture.of_torchreid(start.torchreid, start.size)
 
 
-def _shaped(arch: Architecture, config: Config, device: torch.device) -> Architecture:
-    """Give an architecture its input size, its backbone and its width."""
-
+def _with_size_backbone_and_width(arch: Architecture, config: Config, default_size: Size) -> Architecture:
     def sized(arch: Architecture) -> Architecture:
-        usual = next(iter(arch.inputs), arch.input) or ((256, 128) if device.type == "cuda" else (128, 64))
+        own_size = next(iter(arch.inputs), arch.input) or default_size
         if config.data.height or config.data.width or len(arch.inputs) < 2:
-            return arch.at_size(config.data.size_or(usual))
+            return arch.at_size(config.data.size_or(own_size))
         return arch.at_sizes(arch.inputs)
 
-    return checked(sized(fitted_to_backbone(sized(arch), config.model.backbone)).widened(config.model.width))
+    arch = fitted_to_backbone(sized(arch), config.model.backbone)
+    arch = sized(arch)  # again, since the backbone may have ruled out some sizes
+    return checked(arch.widened(config.model.width))
 
 
 def _with_users_parts(space: Architecture) -> Architecture:
@@ -241,7 +246,7 @@ def _with_input(model: str, inputs: Inputs) -> str:
     """Add to the path of another program's ONNX file its kind of input, as found from the crops."""
     if not (model.lower().endswith(".onnx") and os.path.exists(model)):
         return model
-    if (opened := open_teacher(model)).known_input:
+    if (opened := open_model_spec(model)).known_input:
         return model
     crops = [crop.path for source in inputs.sources for crop in source.train]
     return f"{model}#{with_input_found(opened, crops).input}"
@@ -263,10 +268,11 @@ def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
     share, every = config.data.validation, config.train.validate_every
     has_own = any(source.validation for source in sources)
     if every == "auto":
-        every = _VALIDATE_EVERY if (has_own if share == "auto" else share) else 0.0
+        wants_validation = has_own if share == "auto" else share > 0
+        every = _VALIDATE_EVERY if wants_validation else 0.0
     if share == "auto":
         enough = has_own or sum(len(identities(source.train)) for source in sources) >= _FEWEST_TO_VALIDATE
-        share = _VALIDATION if every or (enough and not config.train.arch) else 0.0
+        share = _VALIDATION_SHARE if every or (enough and not config.train.arch) else 0.0
     if every and not share:
         raise InputError("train.validate_every needs people to validate on. Raise data.validation above 0.")
     distill = config.loss.distill

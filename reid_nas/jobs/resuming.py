@@ -14,15 +14,15 @@ from reid_nas.export.latency import Timer
 from reid_nas.jobs.context import FROM_MODELS, Run, job_of
 from reid_nas.jobs.dependencies import checksums, named_models
 from reid_nas.jobs.opening import NOTHING_TO_SEARCH, open_run_inputs, with_identities
-from reid_nas.jobs.resolve import resolve_config, resolve_for_data
+from reid_nas.jobs.resolve import network_of, resolve_config, resolve_for_data
 from reid_nas.models.file import locate_model
 from reid_nas.results import Plan, Record
+from reid_nas.retrieval.loader import open_model_spec, parse_model_spec
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.hardware import describe_device
 from reid_nas.system.progress import log
 from reid_nas.training.checkpoints import Checkpoints
-from reid_nas.training.teacher import open_teacher, split_teacher
 
 NO_EFFECT_ON_WEIGHTS = (
     *("threads", "device", "compile", "cuda_graph", "checkpoint.", "report."),
@@ -40,7 +40,7 @@ def resume_run(
     time_on: str | None,
     trains: bool,
 ) -> Run:
-    """Go on with the stored config, whatever its preset has become. The command's own keys must agree."""
+    """Reopen a run with its stored config, and refuse a command whose settings or data differ."""
     record, searched, stored = folder.read_record(), folder.search.read(), _resolved(stored, device)
     if not (trains or searched) and stored.train.arch:
         raise InputError(NOTHING_TO_SEARCH)
@@ -48,7 +48,9 @@ def resume_run(
         request = Request(request.preset, migrate.as_teacher(request.values))
         stored = _with_assumed_input(stored)
     job = _require_same_job(request, stored, record, folder, is_searched=bool(searched))
-    config = resolve_config(override(stored, resume_overrides(stored, request, record)), device)
+    config = resolve_config(
+        override(stored, resume_overrides(stored, request, record)), device, network_of(stored).size
+    )
     inputs = open_run_inputs(config, record["fingerprints"])
     config = resolve_for_data(config, inputs, settled=stored.model.space)
     _require_same_settings(request, stored, config, record, folder)
@@ -67,11 +69,14 @@ def resume_run(
         if config.train.keep_start and config.train.start_from:
             locate_model(Path(config.train.start_from))  # the weights are averaged with it at the end
         timer.checked()  # so that a device that is out of reach is named before the training
-    kept = stored.changed(report={"images": config.report.images}) if is_finished else config
-    if kept != stored:
-        save_config(kept, folder.config_file)
-    checkpoints = (Checkpoints(folder, stage).exist() for stage in ("search", "train"))
-    return Run(job, config, plan, inputs, folder, timer, searched, *checkpoints)
+    config_to_save = stored.changed(report={"images": config.report.images}) if is_finished else config
+    if config_to_save != stored:
+        save_config(config_to_save, folder.config_file)
+    has_search_checkpoint = Checkpoints(folder, "search").exist()
+    has_train_checkpoint = Checkpoints(folder, "train").exist()
+    return Run(
+        job, config, plan, inputs, folder, timer, searched, has_search_checkpoint, has_train_checkpoint
+    )
 
 
 def _resolved(stored: Config, device: torch.device) -> Config:
@@ -82,7 +87,7 @@ def _resolved(stored: Config, device: torch.device) -> Config:
 def _with_assumed_input(stored: Config) -> Config:
     """Name the input that an earlier version assumed, where its teacher is another program's ONNX file."""
     teacher = str(stored.loss.teacher)
-    if Path(teacher).is_file() and not open_teacher(teacher).known_input:
+    if Path(teacher).is_file() and not open_model_spec(teacher).known_input:
         return stored.changed(loss={"teacher": f"{teacher}#normalised"})
     return stored
 
@@ -91,10 +96,13 @@ def _require_same_job(
     request: Request, stored: Config, record: Record, folder: RunFolder, is_searched: bool
 ) -> str:
     """Return the job to go on with. A finished search may be followed by `train` in its own folder."""
-    asked, own = job_of(request), record.get("job", job_of(Request(None, flattened(stored))))
-    if asked != own and not (is_searched and asked in ("train", "run") and own not in ("adapt", FROM_MODELS)):
-        raise InputError(f"{folder} holds another job: `{own}`, and not `{asked}`. Choose another --out.")
-    return asked
+    job, stored_job = job_of(request), record.get("job", job_of(Request(None, flattened(stored))))
+    trains_after_search = is_searched and job in ("train", "run") and stored_job not in ("adapt", FROM_MODELS)
+    if job != stored_job and not trains_after_search:
+        raise InputError(
+            f"{folder} holds another job: `{stored_job}`, and not `{job}`. Choose another --out."
+        )
+    return job
 
 
 def _require_same_timing(plan: Plan, time_on: str | None, folder: RunFolder) -> None:
@@ -110,29 +118,38 @@ def _require_same_timing(plan: Plan, time_on: str | None, folder: RunFolder) -> 
 def _require_same_settings(
     request: Request, stored: Config, config: Config, record: Record, folder: RunFolder
 ) -> None:
-    may_train_anew = folder.search.exists() and not (folder.has_begun_training() or stored.starts.models)
-    recipe_may_change = may_train_anew and config.train.arch in (None, folder.read_arch())
-    free = _MAY_CHANGE + (_AFTER_A_SEARCH if recipe_may_change else ())
-    before, after = (
-        flattened(one) | named_models(one) | {"starts.models": f"{len(one.starts.models)} given"}
-        for one in (stored, config)
-    )
-    known, found = record.get("models", {}), checksums(config)
-    changes = []
-    for key in (key for key in known if key in found and not key.startswith(free)):
+    """Refuse to go on if a setting, a model or a plugin has changed. A model may have moved."""
+    may_change = _keys_that_may_change(stored, config, folder)
+    before, after = _comparable_values(stored), _comparable_values(config)
+    stored_checksums, changes = record.get("models", {}), []
+    for key, checksum in checksums(config).items():
+        if key not in stored_checksums or key.startswith(may_change):
+            continue
         # Earlier versions left an ONNX file's external weights out of its checksum.
-        if not found[key].startswith(known[key]):
+        if not checksum.startswith(stored_checksums[key]):
             changes.append(f"{key}: its {'code' if key.startswith('--') else 'model'} has changed")
-        elif key in after and split_teacher(after[key])[1] == split_teacher(before[key])[1]:
-            after[key] = before[key]  # it has only moved
-    changes += differences(before, {key: value for key, value in after.items() if not key.startswith(free)})
+        elif key in after and parse_model_spec(after[key])[1] == parse_model_spec(before[key])[1]:
+            del after[key]  # it has only moved
+    changes += differences(before, {key: after[key] for key in after if not key.startswith(may_change)})
     if request.preset and "base" in record:
         changes += differences({"--config": record["base"]}, {"--config": request.preset})
     require_same(folder, changes)
 
 
+def _keys_that_may_change(stored: Config, config: Config, folder: RunFolder) -> tuple[str, ...]:
+    """Return the keys that a continued run may change. Between search and training, the recipe may too."""
+    is_before_training = folder.search.exists() and not (folder.has_begun_training() or stored.starts.models)
+    trains_the_winner = is_before_training and config.train.arch in (None, folder.read_arch())
+    return _MAY_CHANGE + (_AFTER_A_SEARCH if trains_the_winner else ())
+
+
+def _comparable_values(config: Config) -> dict[str, Any]:
+    """Return a config's values by dotted key, with a key for each model of `--from`."""
+    return flattened(config) | named_models(config) | {"starts.models": f"{len(config.starts.models)} given"}
+
+
 def resume_overrides(stored: Config, request: Request, record: Record) -> dict[str, Any]:
-    """Return the command's values, less those that the run has settled for itself."""
+    """Return the command's values, without those that the run has settled for itself."""
     values = migrate.continuing(request.values, record)
     values = {key: value for key, value in values.items() if value != "auto" or key in _MAY_CHANGE}
     if not stored.report.images:  # pictures that were left out stay out, until `report --images`
@@ -146,7 +163,7 @@ def resume_overrides(stored: Config, request: Request, record: Record) -> dict[s
 
 
 def _with_search_recipe(config: Config, recipe: Recipe) -> Config:
-    """Keep the recipe of a search that has ended, when the training's changes."""
+    """Pin a finished search's recipe under `search`, so that later changes under `train` do not alter it."""
     own = config.recipe("search")
     return override(config, {f"search.{key}": value for key, value in recipe if getattr(own, key) != value})
 

@@ -1,4 +1,7 @@
-"""The routes from a user's models to a result within the limits, and the config that each trains with."""
+"""The routes from a user's models to a result within the limits, and the config that each trains with.
+
+The manual and `metrics.json` call a route a "start".
+"""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -13,33 +16,33 @@ from reid_nas.config_files import flattened, load_config, override
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_set import is_bare
 from reid_nas.export.latency import Timer
-from reid_nas.jobs.fitting import starting_network
+from reid_nas.export.timing_graph import graph_of
+from reid_nas.jobs.fitting import require_loadable_weights
 from reid_nas.jobs.given_models import architecture_of, cost_of_model
 from reid_nas.jobs.resolve import precision_for, resolve_config
 from reid_nas.models.cost import can_take
 from reid_nas.models.file import locate_model
 from reid_nas.models.network import Network
-from reid_nas.nas.limits import graph_of, plan_limits, sampler_of
+from reid_nas.nas.limits import plan_limits, sampler_of
 from reid_nas.preprocessing import Size
 from reid_nas.results import Route, is_within
-from reid_nas.retrieval.loader import own_model
+from reid_nas.retrieval.loader import open_model_spec, own_model, parse_model_spec
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log
-from reid_nas.training.teacher import open_teacher, split_teacher
 
 _AREAS = (1.0, 1.3, 0.85, 0.7, 0.5, 0.3)
-"""The input areas to search, as shares of the one that would meet the limit if cost went with pixels."""
+"""The input areas to search, as multiples of the model's own area divided by its `cost_ratio`."""
 
 
 def plan_routes(
-    config: Config, site: Dataset, timer: Timer, device: torch.device, given: Collection[str]
+    config: Config, site: Dataset, timer: Timer, device: torch.device, user_keys: Collection[str]
 ) -> tuple[Route, ...]:
     """Return each given model as it is, in their order, and then the routes that can meet the limits.
 
     Args:
-        given: The keys that the user set. They hold for every route.
+        user_keys: The keys that the user set. They hold for every route.
     """
-    models = [open_teacher(model) for model in config.starts.models]
+    models = [open_model_spec(model) for model in config.starts.models]
     latencies = timer.latencies_ms([graph_of(model) for model in models])
     limits = config.search.limits
     if speedup := config.search.speedup:
@@ -70,19 +73,22 @@ def plan_routes(
             kind="fine-tuned",
             model=number,
             latency_ms=latencies[number],
-            changes=_fine_tuning(arch, device, given),
+            changes=_fine_tuning(arch, device, user_keys),
             arch=arch,
         )
         if routes[number].is_within_limits:
             routes.append(route)
         else:
-            excess = max(costs[number][key] / limit for key, limit in limits.items())
-            changes = route.changes | {"model.space": _smaller_forms(arch, excess), "search.max_cost": None}
+            cost_ratio = max(costs[number][key] / limit for key, limit in limits.items())
+            changes = route.changes | {
+                "model.space": _shrunk_space(arch, cost_ratio),
+                "search.max_cost": None,
+            }
             searches.append(Route(name=f"{name}, shrunk", kind="shrunk", model=number, changes=changes))
     for route in (*searches, Route(name="a new network", kind="new")):
         try:
-            planned = _planned(route, route_config(config, route, routes, 0, device), timer)
-            routes += _ways_to_teach(planned, config, site, given) if route.kind == "new" else [planned]
+            planned = _planned(route, route_config(config, route, routes, best=0, device=device), timer)
+            routes += _ways_to_teach(planned, config, site, user_keys) if route.kind == "new" else [planned]
         except InputError as error:
             refusals.append(f"{route.name}: {error}")
     if not any(route.is_within_limits for route in routes):
@@ -94,23 +100,27 @@ def plan_routes(
 
 def _names(models: Sequence[str]) -> list[str]:
     """Return a short name for each model, with its number where two would be alike."""
-    names = [Path(split_teacher(model)[0]).name for model in models]
+    names = [Path(parse_model_spec(model)[0]).name for model in models]
     return [name if names.count(name) == 1 else f"{name} ({n})" for n, name in enumerate(names, 1)]
 
 
-def _fine_tuning(arch: Architecture, device: torch.device, given: Collection[str]) -> dict[str, Any]:
+def _fine_tuning(arch: Architecture, device: torch.device, user_keys: Collection[str]) -> dict[str, Any]:
     """Return the keys by which a model's own weights train as `train --from` trains them."""
-    usual, own = (flattened(load_config(preset)) for preset in ("compress", "finetune"))
+    compress, finetune = (flattened(load_config(preset)) for preset in ("compress", "finetune"))
     lengths = [f"{stage}.{key}" for stage in ("search", "train") for key in LENGTH_KEYS]
-    recipe = {key: value for key, value in own.items() if value != usual[key] and key not in lengths}
+    recipe = {key: value for key, value in finetune.items() if value != compress[key] and key not in lengths}
     recipe |= {"precision": precision_for(device, arch), "train.layer_decay": "auto"}
     shape: dict[str, Any] = {"data.height": None, "data.width": None, "train.widen": 1, "model.without": []}
-    return {key: value for key, value in recipe.items() if key not in given} | shape
+    return {key: value for key, value in recipe.items() if key not in user_keys} | shape
 
 
-def _smaller_forms(arch: Architecture, excess: float) -> dict[str, Any]:
-    """Return the space of a network's own layers, with smaller inputs and with blocks left out."""
-    sizes = [size for size in _smaller_sizes(arch.size, excess) if can_take(arch, size)]
+def _shrunk_space(arch: Architecture, cost_ratio: float) -> dict[str, Any]:
+    """Return the space of a network's own layers, with smaller inputs and with blocks left out.
+
+    Args:
+        cost_ratio: The network's cost divided by the limit.
+    """
+    sizes = [size for size in _smaller_sizes(arch.size, cost_ratio) if can_take(arch, size)]
     space = arch.model_dump(mode="json")
     space.update(input=None, inputs=[*map(list, sizes or [arch.size])])
     for stage in space["stages"] if arch.stem.has_blocks else ():
@@ -119,9 +129,9 @@ def _smaller_forms(arch: Architecture, excess: float) -> dict[str, Any]:
     return space
 
 
-def _smaller_sizes(size: Size, excess: float) -> list[Size]:
-    """Return sizes around `1 / excess` of the area. Each also comes narrower, since rows say the most."""
-    scales = [math.sqrt(min(1, area / excess)) for area in _AREAS]
+def _smaller_sizes(size: Size, cost_ratio: float) -> list[Size]:
+    """Return smaller input sizes, each also in a narrower shape, since height matters more than width."""
+    scales = [math.sqrt(min(1, area / cost_ratio)) for area in _AREAS]
     found = (
         (2 * in_eights(size[0] * min(1, scale * tall) / 2), in_eights(size[1] * scale / tall))
         for scale in scales
@@ -130,23 +140,25 @@ def _smaller_sizes(size: Size, excess: float) -> list[Size]:
     return list(dict.fromkeys(found))
 
 
-def _ways_to_teach(route: Route, config: Config, site: Dataset, given: Collection[str]) -> Iterator[Route]:
+def _ways_to_teach(
+    route: Route, config: Config, site: Dataset, user_keys: Collection[str]
+) -> Iterator[Route]:
     """Yield a route with a teacher and without. With many labels, a teacher holds its student back."""
     if config.loss.distill:
         yield route.model_copy(update={"name": f"{route.name}, taught"})
-    if not (is_bare(site) or (config.loss.distill and "loss.distill" in given)):
+    if not (is_bare(site) or (config.loss.distill and "loss.distill" in user_keys)):
         name = f"{route.name}, from the labels alone"
         yield route.model_copy(update={"name": name, "changes": {"loss.distill": 0}})
 
 
 def _planned(route: Route, config: Config, timer: Timer) -> Route:
-    """Add a search's limits, and the network that stands for it in short fits. Raise if it has none."""
+    """Add a search's limits, and the network that stands for it in short fits. Refuse impossible limits."""
     plan = plan_limits(config, timer)
     sampler = sampler_of(config, plan)
     path = sampler.at_largest_size(sampler.space.first_path()) or sampler.filling(sampler.even_scores())
     arch = sampler.space.derive(path)
     if route.model is None:
-        starting_network(config.changed(train={"arch": arch}), 2, None)  # its weights must be at hand
+        require_loadable_weights(config.changed(train={"arch": arch}), initial_weights=None)
     (latency,) = timer.latencies_ms([graph_of(own_model(Path(), Network(arch).eval(), arch.size))])
     return route.model_copy(update={"plan": plan, "arch": arch, "latency_ms": latency})
 
@@ -164,7 +176,7 @@ def route_config(
     values: dict[str, Any] = {"starts.models": [], "loss.teacher": config.starts.models[number]}
     if speedup := config.search.speedup:  # it was asked of the first model, and is timed against the teacher
         values["search.speedup"] = speedup * routes[number].latency_ms / routes[0].latency_ms
-    path, torchreid = split_teacher(config.starts.models[number])
+    path, torchreid = parse_model_spec(config.starts.models[number])
     if route.kind == "fine-tuned":
         values |= {"train.start_from": path, "train.from_torchreid": torchreid, "loss.teacher": None}
     elif route.kind == "shrunk":

@@ -12,8 +12,8 @@ from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.int8 import is_quantised
 from reid_nas.export.writer import export_onnx, write_onnx
 from reid_nas.jobs.context import Run, working_in
-from reid_nas.jobs.fitting import Fitted, fit, fit_without_labels, given_start
-from reid_nas.jobs.given_models import as_own_model, learnt_by, write_kept_graph
+from reid_nas.jobs.fitting import Fitted, fit, fit_without_labels, initial_weights_path
+from reid_nas.jobs.given_models import as_own_model, training_hashes_of, write_kept_graph
 from reid_nas.jobs.measuring import Outcome, metrics_of, score_run
 from reid_nas.jobs.opening import begin_run
 from reid_nas.jobs.resolve import network_of
@@ -25,13 +25,12 @@ from reid_nas.models.network import Network
 from reid_nas.nas import search as nas
 from reid_nas.report.page import refresh_page
 from reid_nas.results import Length, Metrics, Result, SearchResult
-from reid_nas.retrieval.loader import Model, own_model
+from reid_nas.retrieval.loader import Model, open_model_spec, own_model
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike, utf8_name, write_text
 from reid_nas.system.outputs import record_output
 from reid_nas.system.progress import log
-from reid_nas.training.teacher import open_teacher
 from reid_nas.training.trainer import Runtime
 from reid_nas.training.validation import calibration_images
 
@@ -152,7 +151,7 @@ def folder_for(request: Request, out: PathLike | None) -> RunFolder:
     """Return the run's folder, which is named after its first dataset unless `out` is given."""
     sources = listed(request.values.get("data.sources") or ())
     name = Path(os.path.abspath(sources[0])).name if sources else "demo"
-    return RunFolder(Path(out) if out else Path("runs", utf8_name(name.removesuffix(".csv"))))
+    return RunFolder(Path(out).expanduser() if out else Path("runs", utf8_name(name.removesuffix(".csv"))))
 
 
 def run_job(
@@ -177,13 +176,14 @@ def run_job(
                 return run, _finished_metrics(folder) if trains else run.searched
             return begin_run(request, folder, runtime.device, time_on, trains, keys_to_check), None
 
-        run, result = runtime.dist_env.on_rank0(open_run)
-        if result:
+        run, stored_result = runtime.dist_env.on_rank0(open_run)
+        if stored_result:
             log.info(f"{folder} is already finished.")
+            result = stored_result
         elif not trains:
             result = _search(run, runtime)
         elif run.config.starts.models:
-            result = _improve(run, runtime)
+            result = _run_from_models(run, runtime)
         elif run.config.train.adapt:
             result = _adapt(run, runtime)
         elif run.config.train.arch:
@@ -195,13 +195,13 @@ def run_job(
 
 
 def _search(run: Run, runtime: Runtime) -> SearchResult:
-    start = None if run.has_search_checkpoint else given_start(run.config)
+    start = None if run.has_search_checkpoint else initial_weights_path(run.config)
     return nas.search(run.config, run.plan, run.inputs.sources, runtime, run.timer, run.folder, start)
 
 
 def _search_and_train(run: Run, runtime: Runtime) -> Metrics:
     found = run.searched or _search(run, runtime)
-    return _finish(_fit_winner(found, run, runtime, run.keeps_validation), run, runtime)
+    return _finish(_fit_winner(found, run, runtime, run.holds_out_validation), run, runtime)
 
 
 def _fit_winner(found: SearchResult, run: Run, runtime: Runtime, validates: bool) -> Fitted:
@@ -209,28 +209,33 @@ def _fit_winner(found: SearchResult, run: Run, runtime: Runtime, validates: bool
     return fit(replace(run, config=run.config.changed(train={"arch": arch})), runtime, weights, validates)
 
 
-def _improve(run: Run, runtime: Runtime) -> Metrics:
+def _run_from_models(run: Run, runtime: Runtime) -> Metrics:
     """Compare the routes from the user's models by short fits, and then follow the best."""
     choice, route_run = choose_route(run, runtime)
-    route, validates = choice.route, run.keeps_validation
+    route, validates = choice.route, run.holds_out_validation
     if route.kind == "kept":
         return _keep(choice, run, runtime)
     if route.kind == "fine-tuned":
-        start = None if run.has_train_checkpoint else given_start(route_run.config)
-        return _finish(fit(route_run, runtime, start, validates), run, runtime, choice)
-    found = run.searched or _search(runtime.dist_env.on_rank0(lambda: for_search(route_run, route)), runtime)
+        fitted = fit(route_run, runtime, _weights_to_begin_with(route_run), validates)
+        return _finish(fitted, run, runtime, choice)
+    found = run.searched or _search(
+        runtime.dist_env.on_rank0(lambda: for_search(route_run, route, validates)), runtime
+    )
     return _finish(_fit_winner(found, route_run, runtime, validates), run, runtime, choice)
 
 
 def _train(run: Run, runtime: Runtime) -> Metrics:
     runtime.dist_env.on_rank0(lambda: _save_arch(network_of(run.config), run.folder))
-    start = None if run.has_train_checkpoint else given_start(run.config)
-    return _finish(fit(run, runtime, start, run.keeps_validation), run, runtime)
+    return _finish(fit(run, runtime, _weights_to_begin_with(run), run.holds_out_validation), run, runtime)
 
 
 def _adapt(run: Run, runtime: Runtime) -> Metrics:
-    start = None if run.has_train_checkpoint else given_start(run.config)
-    return _finish(fit_without_labels(run, runtime, start), run, runtime)
+    return _finish(fit_without_labels(run, runtime, _weights_to_begin_with(run)), run, runtime)
+
+
+def _weights_to_begin_with(run: Run) -> Path | None:
+    """Return the user's initial weights. A training that has a checkpoint no longer needs that file."""
+    return None if run.has_train_checkpoint else initial_weights_path(run.config)
 
 
 def _winner(found: SearchResult, run: Run) -> tuple[Architecture, Path | None]:
@@ -255,10 +260,10 @@ def _finish(fitted: Fitted, run: Run, runtime: Runtime, choice: Choice | None = 
 def _keep(choice: Choice, run: Run, runtime: Runtime) -> Metrics:
     """Make one of the user's models the run's result, unchanged."""
     kept = run.config.starts.models[choice.route.model or 0]
-    runtime.dist_env.on_rank0(lambda: write_text(run.folder.trained_on_file, learnt_by(kept)))
+    runtime.dist_env.on_rank0(lambda: write_text(run.folder.trained_on_file, training_hashes_of(kept)))
     untrained: Length = {"steps": 0, "epochs": 0.0, "seconds": 0.0}
     return _export_and_measure(
-        Outcome(as_own_model(open_teacher(kept)), untrained, None, choice), run, runtime
+        Outcome(as_own_model(open_model_spec(kept)), untrained, None, choice), run, runtime
     )
 
 
@@ -283,16 +288,17 @@ def _save_and_export(model: Model, run: Run) -> None:
         write_kept_graph(model, folder.int8_file)
     elif run.config.latency.int8:
         crops = calibration_images(TrainingSet.join(run.inputs.sources, size), size)
-        export_onnx(model, folder.int8_file, model.input, crops)
+        # This file is scored as the result, so any loss shows. A refusal would leave the run unfinished.
+        export_onnx(model, folder.int8_file, model.input, crops, least_cosine=-1)
 
 
 def _finished_metrics(folder: RunFolder) -> Metrics | None:
     """Return a finished run's metrics, and write its `model.onnx` or `arch.json` again if deleted."""
     if (metrics := folder.metrics.read()) is None:
         return None
-    if not metrics["train"]["steps"] and "starts" in metrics:  # it kept a given model
-        return metrics if folder.onnx_file.exists() else None
     if not folder.model_file.exists():
+        if not metrics["train"]["steps"] and "starts" in metrics:  # it kept the user's ONNX file
+            return metrics if folder.onnx_file.exists() else None
         if folder.checkpoint_files("train")[0].exists():
             return None
         raise InputError(f"{folder} has lost its model and its checkpoints. Train again with another --out.")
@@ -305,4 +311,4 @@ def _finished_metrics(folder: RunFolder) -> Metrics | None:
 
 def _save_arch(arch: Architecture, folder: RunFolder) -> None:
     arch.save(folder.arch_file)
-    record_output(folder.arch_file, "export")  # which may write it again, as it may the run's model.onnx
+    record_output(folder.arch_file, "export")  # so that `export` may replace it without --overwrite

@@ -37,7 +37,7 @@ def tabulate_runs(runs: Locations, *, csv: PathLike | None = None, overwrite: bo
     Args:
         runs: Run folders, finished or not.
         csv: A .csv file in which to write the rows too.
-        overwrite: Replace a file that is not this function's own untouched output.
+        overwrite: Replace a file that this function did not write, or that was edited since.
 
     Returns:
         `runs`: each one's scores and costs, and under `settings` its values of the keys that differ.

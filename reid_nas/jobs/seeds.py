@@ -45,7 +45,9 @@ def _row(settings: Result, runs: Sequence[Result], first_row: Sequence[Result]) 
         for shortfall in run["shortfalls"]:
             log.warning(f"{run['run']}: {shortfall}")
     names = dict.fromkeys(name for run in runs for name in run["datasets"])
-    datasets = {name: _dataset(_scores_on(name, runs), _scores_on(name, first_row)) for name in names}
+    datasets = {
+        name: _summarise_scores(_scores_on(name, runs), _scores_on(name, first_row)) for name in names
+    }
     timings = list(dict.fromkeys(run["timing"] for run in runs if run["timing"]))
     figures = _means(runs, RUN_FIGURES)
     if len(timings) > 1:  # a mean over unlike devices or batches describes none of them
@@ -65,7 +67,7 @@ def _scores_on(dataset: str, runs: Sequence[Result]) -> list[Result]:
     return [run["datasets"][dataset] for run in runs if dataset in run["datasets"]]
 
 
-def _dataset(scores: Sequence[Result], of_first_row: Sequence[Result]) -> Result:
+def _summarise_scores(scores: Sequence[Result], of_first_row: Sequence[Result]) -> Result:
     summary = _means(scores, _SCORES)
     if of_first_row:
         summary["difference"] = {}

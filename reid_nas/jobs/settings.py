@@ -25,15 +25,15 @@ _READING_IMAGES = ("threads", "data.skip_unreadable")
 _INPUT_SIZE = ("data.height", "data.width")
 _EMBEDDING = ("device", *_READING_IMAGES, *_INPUT_SIZE)
 _RANKING = ("evaluation.metric", "evaluation.rerank")
-_TIMING = ("latency.batch", "latency.threads", "latency.runtime", "latency.int8")
+TIMING_KEYS = ("latency.batch", "latency.threads", "latency.runtime", "latency.int8")
 KEYS_OF_COMMAND = {
-    "evaluate": (*_EMBEDDING, *_OPENING_DATA, *_RANKING, "evaluation.min_gap_seconds", *_TIMING),
+    "evaluate": (*_EMBEDDING, *_OPENING_DATA, *_RANKING, "evaluation.min_gap_seconds", *TIMING_KEYS),
     "evaluate --features": ("threads", "device", "data.same_camera", *_RANKING),
     "embed": _EMBEDDING,
     "query": (*_EMBEDDING, "evaluation.metric"),
     "link": (*_EMBEDDING, "data.labels"),
-    "export": ("threads", *_INPUT_SIZE, *_TIMING),
-    "export --int8": (*_READING_IMAGES, *_INPUT_SIZE, *_OPENING_DATA, *_TIMING),
+    "export": ("threads", *_INPUT_SIZE, *TIMING_KEYS),
+    "export --int8": (*_READING_IMAGES, *_INPUT_SIZE, *_OPENING_DATA, *TIMING_KEYS),
     "data": ("threads", *_OPENING_DATA),
 }
 """The keys that each command reads, for the commands that train nothing."""
@@ -56,8 +56,8 @@ def listed(locations: Locations) -> list[str]:
     ]
 
 
-def warn_unused_keys(given: Iterable[str], unused: Iterable[Unused]) -> None:
-    """Name each given key that has no effect, with the first reason that applies."""
+def check_unused_keys(given: Iterable[str], unused: Iterable[Unused]) -> None:
+    """Warn of each given key that has no effect, or refuse it, with the first reason that applies."""
     left = list(given)
     for keys, reason, refused in sorted(unused, key=lambda one: not one.refused):
         sections = tuple(key for key in keys if key.endswith("."))
@@ -78,8 +78,8 @@ def model_settings(command: str, overrides: Overrides | None) -> Iterator[Config
     settings, given, own = load_config("cpu", overrides), dotted(overrides or {}), KEYS_OF_COMMAND[command]
     known = {key for keys in KEYS_OF_COMMAND.values() for key in keys}
     reason = f"`{command}` reads only {', '.join(own)}."
-    warn_unused_keys(
-        given, [Unused([*given.keys() - known], reason, True), Unused([*known - {*own}], reason)]
+    check_unused_keys(
+        given, [Unused([*given.keys() - known], reason, refused=True), Unused([*known - {*own}], reason)]
     )
     with using_threads(settings.threads):
         yield settings
@@ -146,7 +146,7 @@ def unused_in_training(config: Config, arch: Architecture, device: str) -> Itera
     yield from (Unused(keys, reason) for applies, keys, reason in rules if applies)
     yield from _unused_in_recipe("train", config)
     if not stem.has_backbone and config.model.weights not in ("hub", "none"):
-        yield Unused(["model.weights"], "the network has no backbone, and trains from scratch.", True)
+        yield Unused(["model.weights"], "the network has no backbone, and trains from scratch.", refused=True)
 
 
 def _of_both(*keys: str) -> list[str]:
@@ -195,7 +195,8 @@ def unused_in_run(config: Config, arch: Architecture, device: str, trains: bool)
         keys = ["train.adapt", "train.from_torchreid"] + ["train.keep_start"] * (not config.starts.models)
         yield Unused(keys, "there is no model to start from. Use --from, or `adapt`.", refused=train.adapt)
     if not trains:
-        later = [*LENGTH_KEYS[:2], "schedule", "milestones", "gamma", "low_resolution", "validate_every"]
+        later = [] if search.max_cost else [*LENGTH_KEYS[:2]]  # the training's length sets the cost limit
+        later += ["schedule", "milestones", "gamma", "low_resolution", "validate_every"]
         keys = [*(f"train.{key}" for key in later), "evaluation.", "compile"]
         yield Unused(keys, "`search` stops before the training. They are kept in config.yaml for it.")
     yield from unused_in_training(config, arch, device)

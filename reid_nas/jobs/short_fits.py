@@ -17,17 +17,18 @@ import numpy as np
 
 from reid_nas.config import Config
 from reid_nas.data.dataset import Dataset, dominant_person
+from reid_nas.data.training_record import people_trained_on
 from reid_nas.data.training_set import FEWEST_COMPARED, TrainingSet, is_bare
 from reid_nas.jobs.context import Run
-from reid_nas.jobs.fitting import fit, given_start
-from reid_nas.jobs.given_models import as_own_model, embedder_as_timed, learnt_by, people_learnt
+from reid_nas.jobs.fitting import fit, initial_weights_path
+from reid_nas.jobs.given_models import as_own_model, embedder_as_timed, training_hashes_of
 from reid_nas.jobs.routes import route_config
 from reid_nas.models.file import save_model
 from reid_nas.models.network import Network
 from reid_nas.results import Identities, Result, Route
 from reid_nas.retrieval.embedder import Embedder, embed_crops
 from reid_nas.retrieval.features import Features
-from reid_nas.retrieval.loader import own_model
+from reid_nas.retrieval.loader import open_model_spec, own_model
 from reid_nas.retrieval.metrics import Ranking
 from reid_nas.retrieval.paired import Difference, paired_difference
 from reid_nas.run_folder import RunFolder
@@ -35,7 +36,7 @@ from reid_nas.system.errors import InputError
 from reid_nas.system.files import write_bytes
 from reid_nas.system.progress import log
 from reid_nas.training.checkpoints import Checkpoints
-from reid_nas.training.teacher import MOST_COMPARED, Teacher, agreement, open_teacher
+from reid_nas.training.teacher import MOST_COMPARED, Teacher, agreement
 from reid_nas.training.trainer import Runtime
 
 _FOLDS = 3
@@ -49,30 +50,38 @@ class Choice(NamedTuple):
     starts: list[Result]
     """A row for each route, for `metrics.json`."""
     difference: Result | None
-    """Its short fits' mAP less the first model's, if people could be held out from both."""
+    """Its short fits' mAP minus the first model's, if people could be held out from both."""
 
 
-def draw_folds(site: Dataset, config: Config, record: str) -> tuple[tuple[str, ...], ...]:
+def draw_folds(site: Dataset, config: Config, training_hashes: str) -> tuple[tuple[str, ...], ...]:
     """Draw the folds of the site's people, until `starts.people` are in them or everyone is.
 
-    A given model would flatter itself on the people in its training `record`, so others are taken if there
+    A given model would flatter itself on the people that it was trained on, so others are taken if there
     are any. Bare crops have one fold.
     """
-    images, dominant = Counter(crop.pid for crop in site.train), dominant_person(site.train)
-    people = [pid for pid, count in images.items() if count > 1 and not (dominant and pid == dominant[0])]
-    size, wanted = min(math.ceil(len(images) / _FOLDS), config.starts.people), config.starts.people
+    image_counts, dominant = Counter(crop.pid for crop in site.train), dominant_person(site.train)
+    people = [
+        pid for pid, count in image_counts.items() if count > 1 and not (dominant and pid == dominant[0])
+    ]
+    most_people = config.starts.people
+    fold_size = min(math.ceil(len(image_counts) / _FOLDS), most_people)
     if is_bare(site):
-        people, size = list(images), min(max(FEWEST_COMPARED, len(images) // 10), MOST_COMPARED)
-        wanted = size
-    elif len(people) < 2 or len(images) < 4:
+        people = list(image_counts)
+        most_people = fold_size = min(max(FEWEST_COMPARED, len(people) // 10), MOST_COMPARED)
+    elif len(people) < 2 or len(image_counts) < 4:
         raise InputError(
             f"{site.root}: comparing starts needs four people, two of them with two images each. Add some."
         )
-    elif len(unseen := sorted(set(people) - people_learnt(record, site.train))) > 1:
+    elif len(unseen := sorted(set(people) - people_trained_on(training_hashes, site.train))) > 1:
         people = unseen
-    people = np.random.default_rng(config.data.split_seed).permutation(people)[:wanted].tolist()
-    count = min(math.ceil(len(people) / size), len(people) // 2)
-    return tuple(tuple(f"1/{pid}" for pid in people[fold::count]) for fold in range(count))
+    people = np.random.default_rng(config.data.split_seed).permutation(people)[:most_people].tolist()
+    num_folds = min(math.ceil(len(people) / fold_size), len(people) // 2)
+    return tuple(tuple(_person_key(0, pid) for pid in people[fold::num_folds]) for fold in range(num_folds))
+
+
+def _person_key(source_index: int, pid: str) -> str:
+    """Return the name that a person has once the sources are joined into a `TrainingSet`."""
+    return f"{source_index + 1}/{pid}"
 
 
 def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
@@ -80,29 +89,29 @@ def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
 
     The folder keeps the features of each short fit, so a continued run makes the same choice at once.
     """
-    routes, folds, given = run.plan.routes, run.plan.folds, len(run.config.starts.models)
-    site, judge = run.inputs.sources[0], _Judge.of(run, runtime)
-    for number in range(given):
-        judge.score_given(number)
-    best = max(range(given), key=judge.score)
+    routes, folds, num_given = run.plan.routes, run.plan.folds, len(run.config.starts.models)
+    site, scorer = run.inputs.sources[0], _RouteScorer.of(run, runtime)
+    for number in range(num_given):
+        scorer.rank_with_given_model(number)
+    best = max(range(num_given), key=scorer.mean_ap)
 
-    kept = [number for number in range(given) if routes[number].is_within_limits]
-    trained = list(range(given, len(routes)))
+    kept = [number for number in range(num_given) if routes[number].is_within_limits]
+    trained = list(range(num_given, len(routes)))
     if trained:
-        run = _with_teachers_people(run, runtime, run.config.starts.models[best])
-    needs_verdict = not (run.inputs.scored or is_bare(site))
-    if trained and (len(kept + trained) > 1 or needs_verdict):
+        run = _with_pseudo_labels(run, runtime, run.config.starts.models[best])
+    needs_cross_validation = not (run.inputs.scored or is_bare(site))
+    if trained and (len(kept + trained) > 1 or needs_cross_validation):
         for fold in range(len(folds)):
             share = run.config.starts.share / len(folds) / len(trained)
             for number in trained:
-                judge.score_short_fit(number, fold, _run_for_route(run, routes[number], best, runtime), share)
-            leader = max(trained, key=judge.score)  # clearly worse routes are dropped
-            trained = [n for n in trained if n == leader or judge.gain(n, leader)["mAP_interval"][1] >= 0]
+                scorer.fit_and_rank(number, fold, _run_for_route(run, routes[number], best, runtime), share)
+            leader = max(trained, key=scorer.mean_ap)  # clearly worse routes are dropped
+            trained = [n for n in trained if n == leader or scorer.gain(n, leader)["mAP_interval"][1] >= 0]
 
-    chosen = max(kept + trained, key=judge.score)  # a tie keeps the given model
+    chosen = max(kept + trained, key=scorer.mean_ap)  # a tie keeps the given model
     log.info(f"Chosen: {routes[chosen].name}.")
-    choice = Choice(routes[chosen], judge.rows(chosen), judge.difference(chosen))
-    return choice, run if chosen < given else _run_for_route(run, routes[chosen], best, runtime)
+    choice = Choice(routes[chosen], scorer.rows(chosen), scorer.difference(chosen))
+    return choice, run if chosen < num_given else _run_for_route(run, routes[chosen], best, runtime)
 
 
 def _holding_out(run: Run, fold: int) -> Run:
@@ -122,19 +131,23 @@ def _run_for_route(run: Run, route: Route, best: int, runtime: Runtime) -> Run:
     return replace(run, config=config, plan=plan)
 
 
-def for_search(run: Run, route: Route) -> Run:
-    """Return the chosen route's run as its search needs it. That scores its candidates on the first fold."""
+def for_search(run: Run, route: Route, holds_out_validation: bool) -> Run:
+    """Return the chosen route's run as its search needs it.
+
+    The search scores its candidates on the first fold, unless the run holds out validation identities. The
+    result inherits the supernet's weights, so the search must then leave out those very people.
+    """
     config = run.config
-    if route.kind == "shrunk" and (model := open_teacher(str(config.loss.teacher))).torchreid:
+    if route.kind == "shrunk" and (model := open_model_spec(str(config.loss.teacher))).torchreid:
         network, file = as_own_model(model).module, run.folder.short_fits / "start.safetensors"
         assert isinstance(network, Network)
         save_model(network, file)  # a supernet inherits only from our own files
         config = config.changed(train={"inherit": str(file)})
-    return replace(_holding_out(run, 0), config=config)
+    return replace(run if holds_out_validation else _holding_out(run, fold=0), config=config)
 
 
 @dataclass
-class _Judge:
+class _RouteScorer:
     """Ranks each fold with each route's model. Routes and folds go by their numbers in the plan."""
 
     run: Run
@@ -143,19 +156,19 @@ class _Judge:
     rankings: dict[int, list[Ranking]]
 
     @classmethod
-    def of(cls, run: Run, runtime: Runtime) -> "_Judge":
+    def of(cls, run: Run, runtime: Runtime) -> "_RouteScorer":
         site = TrainingSet.join(run.inputs.sources[:1], (8, 8))  # for its labels: models read the files
         folds = [aside for people in run.plan.folds if (aside := site.set_aside(people)[1])]
         return cls(run, runtime, folds, {number: [] for number in range(len(run.plan.routes))})
 
-    def score_given(self, number: int) -> None:
+    def rank_with_given_model(self, number: int) -> None:
         embedder = embedder_as_timed(
-            open_teacher(self.run.config.starts.models[number]), self.run, self.runtime.device
+            open_model_spec(self.run.config.starts.models[number]), self.run, self.runtime.device
         )
         for fold in range(len(self.folds)):
-            self._add(number, fold, embedder)
+            self._rank_fold(number, fold, embedder)
 
-    def score_short_fit(self, number: int, fold: int, run: Run, share: float) -> None:
+    def fit_and_rank(self, number: int, fold: int, run: Run, share: float) -> None:
         """Train a route for this share of the training's length, without the fold, and rank the fold."""
         route, file = self.run.plan.routes[number], self._file(number, fold)
         folder, embedder = RunFolder(file.with_suffix("")), None
@@ -168,17 +181,17 @@ class _Judge:
                 folder=folder,
                 has_train_checkpoint=self.runtime.dist_env.on_rank0(Checkpoints(folder, "train").exist),
             )
-            network = fit(short, self.runtime, given_start(run.config), validates=True).network
+            network = fit(short, self.runtime, initial_weights_path(run.config), validates=True).network
             embedder = embedder_as_timed(
                 own_model(file, network, network.arch.size), self.run, self.runtime.device
             )
-        self._add(number, fold, embedder)
+        self._rank_fold(number, fold, embedder)
         self.runtime.dist_env.on_rank0(lambda: shutil.rmtree(folder.path, ignore_errors=True))
 
     def _file(self, number: int, fold: int) -> Path:
         return self.run.folder.short_fits / f"route-{number}-fold-{fold}.npy"
 
-    def _add(self, number: int, fold: int, embedder: Embedder | None) -> None:
+    def _rank_fold(self, number: int, fold: int, embedder: Embedder | None) -> None:
         people, options = self.folds[fold], self.run.config.evaluation
         crops = [people.crops[row] for row in people.rows]
 
@@ -194,7 +207,7 @@ class _Judge:
 
         self.rankings[number].append(self.runtime.dist_env.on_rank0(ranked))
 
-    def score(self, number: int) -> float:
+    def mean_ap(self, number: int) -> float:
         """Return a route's mAP over the folds that it has ranked, or 0 if there are none."""
         return _joined(own).scores()["mAP"] if (own := self.rankings[number]) else 0.0
 
@@ -211,7 +224,7 @@ class _Judge:
             {
                 "name": route.name,
                 "kind": route.kind,
-                "score": self.score(number) if self.rankings[number] else None,
+                "score": self.mean_ap(number) if self.rankings[number] else None,
                 "held_out": sum(map(len, self.run.plan.folds[: len(self.rankings[number])])),
                 "latency_ms": route.latency_ms,
                 "within_limits": route.is_within_limits,
@@ -227,7 +240,7 @@ class _Judge:
         if (
             is_bare(site)
             or not self.rankings[chosen]
-            or people_learnt("".join(map(learnt_by, models)), crops)
+            or people_trained_on("".join(map(training_hashes_of, models)), crops)
         ):
             return None
         return {
@@ -258,11 +271,11 @@ def _shortened(run: Run, share: float) -> Config:
     return run.config.changed(train=length | {"steps": math.ceil(share * steps)})
 
 
-def _with_teachers_people(run: Run, runtime: Runtime, teacher: str) -> Run:
-    """Let the teacher join bare crops into people, where they are mixed with labels or tracks.
+def _with_pseudo_labels(run: Run, runtime: Runtime, teacher: str) -> Run:
+    """Cluster each bare source into people by the teacher's features, if other sources have labels.
 
-    Otherwise each would be a person of its own, and be pushed from that person's other crops. Where all the
-    crops are bare, the trainer joins them.
+    Otherwise each crop would be a person of its own, and be pushed from that person's other crops. Where all
+    the crops are bare, the trainer joins them.
     """
     sources = list(run.inputs.sources)
     for number, source in enumerate(sources):
@@ -272,16 +285,17 @@ def _with_teachers_people(run: Run, runtime: Runtime, teacher: str) -> Run:
             people = runtime.dist_env.on_rank0(partial(_stored, file, guess))
             train = [
                 crop
-                if f"{number + 1}/{crop.pid}" in run.plan.folds[0]
+                if _person_key(number, crop.pid) in run.plan.folds[0]
                 else crop._replace(pid=f"person-{person}")
                 for crop, person in zip(source.train, people, strict=True)
             ]
-            sources[number] = replace(source, train=train, tracks=number == 0)  # the site's fold stays bare
+            # The site's fold keeps one label for each crop, so the site is marked as having no true labels.
+            sources[number] = replace(source, train=train, tracks=number == 0)
     return replace(run, inputs=replace(run.inputs, sources=sources))
 
 
 def _guess_people(source: Dataset, teacher: str, runtime: Runtime) -> np.ndarray:
-    data = TrainingSet.join([source], open_teacher(teacher).size)
+    data = TrainingSet.join([source], open_model_spec(teacher).size)
     return Teacher(teacher, data, _TEACHERS_FEATURES, runtime.device).people_in(data)[0]
 
 

@@ -93,7 +93,7 @@ def link(
         threshold: The lowest mean cosine between one person's tracks, after each camera's mean feature is
             subtracted. By default each track has its own, which is strict unless people recur at the site.
         embed_images: Put the pictures into the page, and not in a folder beside it.
-        overwrite: Replace a table or a page that is not this command's own untouched output.
+        overwrite: Replace a table or a page that this command did not write, or that was edited since.
         torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
         input: The values that another program's .onnx takes: `normalised`, `centred`, `rgb01`, `rgb255` or
             `bgr255`. By default this is found from the crops.
@@ -234,7 +234,7 @@ def query(
             that at most 5 of 100 people who are not in the gallery get a false match.
         camera: For an adapted model, the camera of `image`, and of `gallery` if that is a plain folder.
         sheet: A .png or .jpg in which to draw the matches.
-        overwrite: Replace a `sheet` that is not this command's own untouched output.
+        overwrite: Replace a `sheet` that this command did not write, or that was edited since.
         metric: `cosine` or `euclidean`.
         torchreid: The architecture of a torchreid checkpoint, where its weights fit several.
         input: The values that another program's .onnx takes: `normalised`, `centred`, `rgb01`, `rgb255` or
@@ -331,9 +331,9 @@ def _read_gallery(location: Path, model: Model, settings: Config) -> _Gallery:
     embedder = _embedder(model, [] if model.known_input else _embedded_images(location), settings)
     paths, features, root = read_embeddings(location, signature_of(embedder))
     files = [os.path.abspath(root / path) for path in paths]
-    listed = {crop.path: crop for crop in _site_at(Path(os.path.commonpath(files))).train}
+    crops_by_path = {crop.path: crop for crop in _site_at(Path(os.path.commonpath(files))).train}
     crops = [
-        listed.get(file, Crop("", "", ""))._replace(path=path)
+        crops_by_path.get(file, Crop("", "", ""))._replace(path=path)
         for file, path in zip(files, paths, strict=True)
     ]
     return _Gallery(embedder, crops, features, root)

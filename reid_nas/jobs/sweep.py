@@ -65,7 +65,7 @@ def sweep(
         config: A preset's name or a YAML file; by default the preset that suits the hardware.
         targets: Datasets that are only scored.
         time_on: A command that starts Python on the device to time on, such as `ssh pi python3`.
-        overwrite: Replace tables that are not this function's own untouched output.
+        overwrite: Replace tables that this function did not write, or that were edited since.
         overrides: Config values that all the runs share, by dotted key.
 
     Returns:
@@ -139,13 +139,13 @@ def run_settings(
     runtime: Runtime,
     time_on: str | None,
     varied: Collection[str] = (),
-    given: Collection[str] | None = None,
+    keys_to_check: Collection[str] | None = None,
 ) -> list[list[Result]]:
     """Check every setting, and then finish a run for each setting and seed. Return each setting's runs.
 
     Args:
         varied: The keys that tell the settings apart, even if they have no effect on the weights.
-        given: The keys to name if they have no effect. By default, all that depart from the preset.
+        keys_to_check: The keys to name if they have no effect. By default, all that depart from the preset.
     """
     if seeds < 1:
         raise InputError("--seeds must be at least 1.")
@@ -162,7 +162,7 @@ def run_settings(
                 (request._replace(values=request.values | {"seed": seed}), RunFolder(folder / f"seed{seed}"))
                 for seed in range(config.seed, config.seed + seeds)
             ]
-            _check_run(name, *runs[0], device, time_on, given)
+            _check_run(name, *runs[0], device, time_on, keys_to_check)
             planned.append(runs)
         return planned
 
@@ -182,7 +182,7 @@ def _check_run(
     folder: RunFolder,
     device: torch.device,
     time_on: str | None,
-    given: Collection[str] | None,
+    keys_to_check: Collection[str] | None,
 ) -> None:
     """Open a run as `run` would, but begin a new one only in a temporary folder."""
     log.info(f"Checking {name}.")
@@ -190,7 +190,9 @@ def _check_run(
         resume_run(request, stored, folder, device, time_on, trains=True)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        begin_run(request, RunFolder(Path(scratch)), device, time_on, trains=True, given=given)
+        begin_run(
+            request, RunFolder(Path(scratch)), device, time_on, trains=True, keys_to_check=keys_to_check
+        )
 
 
 def _preset_of(request: Request, device: torch.device) -> str:

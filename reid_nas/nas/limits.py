@@ -9,28 +9,22 @@ from scipy.optimize import nnls
 from reid_nas.arch import Architecture, ArchSample
 from reid_nas.config import Config
 from reid_nas.export.latency import Timer
-from reid_nas.export.timing_graph import timing_graph
+from reid_nas.export.timing_graph import graph_of, timing_graph
 from reid_nas.models.network import derive
 from reid_nas.nas.sampler import ConstrainedSampler, Limits
 from reid_nas.results import Plan
-from reid_nas.retrieval.loader import Model
+from reid_nas.retrieval.loader import open_model_spec
 from reid_nas.system.errors import InputError
-from reid_nas.training.teacher import open_teacher
 
 _SPEEDUP_MARGIN = 1.03
 """A speed-up is timed again after the training, and should still be reached then."""
-
-
-def graph_of(model: Model) -> bytes:
-    """Return a graph by which any model can be timed."""
-    return model.graph if model.module is None else timing_graph(model.module, model.size)
 
 
 def teachers_graph(config: Config) -> bytes:
     """Return the graph of the model that `search.speedup` is measured against."""
     if not config.loss.teacher:
         raise InputError("search.speedup needs a model to be faster than. Give it with --from.")
-    return graph_of(open_teacher(config.loss.teacher))
+    return graph_of(open_model_spec(config.loss.teacher))
 
 
 def speedup_limit(teachers_latency: float, speedup: float) -> float:

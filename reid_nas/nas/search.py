@@ -43,7 +43,7 @@ from reid_nas.training.architect import Architect
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.teacher import Teacher
 from reid_nas.training.trainer import Runtime, Trainer
-from reid_nas.training.validation import imprint_classifier, path_of, validation_scores
+from reid_nas.training.validation import calibration_images, imprint_classifier, path_of, validation_scores
 
 NEAR_TIE = 0.1
 _SCORED_IMAGES = 1500
@@ -130,7 +130,8 @@ class PathScorer:
             return None, read_statistics(network)
         scored: Network | Embedder = network
         if self.in_int8:
-            scored = int8_embedder(own_model(Path("candidate"), network, network.arch.size), self.data)
+            model = own_model(Path("candidate"), network, network.arch.size)
+            scored = int8_embedder(model, calibration_images(self.data, model.size))
         scores = validation_scores(scored, self.validation, _SCORED_IMAGES, self.teacher)
         return scores, read_statistics(network)
 

@@ -1,6 +1,7 @@
 """Open any command's MODEL: a run, one of our model files, a torchreid checkpoint or any ONNX file."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -200,3 +201,15 @@ def _open_onnx(path: Path, sides: Sides, input: InputKind | None) -> Model:
         is_foreign=is_foreign,
         is_resizable=is_resizable,
     )
+
+
+def parse_model_spec(spec: str) -> tuple[str, str | None]:
+    """Split a model's path from the `#NAME` that may follow it, which gives its input or its architecture."""
+    path, mark, option = spec.rpartition("#")
+    return (path, option) if mark and option.isidentifier() and not os.path.exists(spec) else (spec, None)
+
+
+def open_model_spec(spec: str) -> Model:
+    """Open a model that a config names as `PATH` or `PATH#NAME`."""
+    path, option = parse_model_spec(spec)
+    return open_model(path, input=option) if option in INPUTS else open_model(path, option)

@@ -19,9 +19,7 @@ from reid_nas.system.errors import RELAYED, InputError, RunError, first_line
 T = TypeVar("T")
 _LONG_WAIT = timedelta(hours=2)
 _USE_TORCHRUN = "Start the processes with torchrun, or unset WORLD_SIZE to use one."
-_NAME_THE_INTERFACE = (
-    "On several machines, set GLOO_SOCKET_IFNAME on each to the interface that joins them."
-)
+_NAME_THE_INTERFACE = "On several machines, set GLOO_SOCKET_IFNAME on each to the interface that joins them."
 
 
 @dataclass(frozen=True)

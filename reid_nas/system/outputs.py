@@ -43,7 +43,7 @@ def require_replaceable(path: Path, kind: str, overwrite: bool, suffixes: Sequen
     _protect_runs(path, kind)
     if path.exists() and not overwrite and not _receipt(path, kind).exists():
         raise InputError(
-            f"{path} exists, and is not an untouched output of this command. "
+            f"{path} exists, and this command did not write it, or it was edited since. "
             "Choose another name, or add --overwrite."
         )
 

@@ -1,7 +1,5 @@
 """A trained model as a teacher: what it makes of each batch, and how closely a student follows it."""
 
-import os
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,30 +8,16 @@ from torch import Tensor
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.network import Network
-from reid_nas.preprocessing import INPUTS
 from reid_nas.retrieval.association import associate_crops
 from reid_nas.retrieval.distances import mean_features, unit
 from reid_nas.retrieval.embedder import embedder_for
-from reid_nas.retrieval.loader import Model, open_model
+from reid_nas.retrieval.loader import open_model_spec
 from reid_nas.retrieval.metrics import Ranking
 from reid_nas.system.progress import log
 
 _BATCHES_IN_A_PASS, _PASSES = 32, 4
 _MOST_FOR_WHITENING, _SHRINKAGE = 1024, 5.0
 _NEIGHBOURS, MOST_COMPARED = 5, 500
-
-
-def split_teacher(teacher: str) -> tuple[str, str | None]:
-    """Split a model's path from the `#NAME` that may follow it, which gives its input or its architecture."""
-    path, mark, option = teacher.rpartition("#")
-    return (
-        (path, option) if mark and option.isidentifier() and not os.path.exists(teacher) else (teacher, None)
-    )
-
-
-def open_teacher(teacher: str) -> Model:
-    path, option = split_teacher(teacher)
-    return open_model(path, input=option) if option in INPUTS else open_model(path, option)
 
 
 class Teacher:
@@ -47,7 +31,7 @@ class Teacher:
     relabel_at = (0.0,)
 
     def __init__(self, teacher: str, data: TrainingSet, dim: int, device: torch.device):
-        self._embedder, self._device = embedder_for(open_teacher(teacher), device), device
+        self._embedder, self._device = embedder_for(open_model_spec(teacher), device), device
         self._images = data.images_at(self._embedder.size)
         self._known: dict[int, tuple[Batches, int, Tensor]] = {}
         self._features: dict[bytes, np.ndarray] = {}
