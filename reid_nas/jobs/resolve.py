@@ -31,7 +31,9 @@ from reid_nas.training.losses import extra_weights
 
 _VALIDATION_SHARE, _FEWEST_TO_VALIDATE, _VALIDATE_EVERY = 0.1, 20, 0.1
 _USUAL_COST, _USUAL_LENGTH = 1.2, {"minutes": 8.5, "steps": 3000, "epochs": 15}
-"""A training of this length, in any of its units, does best with a network of about this cost."""
+"""A training of this length, in any of its units, is given a network of this cost."""
+_COST_EXPONENT = 2 / 3
+"""A longer training gains more from a larger network than from more steps, so most of it goes to the size."""
 _TOLERATED_STRETCH = 1.75
 
 
@@ -104,7 +106,7 @@ def _with_space(config: Config, default_size: Size) -> Config:
 def _affordable_cost(config: Config) -> float:
     """Return the cost at which a network would still be trained enough. A larger one gets fewer steps."""
     length = max((getattr(config.train, unit) or 0) / usual for unit, usual in _USUAL_LENGTH.items())
-    return round(_USUAL_COST * math.sqrt(max(1, length)), 2)
+    return round(_USUAL_COST * max(1, length) ** _COST_EXPONENT, 2)
 
 
 def build_supernet(
