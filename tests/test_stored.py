@@ -23,12 +23,18 @@ from reid_nas.run_folder import RunFolder
 from reid_nas.training.checkpoints import Checkpoints
 
 V1, V2, MORE, V3, V3_MORE = (STORED / name for name in ("v1", "v2", "v2_more", "v3", "v3_more"))
+V4 = STORED / "v4"
 PEOPLE = ("--data", V1 / "people")
 pytestmark = pytest.mark.usefixtures("untimed")
 
 
 def copied(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / "run")
+
+
+def comparable_weights(path):
+    """A bias in front of a BatchNorm has only rounding for a gradient, which differs between processors."""
+    return {key: value for key, value in load_file(path).items() if value.ndim > 1 or key == "choices.logits"}
 
 
 def holds(whole, part):
@@ -214,7 +220,9 @@ def test_a_version_2_supernet_derives_within_another_limit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "folder", [V1 / "finished", V2 / "finished", V3 / "finished"], ids=["v1", "v2", "v3"]
+    "folder",
+    [V1 / "finished", V2 / "finished", V3 / "finished", V4 / "finished"],
+    ids=["v1", "v2", "v3", "v4"],
 )
 def test_a_finished_run_is_printed_and_keeps_its_config(folder, tmp_path):
     run = copied(folder, tmp_path)
@@ -266,11 +274,7 @@ def test_a_stopped_version_3_run_ends_as_it_would_have(name, command, written, w
     run = copied(V3 / name, tmp_path)
     outcome = cli(command, *PEOPLE, "--out", run)
     assert outcome.status == 0 and "Resuming" in outcome.err, outcome.err
-    # A bias in front of a BatchNorm has only rounding for a gradient, which differs between processors.
-    found, stored = (
-        {key: value for key, value in load_file(path).items() if value.ndim > 1 or key == "choices.logits"}
-        for path in (run / written, V3 / wanted)
-    )
+    found, stored = (comparable_weights(path) for path in (run / written, V3 / wanted))
     torch.testing.assert_close(found, stored, atol=5e-3, rtol=0.02)
 
 
@@ -330,6 +334,39 @@ def test_a_version_3_derived_architecture_trains_on_from_its_weights(tmp_path):
     assert cli("train", "--arch", V3_MORE / "derived.json", *PEOPLE, *words).status == 0
     trained, stored = load_file(tmp_path / "model.safetensors"), load_file(V3_MORE / "derived.safetensors")
     torch.testing.assert_close(trained["trunk.stem.conv.weight"], stored["trunk.stem.conv.weight"])
+
+
+@pytest.mark.parametrize(
+    ("model", "key"),
+    [
+        ("finished", "finished"),
+        ("finished/model.onnx", "finished"),
+        ("from_finished", "from_finished"),
+        ("switch.safetensors", "switch"),
+        ("instance.safetensors", "instance"),
+    ],
+)
+def test_version_4_models_give_their_features(model, key):
+    saved = np.load(V4 / "features.npz")
+    found = Embedder.load(V4 / model)([V4 / path for path in saved["paths"]])
+    np.testing.assert_allclose(found, saved[key], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "written"),
+    [
+        ("searching", ("search",), "finished/supernet.safetensors"),
+        ("training", ("run",), "finished/model.safetensors"),
+        ("from_searching", ("run", "--from", "switch.safetensors"), "from_finished/supernet.safetensors"),
+    ],
+)
+def test_a_stopped_version_4_run_ends_as_it_would_have(name, command, written, tmp_path, monkeypatch):
+    monkeypatch.chdir(V4)
+    run = copied(V4 / name, tmp_path)
+    outcome = cli(*command, *PEOPLE, "--out", run)
+    assert outcome.status == 0 and "Resuming" in outcome.err, outcome.err
+    found, stored = (comparable_weights(path) for path in (run / Path(written).name, V4 / written))
+    torch.testing.assert_close(found, stored, atol=5e-3, rtol=0.02)
 
 
 def rewritten(tmp_path, weights=None, **metadata):

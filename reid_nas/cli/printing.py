@@ -48,6 +48,7 @@ def show(result: Any, as_text: AsText, as_json: bool = False) -> None:
 
 
 def table(*rows: Sequence[str]) -> Lines:
+    """Yield the rows in columns. The first column is aligned to the left, and the figures to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *others in rows:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
