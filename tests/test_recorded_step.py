@@ -50,8 +50,9 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, Mock())
     for name, stand_in in {"stream": nullcontext, "CUDAGraph": Graph, "graph": lambda g, stream: g}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    for name in ("training.trainer._has_graphs", "training.optimisers._fuses_sgd", "data.batches._has_room"):
+    for name in ("training.trainer._has_graphs", "training.optimisers._fuses_sgd"):
         monkeypatch.setattr(f"reid_nas.{name}", lambda *_: True)
+    monkeypatch.setattr("reid_nas.data.batches._resident", lambda images, _: torch.tensor(images))
     monkeypatch.setattr("reid_nas.data.batches._augmented", apply_with_torch)
     monkeypatch.setattr(Graph, "replays", 0)
 
