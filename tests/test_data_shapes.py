@@ -311,7 +311,8 @@ def test_training_people_are_known_by_content_under_any_name(rows, table, tmp_pa
     monkeypatch.setattr(recording, "_MAX_IMAGES", most)
     inputs = inputs_of(table(rows))
     record = json.loads(json.dumps(training_record(inputs.sources)))
-    assert len(record) == 11 * min(most, 24) and not people_trained_on(record, inputs.scored[0].gallery)
+    tested = [*inputs.scored[0].query, *inputs.scored[0].gallery]
+    assert len(record) == 11 * min(most, 24) and not people_trained_on(record, tested)
     renamed = [
         (shutil.copy(tmp_path / f, tmp_path / f"{n}.bmp"), f"x{p}", c, "test")
         for n, (f, p, c, _) in enumerate(rows)

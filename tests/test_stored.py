@@ -256,11 +256,28 @@ def test_a_stopped_training_ends_as_it_would_have(stopped, ended, way, tmp_path)
     torch.testing.assert_close(load_file(run / "model.safetensors"), load_file(ended), atol=2e-3, rtol=0.02)
 
 
-@pytest.mark.parametrize("model", ["model.safetensors", "model.onnx"])
-def test_version_3_models_give_their_features(model):
-    saved = np.load(V3 / "features.npz")
-    found = Embedder.load(V3 / "finished" / model)([V3 / path for path in saved["paths"]])
-    np.testing.assert_allclose(found, saved["finished"], atol=2e-3)
+@pytest.mark.parametrize(
+    ("model", "key"),
+    [
+        ("v3/finished/model.safetensors", "finished"),
+        ("v3/finished/model.onnx", "finished"),
+        ("v3_more/compress_finished", "compress"),
+        ("v3_more/adapt_finished", "adapt"),
+        ("v3_more/plugin_finished/model.onnx", "plugin"),
+        ("v3_more/branches.safetensors", "branches"),
+        ("v3_more/derived.safetensors", "derived"),
+        ("v4/finished", "finished"),
+        ("v4/finished/model.onnx", "finished"),
+        ("v4/from_finished", "from_finished"),
+        ("v4/switch.safetensors", "switch"),
+        ("v4/instance.safetensors", "instance"),
+    ],
+)
+def test_later_models_give_their_features(model, key):
+    folder = STORED / Path(model).parts[0]
+    saved = np.load(folder / "features.npz")
+    found = Embedder.load(STORED / model)([folder / path for path in saved["paths"]])
+    np.testing.assert_allclose(found, saved[key], atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -284,22 +301,6 @@ def test_a_version_3_search_gives_its_front_and_derives(tmp_path):
     limit = f"search.max_latency_ms={quickest['latency_ms']}"
     assert cli("derive", run, "--out", tmp_path / "a.json", limit).status == 0
     assert load_architecture(str(tmp_path / "a.json")) == load_architecture(quickest["arch"])
-
-
-@pytest.mark.parametrize(
-    ("model", "key"),
-    [
-        ("compress_finished", "compress"),
-        ("adapt_finished", "adapt"),
-        ("plugin_finished/model.onnx", "plugin"),
-        ("branches.safetensors", "branches"),
-        ("derived.safetensors", "derived"),
-    ],
-)
-def test_version_3_models_of_every_job_give_their_features(model, key):
-    saved = np.load(V3_MORE / "features.npz")
-    found = Embedder.load(V3_MORE / model)([V3_MORE / path for path in saved["paths"]])
-    np.testing.assert_allclose(found, saved[key], atol=2e-3)
 
 
 ORIGINAL = V2 / "finished/model.safetensors"
@@ -334,22 +335,6 @@ def test_a_version_3_derived_architecture_trains_on_from_its_weights(tmp_path):
     assert cli("train", "--arch", V3_MORE / "derived.json", *PEOPLE, *words).status == 0
     trained, stored = load_file(tmp_path / "model.safetensors"), load_file(V3_MORE / "derived.safetensors")
     torch.testing.assert_close(trained["trunk.stem.conv.weight"], stored["trunk.stem.conv.weight"])
-
-
-@pytest.mark.parametrize(
-    ("model", "key"),
-    [
-        ("finished", "finished"),
-        ("finished/model.onnx", "finished"),
-        ("from_finished", "from_finished"),
-        ("switch.safetensors", "switch"),
-        ("instance.safetensors", "instance"),
-    ],
-)
-def test_version_4_models_give_their_features(model, key):
-    saved = np.load(V4 / "features.npz")
-    found = Embedder.load(V4 / model)([V4 / path for path in saved["paths"]])
-    np.testing.assert_allclose(found, saved[key], atol=2e-3)
 
 
 @pytest.mark.parametrize(

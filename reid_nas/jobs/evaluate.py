@@ -333,11 +333,11 @@ def _leak_warnings(dataset: Dataset, splits: Sequence[Dataset], run: RunFolder) 
     survives re-encoding. Names are all that is left if the data of a run from an earlier release has moved,
     because such a run stored its splits but no hashes.
     """
-    hashes = run.read_trained_on() or training_record(splits)
-    by_content = people_trained_on(hashes, [*dataset.query, *dataset.gallery]) & identities(dataset.query)
-    by_name = {pid for split in splits for pid, *_ in _image_keys(split.train) & _image_keys(dataset.query)}
+    tested, queries = identities(dataset.query), _image_keys(dataset.query)
+    crops = (crop for crop in (*dataset.query, *dataset.gallery) if crop.pid in tested)
+    by_content = people_trained_on(run.read_trained_on() or training_record(splits), crops)
+    by_name = {pid for split in splits for pid, *_ in _image_keys(split.train) & queries}
     if count := max(len(by_content), len(by_name)):
-        queries = _image_keys(dataset.query)
         own = max(splits, key=lambda split: len(_image_keys(split.train) & queries), default=None)
         remedy = f"Give --data {own.root}." if own else "Score it on other people."
         yield f"The model was trained on {count} of the tested people, which inflates the scores. {remedy}"

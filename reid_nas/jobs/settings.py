@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from reid_nas.arch import SWITCH, Architecture
-from reid_nas.config import LENGTH_KEYS, Config, Stage
+from reid_nas.config import LENGTH_KEYS, Config, LatencyConfig, Stage
 from reid_nas.config_files import Overrides, dotted, load_config
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.inputs import Inputs
@@ -25,7 +25,7 @@ _READING_IMAGES = ("threads", "data.skip_unreadable")
 _INPUT_SIZE = ("data.height", "data.width")
 _EMBEDDING = ("device", *_READING_IMAGES, *_INPUT_SIZE)
 _RANKING = ("evaluation.metric", "evaluation.rerank")
-TIMING_KEYS = ("latency.batch", "latency.threads", "latency.runtime", "latency.int8")
+TIMING_KEYS = tuple(f"latency.{key}" for key in LatencyConfig.model_fields)
 KEYS_OF_COMMAND = {
     "evaluate": (*_EMBEDDING, *_OPENING_DATA, *_RANKING, "evaluation.min_gap_seconds", *TIMING_KEYS),
     "evaluate --features": ("threads", "device", "data.same_camera", *_RANKING),
