@@ -101,10 +101,11 @@ def spare_timing(patch):
 
     patch.setattr("reid_nas.nas.limits.timing_graph", graph)
     patch.setattr("reid_nas.export.timing_graph.timing_graph", graph)
-    patch.setattr("reid_nas.jobs.run.refresh_page", lambda _: None)
+    patch.setattr("reid_nas.jobs.pipeline.refresh_page", lambda _: None)
     patch.setattr(Timer, "latencies_ms", latencies_ms)
     patch.setattr(
-        "reid_nas.jobs.run.write_onnx", lambda network, size, path: path.write_bytes(graph(network, size))
+        "reid_nas.jobs.pipeline.write_onnx",
+        lambda network, size, path: path.write_bytes(graph(network, size)),
     )
 
 

@@ -114,8 +114,8 @@ def folder(people, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(timm, "create_model", partial(without_download, timm.create_model))
-        patch.setattr("reid_nas.jobs.run.write_onnx", write_quickly)
-        patch.setattr("reid_nas.jobs.run.refresh_page", lambda _: None)  # test_report.py covers the page
+        patch.setattr("reid_nas.jobs.pipeline.write_onnx", write_quickly)
+        patch.setattr("reid_nas.jobs.pipeline.refresh_page", lambda _: None)  # test_report.py covers the page
         patch.setattr("reid_nas.jobs.routes._AREAS", (0.7, 0.2))  # each further network takes seconds to time
         patch.setattr("reid_nas.nas.candidates._LATENCY_TARGETS", 1)
         patch.setattr(sys, "path", sys.path.copy())

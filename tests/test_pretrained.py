@@ -143,7 +143,7 @@ def test_a_narrowed_block_is_the_whole_one_without_its_dropped_channels(pair, na
 
 
 def test_it_searches_trains_and_exports_from_a_local_file(people, tmp_path, monkeypatch):
-    monkeypatch.setattr("reid_nas.jobs.run.write_onnx", write_onnx)
+    monkeypatch.setattr("reid_nas.jobs.pipeline.write_onnx", write_onnx)
     file, run = weights_file("test_efficientnet", tmp_path), tmp_path / "run"
     words = (
         "run",

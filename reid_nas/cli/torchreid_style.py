@@ -121,7 +121,7 @@ def is_meant(words: Sequence[str]) -> bool:
 
 def run(words: Sequence[str]) -> None:
     from reid_nas.config_files import read_request
-    from reid_nas.jobs.run import run_job
+    from reid_nas.jobs.pipeline import run_job
 
     settings = read_settings(words)
     out = settings["data.save_dir"]

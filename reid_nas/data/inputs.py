@@ -205,10 +205,14 @@ class Inputs:
         """Return the levels of the first source that has 16-bit images, for the trained model to store."""
         return _first_levels(self.sources)
 
+    @property
+    def training_paths(self) -> list[str]:
+        return [crop.path for source in self.sources for crop in source.train]
+
     @cached_property
     def aspect_ratio(self) -> float:
         """Return the median height over width of an even sample of the training crops."""
-        paths, ratios = [crop.path for source in self.sources for crop in source.train], []
+        paths, ratios = self.training_paths, []
         count = min(len(paths), _SHAPES_SAMPLED)
         for n in range(count):
             with suppress(InputError):  # a large set is not checked in full, and training names the file

@@ -32,9 +32,14 @@ def is_bare(source: Dataset) -> bool:
     return source.tracks and len(identities(source.train)) == len(source.train)
 
 
+def person_name(source_index: int, pid: str) -> str:
+    """Return a person's name among those of all the sources. It stays the same when the data is moved."""
+    return f"{source_index + 1}/{pid}"
+
+
 def _person_names(sources: Sequence[Dataset]) -> list[str]:
-    """Name the person of each training image, in a way that stays the same when the data is moved."""
-    return [f"{number}/{crop.pid}" for number, source in enumerate(sources, 1) for crop in source.train]
+    """Return the name of the person in each training image."""
+    return [person_name(index, crop.pid) for index, source in enumerate(sources) for crop in source.train]
 
 
 def draw_identities(
@@ -48,7 +53,7 @@ def draw_identities(
     images = Counter(_person_names(sources))
     # A person with most of the images stays in training, since their queries would decide every score.
     dominant = {
-        f"{n}/{found[0]}" for n, one in enumerate(sources, 1) if (found := dominant_person(one.train))
+        person_name(n, found[0]) for n, one in enumerate(sources) if (found := dominant_person(one.train))
     }
     by_teacher = has_teacher and all(map(is_bare, sources))
     fewest = FEWEST_COMPARED if by_teacher else 2
@@ -65,7 +70,7 @@ def draw_identities(
         chosen = np.random.default_rng(seed).permutation(eligible)[:count]
         return tuple(among[number] for number in sorted(chosen))
 
-    given = {f"{number}/{pid}" for number, source in enumerate(sources, 1) for pid in source.validation}
+    given = {person_name(index, pid) for index, source in enumerate(sources) for pid in source.validation}
     if validation and sum(images[name] > 1 for name in given) >= 2:
         validated = tuple(name for name in images if name in given)
     else:
@@ -150,7 +155,7 @@ class TrainingSet:
 
     def with_site_repeated(self) -> "TrainingSet":
         """Repeat the first source's images until they are about as many as those of all the others."""
-        of_site = np.array([name.startswith("1/") for name in self.people])[self.pids]
+        of_site = np.array([name.startswith(person_name(0, "")) for name in self.people])[self.pids]
         repeats = round(int((~of_site).sum()) / max(1, int(of_site.sum())))
         if repeats < 2 or self.has_no_labels:  # a repeated unlabelled crop would look like a track
             return self

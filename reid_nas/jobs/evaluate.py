@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from reid_nas.config import Config, LatencyConfig
 from reid_nas.config_files import Overrides, dotted, override
 from reid_nas.data.checks import concerns, readable_images, require_scorable, without_unreadable
@@ -20,11 +18,10 @@ from reid_nas.export.int8 import is_quantised
 from reid_nas.export.int8_embedder import int8_embedder
 from reid_nas.export.latency import Timer
 from reid_nas.export.timing_graph import graph_of
-from reid_nas.jobs.export import read_calibration_images
 from reid_nas.jobs.settings import Locations, check_unused_keys, listed, model_settings, unused_in_data
 from reid_nas.preprocessing import InputKind
 from reid_nas.results import Result
-from reid_nas.retrieval.embedder import Embedder, embedder_for, signature_of
+from reid_nas.retrieval.embedder import embedder_for, signature_of
 from reid_nas.retrieval.features import read_features, write_embeddings
 from reid_nas.retrieval.input_kind import with_input_found
 from reid_nas.retrieval.loader import Model, open_model, open_models, require_input_used
@@ -191,7 +188,8 @@ def _score_models(
 
 def _score_model(model: Model, dataset: Dataset, config: Config, dist_env: DistEnv) -> tuple[Result, Ranking]:
     device, options = choose_device(config.device), config.evaluation
-    embedder = _int8_embedder(model, dataset) if config.latency.int8 else embedder_for(model, device)
+    gallery = [crop.path for crop in dataset.gallery]  # calibration reads no labels
+    embedder = int8_embedder(model, gallery) if config.latency.int8 else embedder_for(model, device)
     features = features_of(embedder, dataset, dist_env, options.min_gap_seconds)
     with _errors_naming(model.path):
         scores, ranking = dist_env.on_rank0(
@@ -206,12 +204,6 @@ def _score_model(model: Model, dataset: Dataset, config: Config, dist_env: DistE
         "input": model.input,
         "input_was_found": model.input_was_found,
     }, ranking
-
-
-def _int8_embedder(model: Model, dataset: Dataset) -> Embedder:
-    """Quantise a model on a random sample of the gallery, whose labels are not read."""
-    paths = np.random.default_rng(0).permutation([crop.path for crop in dataset.gallery]).tolist()
-    return int8_embedder(model, read_calibration_images(paths, model))
 
 
 def _time_models(models: Sequence[Model], setting: LatencyConfig, time_on: str | None) -> list[Result]:

@@ -9,13 +9,11 @@ from reid_nas.arch import SWITCH
 from reid_nas.config import DataConfig, LatencyConfig
 from reid_nas.config_files import Overrides, dotted
 from reid_nas.data.checks import readable_images
-from reid_nas.data.images import normalise, read_image, resize
 from reid_nas.data.inputs import open_dataset
-from reid_nas.data.levels import Levels, choose_levels, marked_levels, with_levels
+from reid_nas.export.int8_embedder import CALIBRATION_IMAGES, calibration_images
 from reid_nas.export.latency import Timer
 from reid_nas.export.writer import export_code, export_onnx, export_pt2
 from reid_nas.jobs.settings import model_settings
-from reid_nas.models.file import parse_calibration
 from reid_nas.preprocessing import InputKind
 from reid_nas.report.figure import draw, draw_architecture
 from reid_nas.results import Result
@@ -27,7 +25,6 @@ from reid_nas.system.files import PathLike
 from reid_nas.system.outputs import require_replaceable, write_output
 
 _SUFFIXES = (".onnx", ".pt2", ".py", ".json", ".svg")
-_CALIBRATION_IMAGES = 296
 
 
 def export_model(
@@ -107,7 +104,7 @@ def export_model(
             source = with_input_found(source, crops)
         elif source.known_input is None:
             raise source.unknown_input("no --data was given to find it from")
-        calibration = read_calibration_images(crops, source) if int8 else None
+        calibration = calibration_images(crops, source) if int8 else None
         return result | _export_timed(
             source, path, input or source.input, calibration, settings.latency, time_on
         )
@@ -187,13 +184,5 @@ def _sample_of_crops(data: PathLike, options: DataConfig) -> list[str]:
     """Return the paths of some readable crops, in a random order."""
     dataset = open_dataset(data, options, needs_test=False, needs_labels=False)
     crops = dataset.train or dataset.gallery
-    rows = np.random.default_rng(0).permutation(len(crops))[: max(MOST_CROPS, _CALIBRATION_IMAGES)]
+    rows = np.random.default_rng(0).permutation(len(crops))[: max(MOST_CROPS, CALIBRATION_IMAGES)]
     return readable_images([Path(crops[row].path) for row in rows], options.skip_unreadable)
-
-
-def read_calibration_images(paths: list[str], model: Model) -> Tensor:
-    """Return normalised crops for calibration. 16-bit ones are read with the model's own levels."""
-    stored = parse_calibration(model.metadata, model.path).levels
-    levels = choose_levels(marked_levels(paths[0]), Levels(*stored) if stored else None)
-    images = (read_image(with_levels(path, levels)) for path in paths[:_CALIBRATION_IMAGES])
-    return normalise(np.stack([resize(image, model.size) for image in images]))

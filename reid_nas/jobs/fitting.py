@@ -46,6 +46,11 @@ def initial_weights_path(config: Config) -> Path | None:
     return path
 
 
+def weights_to_begin_with(run: Run) -> Path | None:
+    """Return the user's initial weights. A training that has a checkpoint no longer needs that file."""
+    return None if run.has_train_checkpoint else initial_weights_path(run.config)
+
+
 def starting_network(config: Config, identities: int, initial_weights: Path | None) -> Network:
     """Build the network to train, with any initial weights and a new classifier."""
     arch, weights = network_of(config), "none" if initial_weights else config.model.weights
@@ -61,14 +66,15 @@ def fit(run: Run, runtime: Runtime, initial_weights: Path | None, validates: boo
     """Train the run's architecture on its labels or tracks, going on from any checkpoint.
 
     Args:
-        initial_weights: The model that gives the first weights, in place of the backbone's.
+        initial_weights: The model that gives the first weights, in place of the backbone's. A run that
+            has a checkpoint gives None.
         validates: Whether the plan's validation identities are left out of the training, and scored.
     """
     config = run.config
     everyone = TrainingSet.join(run.inputs.sources, network_of(config).size)
     data, validation = everyone.set_aside(run.plan.identities.validation if validates else ())
     network = _first_network(run, runtime, data, initial_weights)
-    if initial_weights and not run.has_train_checkpoint and not data.has_no_labels:
+    if initial_weights and not data.has_no_labels:
         imprint_classifier(network, data)
     if run.job == FROM_MODELS:  # or a large public dataset would drown the site
         data = data.with_site_repeated()
@@ -87,7 +93,7 @@ def fit_without_labels(run: Run, runtime: Runtime, initial_weights: Path | None)
     site = sample_site(TrainingSet.join(run.inputs.sources, network_of(config).size))
     network = _first_network(run, runtime, data := without_held_out(site), initial_weights)
     # With tracks, the labeller imprints the classifier.
-    if initial_weights and not run.has_train_checkpoint and data.spans is None:
+    if initial_weights and data.spans is None:
         imprint_classifier(network, data)
     length = train_on_site(network, data, config, runtime, run.folder)
     _average_with_initial_weights(network, config)
@@ -115,9 +121,7 @@ def _first_network(run: Run, runtime: Runtime, data: TrainingSet, initial_weight
     of_whom = "with no labels" if data.has_no_labels else f"of {data.num_identities:,} {kind}"
     log.info(f"Training on {len(data.pids):,} images {of_whom}.")
     runtime.dist_env.wait_for_all()  # each machine has decoded the images for itself
-    config = run.config
-    if run.has_train_checkpoint:
-        config, initial_weights = config.changed(model={"weights": "none"}), None
+    config = run.config.changed(model={"weights": "none"}) if run.has_train_checkpoint else run.config
     return starting_network(config, data.num_identities, initial_weights).to(runtime.device)
 
 

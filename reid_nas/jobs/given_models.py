@@ -8,7 +8,6 @@ import onnxruntime
 import torch
 
 from reid_nas.arch import Architecture
-from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.graphs import with_metadata
 from reid_nas.export.int8_embedder import int8_embedder
 from reid_nas.jobs.context import Run
@@ -20,7 +19,6 @@ from reid_nas.retrieval.embedder import Embedder, embedder_for
 from reid_nas.retrieval.loader import Model, own_model, parse_model_spec
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.outputs import write_output
-from reid_nas.training.validation import calibration_images
 
 
 def architecture_of(model: Model) -> Architecture | None:
@@ -82,6 +80,5 @@ def training_hashes_of(model: str) -> str:
 def embedder_as_timed(model: Model, run: Run, device: torch.device) -> Embedder:
     """Return a model's embedder in the precision that the run times, so that score and latency match."""
     if run.config.latency.int8:
-        crops = TrainingSet.join(run.inputs.sources, model.size)
-        return int8_embedder(model, calibration_images(crops, model.size))
+        return int8_embedder(model, run.inputs.training_paths)
     return embedder_for(model, device)

@@ -250,8 +250,7 @@ def _with_input(model: str, inputs: Inputs) -> str:
         return model
     if (opened := open_model_spec(model)).known_input:
         return model
-    crops = [crop.path for source in inputs.sources for crop in source.train]
-    return f"{model}#{with_input_found(opened, crops).input}"
+    return f"{model}#{with_input_found(opened, inputs.training_paths).input}"
 
 
 def _in_shape_of(space: Architecture, aspect_ratio: float) -> Architecture:

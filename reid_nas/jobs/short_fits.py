@@ -18,9 +18,9 @@ import numpy as np
 from reid_nas.config import Config
 from reid_nas.data.dataset import Dataset, dominant_person
 from reid_nas.data.training_record import people_trained_on
-from reid_nas.data.training_set import FEWEST_COMPARED, TrainingSet, is_bare
+from reid_nas.data.training_set import FEWEST_COMPARED, TrainingSet, is_bare, person_name
 from reid_nas.jobs.context import Run
-from reid_nas.jobs.fitting import fit, initial_weights_path
+from reid_nas.jobs.fitting import fit, weights_to_begin_with
 from reid_nas.jobs.given_models import as_own_model, embedder_as_timed, training_hashes_of
 from reid_nas.jobs.routes import route_config
 from reid_nas.models.file import save_model
@@ -76,12 +76,7 @@ def draw_folds(site: Dataset, config: Config, training_hashes: str) -> tuple[tup
         people = unseen
     people = np.random.default_rng(config.data.split_seed).permutation(people)[:most_people].tolist()
     num_folds = min(math.ceil(len(people) / fold_size), len(people) // 2)
-    return tuple(tuple(_person_key(0, pid) for pid in people[fold::num_folds]) for fold in range(num_folds))
-
-
-def _person_key(source_index: int, pid: str) -> str:
-    """Return the name that a person has once the sources are joined into a `TrainingSet`."""
-    return f"{source_index + 1}/{pid}"
+    return tuple(tuple(person_name(0, pid) for pid in people[fold::num_folds]) for fold in range(num_folds))
 
 
 def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
@@ -181,7 +176,7 @@ class _RouteScorer:
                 folder=folder,
                 has_train_checkpoint=self.runtime.dist_env.on_rank0(Checkpoints(folder, "train").exist),
             )
-            network = fit(short, self.runtime, initial_weights_path(run.config), validates=True).network
+            network = fit(short, self.runtime, weights_to_begin_with(short), validates=True).network
             embedder = embedder_as_timed(
                 own_model(file, network, network.arch.size), self.run, self.runtime.device
             )
@@ -285,7 +280,7 @@ def _with_pseudo_labels(run: Run, runtime: Runtime, teacher: str) -> Run:
             people = runtime.dist_env.on_rank0(partial(_stored, file, guess))
             train = [
                 crop
-                if _person_key(number, crop.pid) in run.plan.folds[0]
+                if person_name(number, crop.pid) in run.plan.folds[0]
                 else crop._replace(pid=f"person-{person}")
                 for crop, person in zip(source.train, people, strict=True)
             ]

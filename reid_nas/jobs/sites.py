@@ -17,7 +17,7 @@ from reid_nas.data.images import read_image
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.manifest import is_manifest, read_manifest
 from reid_nas.data.tracks import as_track, track_of, track_spans
-from reid_nas.jobs.run import run_job
+from reid_nas.jobs.pipeline import run_job
 from reid_nas.jobs.settings import Locations, listed, model_settings
 from reid_nas.models.network import Network
 from reid_nas.preprocessing import InputKind

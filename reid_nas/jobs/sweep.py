@@ -15,8 +15,9 @@ from reid_nas.config import Config
 from reid_nas.config_files import Overrides, Request, as_written, dotted, read_request
 from reid_nas.jobs.context import working_in
 from reid_nas.jobs.opening import begin_run, default_preset
+from reid_nas.jobs.pipeline import run_job
 from reid_nas.jobs.resuming import NO_EFFECT_ON_WEIGHTS, resume_run
-from reid_nas.jobs.run import run_job, with_datasets
+from reid_nas.jobs.run import with_datasets
 from reid_nas.jobs.seeds import describe_run, rows_of
 from reid_nas.jobs.settings import Locations
 from reid_nas.models.attention import ATTENTIONS

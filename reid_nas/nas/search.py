@@ -43,7 +43,7 @@ from reid_nas.training.architect import Architect
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.teacher import Teacher
 from reid_nas.training.trainer import Runtime, Trainer
-from reid_nas.training.validation import calibration_images, imprint_classifier, path_of, validation_scores
+from reid_nas.training.validation import imprint_classifier, path_of, validation_scores
 
 NEAR_TIE = 0.1
 _SCORED_IMAGES = 1500
@@ -131,7 +131,7 @@ class PathScorer:
         scored: Network | Embedder = network
         if self.in_int8:
             model = own_model(Path("candidate"), network, network.arch.size)
-            scored = int8_embedder(model, calibration_images(self.data, model.size))
+            scored = int8_embedder(model, [self.data.crops[row].path for row in self.data.rows])
         scores = validation_scores(scored, self.validation, _SCORED_IMAGES, self.teacher)
         return scores, read_statistics(network)
 

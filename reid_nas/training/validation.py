@@ -9,11 +9,9 @@ import torch.nn.functional as F
 from reid_nas.arch import ArchSample
 from reid_nas.config import AugmentConfig
 from reid_nas.data.batches import Batches
-from reid_nas.data.images import normalise
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.batch_norm import reestimate_batch_norm
 from reid_nas.models.network import Network, derive
-from reid_nas.preprocessing import Size
 from reid_nas.results import Validation
 from reid_nas.retrieval.distances import evenly_chosen, mean_features
 from reid_nas.retrieval.embedder import Embedder, embedder_of
@@ -22,7 +20,6 @@ from reid_nas.training.teacher import MOST_COMPARED, Teacher, agreement, evenly
 
 _STATISTICS_BATCH, _STATISTICS_STEPS = 32, 8
 _IMAGES_PER_PERSON = 4
-_CALIBRATION_IMAGES = 256
 
 
 def _features(model: Network | Embedder, data: TrainingSet, chosen: np.ndarray) -> np.ndarray:
@@ -46,12 +43,6 @@ def validation_scores(
         ranking = Features(features, features, people.labels_against_itself()).ranking()
     scores = ranking.scores()
     return {"mAP": scores["mAP"], "rank1": scores["rank1"]}
-
-
-def calibration_images(data: TrainingSet, size: Size) -> torch.Tensor:
-    """Return a normalised sample of the crops, on which to calibrate a network in 8 bits."""
-    rows = evenly(data.rows, _CALIBRATION_IMAGES)
-    return F.interpolate(normalise(data.images[rows]), size, mode="bilinear")
 
 
 def refresh_statistics(network: Network, data: TrainingSet, seed: int) -> None:
