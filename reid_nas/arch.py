@@ -176,6 +176,11 @@ class HeadSpec(Frozen):
     scale: bool = False
     """Whether the neck learns a scale for each feature."""
 
+    @property
+    def ends_in_projection(self) -> bool:
+        """Return whether the features are a linear layer's outputs, which the neck only standardises."""
+        return bool(self.features) and not (self.relu or self.scale)
+
     @field_serializer("pool")
     def _one_pooling_is_a_name(self, pool: tuple[str, ...]) -> str | tuple[str, ...]:
         return pool if len(pool) > 1 else pool[0]

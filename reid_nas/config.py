@@ -92,6 +92,7 @@ class InitConfig(Frozen):
 class AugmentConfig(Frozen):
     flip: Fraction = _key(0.5, "Probability of a mirror image.")
     shift: float = _key(0.0625, "Largest shift, as a share of each side.", ge=0, le=0.4)
+    warp: Fraction = _key(0.0, "Probability of a small zoom, stretch and tilt, as a detector's boxes have.")
     erase: Fraction = _key(0.2, "Probability of blanking a box. Longer trainings want more.")
     erase_area: float = _key(0.3, "Largest share of the image that the box covers.", ge=0.02, le=1)
     pad: int = _key(
@@ -196,6 +197,9 @@ class TrainConfig(Recipe):
     fold_stem: bool = _key(
         False, "After the warm-up, fix a frozen stem's BatchNorm statistics too, and fold them in for speed."
     )
+    refit_projection: bool = _key(
+        False, "After training, refit the head's linear layer by discriminant analysis."
+    )
     widen: Positive = _key(1.0, "Multiplies the architecture's widths; training then starts afresh.")
 
 
@@ -229,7 +233,7 @@ class SearchConfig(Length):
     max_cost: Annotated[float, Field(ge=1)] | Auto | None = _key(
         "auto",
         "Limit on its estimated work, as a multiple of the hand-cut network's, so that the training can "
-        "afford it. `auto` is 1.2 for ten minutes, 3 for 60 epochs and 4.4 for an hour.",
+        "afford it. `auto` is 1.25 for ten minutes, 3.1 for 60 epochs and 4.6 for an hour.",
     )
     latency_weight: float = _key(
         0.2, "What a candidate adds to the logits' loss, for each hand-cut network's worth of latency.", ge=0

@@ -91,11 +91,13 @@ _ADDED_KEYS: dict[int, Content] = {
     2: {"train.frozen_stem": 0, "train.keep_start": 0},
     3: {
         "augment.cameras": 0,
+        "augment.warp": 0,
         "loss.extra": {},
         "model.without": [],
         "search.max_cost": None,
         "search.latency_weight": 0,
         "train.keep_norms": False,
+        "train.refit_projection": False,
         "latency.batch": 1,
         "latency.threads": 1,
         "latency.runtime": "onnxruntime",

@@ -15,10 +15,12 @@ from reid_nas.config_files import read_stored_config
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.tracks import with_lone_crops, with_tracks
 from reid_nas.data.training_set import TrainingSet
+from reid_nas.jobs.folds import _fold_of_bare_crops
 from reid_nas.jobs.resolve import with_validation
 from reid_nas.models.file import save_model
 from reid_nas.retrieval.distances import unit
 from reid_nas.retrieval.embedder import Embedder
+from reid_nas.retrieval.features import Features
 from reid_nas.training.teacher import Teacher, agreement
 
 QUICK = (
@@ -93,6 +95,15 @@ def test_a_limit_is_needed_and_must_be_within_reach(original, bare, tmp_path):
     assert cli(*words, "--speedup", 1e6, *TINY).refused("a speed-up of 1e+06")
 
 
+def test_held_out_bare_crops_look_for_their_guessed_people():
+    people, held_out = np.array([0, 1, 0, 2, 3, 1, 3, 1]), np.array([1, 2, 3])
+    crops, queries, labels = _fold_of_bare_crops("abcdefgh", people, held_out)
+    assert crops == list("abcdfh") and [crops[query] for query in queries] == list("bcd")
+    positions = np.array([[9.0], [0], [5], [6], [1], [7]])  # b finds f, c, d, h; c finds d, h, f, a
+    ranking = Features(positions[queries], positions, labels).ranking("euclidean")
+    assert ranking.average_precision == pytest.approx([(1 + 2 / 4) / 2, 1 / 4, 1])
+
+
 def test_a_teacher_joins_bare_crops_into_people(original, people, monkeypatch):
     labelled = open_dataset(people, DataConfig())
     data, rng = TrainingSet.join([with_lone_crops(labelled)], SIZE), np.random.default_rng(0)
@@ -115,7 +126,8 @@ def test_the_teacher_embeds_a_batch_once_and_a_resumed_step_is_the_same(original
     monkeypatch.setattr(Embedder, "embed_batch", lambda self, x: shown.append(x.shape[2:]) or embed(self, x))
     for step in range(40):
         first.take_step(step, 0.5, 0)
-    assert shown == [(128, 64)] * 32 and first.data.train_loader.data.size == SIZE
+    assert first.data.steps_per_epoch == 10 and first.data.train_loader.data.size == SIZE
+    assert shown == [(128, 64)] * 10  # one epoch, shown four times
     resumed.load_state_dict(copy.deepcopy(first.state_dict()))
     assert resumed.take_step(40, 0.5, 0)["loss"] == first.take_step(40, 0.5, 0)["loss"]
 

@@ -112,7 +112,7 @@ def test_the_length_of_the_training_bears_on_a_search(people, tmp_path, untimed)
     words = (*BLOCKS, "search.steps=1", "train.steps=24000")
     outcome = cli("search", "--data", people, "--out", tmp_path, *words)
     assert outcome.status == 0 and "no effect" not in outcome.err
-    assert "max_cost: 4.8" in (tmp_path / "config.yaml").read_text()
+    assert "max_cost: 5.0" in (tmp_path / "config.yaml").read_text()
 
 
 def test_a_limit_is_timed_on_another_device_in_8_bits_and_the_run_leaves_that_file(

@@ -215,6 +215,21 @@ def test_augmentation_is_the_same_by_opencv_and_by_torch(pad):
         torch.testing.assert_close(on_cpu, on_device, atol=0.04, rtol=0)
 
 
+def test_a_warp_moves_each_point_as_its_plan_says_at_any_size():
+    config = AugmentConfig(flip=0, shift=0, erase=0, warp=0.5)
+    plan = draw_augmentation(config, 40, (64, 32), np.random.default_rng(0))
+    assert 10 < (plan.warp != np.eye(2)).any(axis=(1, 2)).sum() < 30
+    for size in ((64, 32), (96, 40)):  # a teacher sees the same plan at its own size
+        y, x = np.meshgrid(*(np.linspace(-1 + 1 / side, 1 - 1 / side, side) for side in size), indexing="ij")
+        ramps = np.tile(128 + 100 * np.dstack([x, y, 0 * x]), (40, 1, 1, 1)).round().astype(np.uint8)
+        shown = np.einsum("nij,hwj->nhwi", plan.warp, np.dstack([x, y])).clip(-1, 1)
+        wanted = normalise((128 + 100 * np.pad(shown, [(0, 0)] * 3 + [(0, 1)])).round().astype(np.uint8))
+        on_cpu = apply_with_opencv(ramps, plan, size)
+        on_device = apply_with_torch(torch.from_numpy(ramps), torch.from_numpy(plan.packed()), size)
+        torch.testing.assert_close(on_cpu, wanted, atol=0.08, rtol=0)
+        torch.testing.assert_close(on_cpu, on_device, atol=0.02, rtol=0)
+
+
 def test_normalising_by_table_is_imagenets_formula():
     pixels = np.random.default_rng(0).integers(0, 256, (2, 5, 4, 3), np.uint8)
     wanted = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]

@@ -27,7 +27,7 @@ ANYWHERE = {
         data.targets={0}/other data.sources={0}/other model.width=2 init.method=orthogonal
         init.output_method=small_init init.branch_scale=1 init.mup=true augment.flip=0 augment.shift=0.2
         augment.erase=1 augment.erase_area=0.1 augment.pad=4 augment.brightness=0.3 augment.contrast=0.3
-        augment.cameras=1
+        augment.cameras=1 augment.warp=1
         augment.saturation=0.3 augment.tint=0.3 loss.label_smooth=false loss.retrieval=0 loss.triplet=1
         loss.balance=1 train.epochs=1 train.steps=5 train.minutes=1e-6 train.batch_size=16 train.instances=2
         train.optimizer=sgd train.lr=0.01 train.adamw_lr_ratio=1 train.weight_decay=0 train.momentum=0.5
@@ -45,7 +45,7 @@ ANYWHERE = {
     """,
     "blocks": """
         train.frozen=0.5 train.frozen_stem=0 train.fold_stem=false train.backbone_lr_ratio=1
-        model.weights=none train.keep_norms=false
+        model.weights=none train.keep_norms=false train.refit_projection=false
     """,
     "whole": "train.layer_decay=0.5 train.low_resolution=1 model.backbone=test_resnet",
     "from": "train.keep_start=0.5",

@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 from sklearn.metrics import average_precision_score
-from support import TINY, arch_of, cli, interrupted, network_of, read_json, same_weights
+from support import BLOCKS, TINY, arch_of, cli, interrupted, network_of, read_json, same_weights
 from test_input_kind import clothes, draw_site, exported
 
 import reid_nas
@@ -181,6 +181,19 @@ def test_a_torchreid_checkpoint_is_shrunk_from_its_own_weights(site, tmp_path, u
         one.shape == (own := osnet.conv5.conv.weight).shape and own.allclose(one, atol=1e-6)
         for one in weights
     )
+
+
+def test_a_new_network_may_fill_a_latency_limit_unless_its_cost_is_limited(
+    untrained, site, tmp_path, untimed
+):
+    def sizes(name, *words):
+        lengths = ("search.steps=1", "train.steps=1", "starts.people=2")
+        assert improve(untrained, site, tmp_path / name, *BLOCKS, *lengths, *words).status == 0
+        routes = read_json(tmp_path / name / "plan.json")["routes"]
+        return [route["arch"]["input"] for route in routes if route["kind"] == "new"]
+
+    assert sizes("filled", "search.max_latency_ms=99") == [[128, 64]] * 2
+    assert [128, 64] not in sizes("held", "search.max_latency_ms=99", "search.max_cost=1.2")
 
 
 def test_every_source_is_learnt_and_only_the_site_judges(

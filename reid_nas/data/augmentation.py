@@ -20,7 +20,10 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 UNSEEN_STRENGTH = 1.6
 """Cameras that stand for an unseen site depart this much further than any in training."""
 _UNSEEN_LOOKS = 16
+_LARGEST_LOG_ZOOM, _LARGEST_LOG_STRETCH, _LARGEST_TILT = 0.2, 0.15, 0.08
 _LEVELS = np.linspace(0, 1, 256)
+_PACKED_WIDTHS = [2, 1, 12, 4, 1, 1, 4]
+"""The columns that each field of an `Augmentation` fills when it is packed."""
 
 
 class Augmentation(NamedTuple):
@@ -38,14 +41,18 @@ class Augmentation(NamedTuple):
     """[N] whether what moves into view is black instead."""
     gamma: np.ndarray
     """[N] the power to which each value in [0, 1] is raised, before `colour`."""
+    warp: np.ndarray
+    """[N, 2, 2] maps each point (x, y) to the one that it shows. Both run from -1 to 1 across the image."""
 
     def packed(self) -> np.ndarray:
-        """Return the plan as one array [N, 21], so that it reaches a device in one copy."""
+        """Return the plan as one array [N, 25], so that it reaches a device in one copy."""
         return np.concatenate([field.reshape(len(field), -1) for field in self], axis=1, dtype=np.float32)
 
     @classmethod
     def unpacked(cls, packed: np.ndarray) -> "Augmentation":
-        shift, flip, colour, erase, black, gamma = np.split(packed, [2, 3, 15, 19, 20], axis=1)
+        shift, flip, colour, erase, black, gamma, warp = np.split(
+            packed, np.cumsum(_PACKED_WIDTHS[:-1]), axis=1
+        )
         return cls(
             shift.astype(int),
             flip[:, 0] > 0,
@@ -53,6 +60,7 @@ class Augmentation(NamedTuple):
             erase.astype(int),
             black[:, 0] > 0,
             gamma[:, 0],
+            warp.reshape(-1, 2, 2),
         )
 
     def take(self, rows: slice) -> "Augmentation":
@@ -74,7 +82,18 @@ def draw_augmentation(
     corner = rng.integers(0, sides - extent + 1)
     erase = np.stack([corner, corner + extent], axis=2).reshape(count, 4)
     colour, gamma = _with_cameras(_draw_colour(config, count, rng), config.cameras, rng)
-    return Augmentation(shift, flip, colour, erase, np.full(count, config.pad > 0), gamma)
+    warp = _draw_warps(config.warp, count, size, rng)
+    return Augmentation(shift, flip, colour, erase, np.full(count, config.pad > 0), gamma, warp)
+
+
+def _draw_warps(share: float, count: int, size: Size, rng: np.random.Generator) -> np.ndarray:
+    """Zoom, stretch and tilt a share of the images about their centres. Returns each image's `warp`."""
+    is_chosen = rng.random(count) < share
+    largest = np.array([[_LARGEST_LOG_ZOOM], [_LARGEST_LOG_STRETCH], [_LARGEST_TILT]])
+    zoom, stretch, tilt = largest * rng.uniform(-1, 1, (3, count)) * is_chosen
+    aspect = size[0] / size[1]
+    rows = [[np.exp(zoom + stretch), tilt * aspect], [-tilt / aspect, np.exp(zoom)]]
+    return np.array(rows, np.float32).transpose(2, 0, 1)
 
 
 def draw_cameras(
@@ -116,12 +135,22 @@ def _recolour(image: np.ndarray, colour: np.ndarray, gamma: float) -> None:
     image[:] = cv2.transform(cv2.LUT(image, curve), colour)
 
 
+def _warped(image: np.ndarray, warp: np.ndarray) -> np.ndarray:
+    sides = np.array(image.shape[1::-1])
+    in_pixels, centre = warp * sides[:, None] / sides, (sides - 1) / 2
+    matrix = np.column_stack([in_pixels, centre - in_pixels @ centre])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(image, matrix, sides.tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+
 def apply_with_opencv(images: np.ndarray, plan: Augmentation, size: Size) -> Tensor:
     height, width = images.shape[1:3]
     batch = np.empty(images.shape, np.uint8)
     border = cv2.BORDER_CONSTANT if plan.black.any() else cv2.BORDER_REPLICATE
     recolours = (plan.colour != np.eye(3, 4)).any(axis=(1, 2)) | (plan.gamma != 1)
-    for n, (out, image) in enumerate(zip(batch, images, strict=True)):
+    warps = (plan.warp != np.eye(2)).any(axis=(1, 2))
+    for n, out in enumerate(batch):
+        image = _warped(images[n], plan.warp[n]) if warps[n] else images[n]
         (down, right), (top, bottom, left, end) = plan.shift[n].tolist(), plan.erase[n].tolist()
         margins = max(down, 0), max(-down, 0), max(right, 0), max(-right, 0)
         kept = image[margins[1] : height - margins[0], margins[3] : width - margins[2]]
@@ -157,15 +186,25 @@ def _constants(device: torch.device) -> Tensor:
     return to_device(np.array([_FILL, IMAGENET_MEAN, IMAGENET_STD], np.float32), device)
 
 
+def _warped_with_torch(batch: Tensor, warp: Tensor) -> Tensor:
+    planes = batch.permute(0, 3, 1, 2).float()
+    height, width = planes.shape[2:]
+    y, x = ((2 * torch.arange(side, device=batch.device) + 1) / side - 1 for side in (height, width))
+    from_x, from_y = warp.reshape(-1, 1, 1, 2, 2).unbind(4)
+    grid = from_x * x[:, None] + from_y * y[:, None, None]
+    warped = F.grid_sample(planes, grid, padding_mode="border", align_corners=False)
+    return warped.permute(0, 2, 3, 1).round()
+
+
 def apply_with_torch(batch: Tensor, packed: Tensor, size: Size) -> Tensor:
     """Augment uint8 images [N, H, W, 3] by a packed plan, on their device. A CUDA graph can record it."""
-    shift, flip, colour, erase, black, gamma = packed.split([2, 1, 12, 4, 1, 1], dim=1)
+    shift, flip, colour, erase, black, gamma, warp = packed.split(_PACKED_WIDTHS, dim=1)
     shift, colour, (fill, mean, std) = shift.long(), colour.reshape(-1, 3, 4), _constants(batch.device)
     count, height, width, _ = batch.shape
     n, y, x = (torch.arange(side, device=batch.device) for side in (count, height, width))
     wanted_y, wanted_x = y - shift[:, :1], torch.where(flip > 0, width - 1 - x, x) - shift[:, 1:]
     from_y, from_x = wanted_y.clamp(0, height - 1), wanted_x.clamp(0, width - 1)
-    pixels = batch[n[:, None, None], from_y[:, :, None], from_x[:, None, :]].float()
+    pixels = _warped_with_torch(batch, warp)[n[:, None, None], from_y[:, :, None], from_x[:, None, :]]
     outside = (from_y != wanted_y)[:, :, None] | (from_x != wanted_x)[:, None, :]
     pixels = pixels.masked_fill((outside & (black > 0)[:, :, None])[..., None], 0)
     pixels = (255 * (pixels / 255) ** gamma[:, :, None, None]).round()

@@ -18,6 +18,7 @@ from reid_nas.retrieval.loader import open_model
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log
+from reid_nas.training.projection import refitted_projections
 from reid_nas.training.trainer import Runtime, Trainer
 from reid_nas.training.validation import imprint_classifier, validation_scores
 
@@ -84,6 +85,10 @@ def fit(run: Run, runtime: Runtime, initial_weights: Path | None, validates: boo
     )
     length = trainer.fit(run.folder, validate)
     _average_with_initial_weights(network, config)
+    if config.train.refit_projection:
+        people = trainer.data.train_loader.data  # with tracks or bare crops, the last guess of the people
+        refitted = runtime.dist_env.on_rank0(lambda: refitted_projections(network, people, config.seed))
+        network.load_state_dict(refitted, strict=False)
     return Fitted(network.eval(), length, runtime.dist_env.on_rank0(validate) if validate else None)
 
 

@@ -24,11 +24,11 @@ from reid_nas.export.latency import Timer
 from reid_nas.jobs.context import Run, job_of
 from reid_nas.jobs.dependencies import checksums, named_models
 from reid_nas.jobs.fitting import initial_weights_path, require_loadable_weights
+from reid_nas.jobs.folds import draw_folds
 from reid_nas.jobs.given_models import training_hashes_of
 from reid_nas.jobs.resolve import network_of, resolve_config, resolve_for_data
 from reid_nas.jobs.routes import plan_routes
 from reid_nas.jobs.settings import check_unused_keys, unused_in_run, unused_in_splits
-from reid_nas.jobs.short_fits import draw_folds
 from reid_nas.nas.limits import plan_limits
 from reid_nas.results import Identities, Plan
 from reid_nas.retrieval.loader import open_model_spec

@@ -30,7 +30,7 @@ from reid_nas.system.parsing import validate
 from reid_nas.training.losses import extra_weights
 
 _VALIDATION_SHARE, _FEWEST_TO_VALIDATE, _VALIDATE_EVERY = 0.1, 20, 0.1
-_USUAL_COST, _USUAL_LENGTH = 1.2, {"minutes": 8.5, "steps": 3000, "epochs": 15}
+_USUAL_COST, _USUAL_LENGTH = 1.25, {"minutes": 8.5, "steps": 3000, "epochs": 15}
 """A training of this length, in any of its units, is given a network of this cost."""
 _COST_EXPONENT = 2 / 3
 """A longer training gains more from a larger network than from more steps, so most of it goes to the size."""

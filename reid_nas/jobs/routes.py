@@ -32,6 +32,8 @@ from reid_nas.system.progress import log
 
 _AREAS = (1.0, 1.3, 0.85, 0.7, 0.5, 0.3)
 """The input areas to search, as multiples of the model's own area divided by its `cost_ratio`."""
+_ANY_COST: dict[str, Any] = {"search.max_cost": None}
+"""Lets a route use all that the user's limits allow, so that the routes compete at one latency."""
 
 
 def plan_routes(
@@ -80,12 +82,11 @@ def plan_routes(
             routes.append(route)
         else:
             cost_ratio = max(costs[number][key] / limit for key, limit in limits.items())
-            changes = route.changes | {
-                "model.space": _shrunk_space(arch, cost_ratio),
-                "search.max_cost": None,
-            }
+            changes = route.changes | {"model.space": _shrunk_space(arch, cost_ratio)} | _ANY_COST
             searches.append(Route(name=f"{name}, shrunk", kind="shrunk", model=number, changes=changes))
-    for route in (*searches, Route(name="a new network", kind="new")):
+    fills_limits = "latency_ms" in limits and "search.max_cost" not in user_keys
+    searches.append(Route(name="a new network", kind="new", changes=_ANY_COST if fills_limits else {}))
+    for route in searches:
         try:
             planned = _planned(route, route_config(config, route, routes, best=0, device=device), timer)
             routes += _ways_to_teach(planned, config, site, user_keys) if route.kind == "new" else [planned]
@@ -148,7 +149,7 @@ def _ways_to_teach(
         yield route.model_copy(update={"name": f"{route.name}, taught"})
     if not (is_bare(site) or (config.loss.distill and "loss.distill" in user_keys)):
         name = f"{route.name}, from the labels alone"
-        yield route.model_copy(update={"name": name, "changes": {"loss.distill": 0}})
+        yield route.model_copy(update={"name": name, "changes": route.changes | {"loss.distill": 0}})
 
 
 def _planned(route: Route, config: Config, timer: Timer) -> Route:

@@ -139,6 +139,11 @@ def unused_in_training(config: Config, arch: Architecture, device: str) -> Itera
         (not stem.has_blocks or not config.train.frozen_stem, ["train.fold_stem"], "no stem is frozen."),
         (config.starts_at_random, ["train.frozen_stem"], "random weights are never frozen."),
         (not stem.has_own_stages, _of_both("layer_decay"), "the network has no whole timm model."),
+        (
+            config.train.adapt or not any(head.ends_in_projection for head in arch.heads),
+            ["train.refit_projection"],
+            "it needs labels or tracks, and a head that ends in a linear layer.",
+        ),
         (config.augment.pad, ["augment.shift"], "augment.pad takes its place."),
         (not config.augment.erase, ["augment.erase_area"], "augment.erase is 0."),
         (device != "cuda", ["cuda_graph"], "this run is not on a CUDA device."),
@@ -196,7 +201,7 @@ def unused_in_run(config: Config, arch: Architecture, device: str, trains: bool)
         yield Unused(keys, "there is no model to start from. Use --from, or `adapt`.", refused=train.adapt)
     if not trains:
         later = [] if search.max_cost else [*LENGTH_KEYS[:2]]  # the training's length sets the cost limit
-        later += ["schedule", "milestones", "gamma", "low_resolution", "validate_every"]
+        later += ["schedule", "milestones", "gamma", "low_resolution", "validate_every", "refit_projection"]
         keys = [*(f"train.{key}" for key in later), "evaluation.", "compile"]
         yield Unused(keys, "`search` stops before the training. They are kept in config.yaml for it.")
     yield from unused_in_training(config, arch, device)

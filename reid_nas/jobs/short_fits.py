@@ -3,24 +3,21 @@
 Starts share no weights, so each is trained a little with a fold of the people left out, and scored on them.
 """
 
-import io
 import math
 import shutil
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from reid_nas.config import Config
-from reid_nas.data.dataset import Dataset, dominant_person
 from reid_nas.data.training_record import people_trained_on
-from reid_nas.data.training_set import FEWEST_COMPARED, TrainingSet, is_bare, person_name
+from reid_nas.data.training_set import is_bare
 from reid_nas.jobs.context import Run
 from reid_nas.jobs.fitting import fit, weights_to_begin_with
+from reid_nas.jobs.folds import Fold, open_folds, stored_array, with_pseudo_labels
 from reid_nas.jobs.given_models import as_own_model, embedder_as_timed, training_hashes_of
 from reid_nas.jobs.routes import route_config
 from reid_nas.models.file import save_model
@@ -32,15 +29,9 @@ from reid_nas.retrieval.loader import open_model_spec, own_model
 from reid_nas.retrieval.metrics import Ranking
 from reid_nas.retrieval.paired import Difference, paired_difference
 from reid_nas.run_folder import RunFolder
-from reid_nas.system.errors import InputError
-from reid_nas.system.files import write_bytes
 from reid_nas.system.progress import log
 from reid_nas.training.checkpoints import Checkpoints
-from reid_nas.training.teacher import MOST_COMPARED, Teacher, agreement
 from reid_nas.training.trainer import Runtime
-
-_FOLDS = 3
-_TEACHERS_FEATURES = 256
 
 
 class Choice(NamedTuple):
@@ -51,32 +42,6 @@ class Choice(NamedTuple):
     """A row for each route, for `metrics.json`."""
     difference: Result | None
     """Its short fits' mAP minus the first model's, if people could be held out from both."""
-
-
-def draw_folds(site: Dataset, config: Config, training_hashes: str) -> tuple[tuple[str, ...], ...]:
-    """Draw the folds of the site's people, until `starts.people` are in them or everyone is.
-
-    A given model would flatter itself on the people that it was trained on, so others are taken if there
-    are any. Bare crops have one fold.
-    """
-    image_counts, dominant = Counter(crop.pid for crop in site.train), dominant_person(site.train)
-    people = [
-        pid for pid, count in image_counts.items() if count > 1 and not (dominant and pid == dominant[0])
-    ]
-    most_people = config.starts.people
-    fold_size = min(math.ceil(len(image_counts) / _FOLDS), most_people)
-    if is_bare(site):
-        people = list(image_counts)
-        most_people = fold_size = min(max(FEWEST_COMPARED, len(people) // 10), MOST_COMPARED)
-    elif len(people) < 2 or len(image_counts) < 4:
-        raise InputError(
-            f"{site.root}: comparing starts needs four people, two of them with two images each. Add some."
-        )
-    elif len(unseen := sorted(set(people) - people_trained_on(training_hashes, site.train))) > 1:
-        people = unseen
-    people = np.random.default_rng(config.data.split_seed).permutation(people)[:most_people].tolist()
-    num_folds = min(math.ceil(len(people) / fold_size), len(people) // 2)
-    return tuple(tuple(person_name(0, pid) for pid in people[fold::num_folds]) for fold in range(num_folds))
 
 
 def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
@@ -93,7 +58,7 @@ def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
     kept = [number for number in range(num_given) if routes[number].is_within_limits]
     trained = list(range(num_given, len(routes)))
     if trained:
-        run = _with_pseudo_labels(run, runtime, run.config.starts.models[best])
+        run = with_pseudo_labels(run, runtime, teacher=best)
     needs_cross_validation = not (run.inputs.scored or is_bare(site))
     if trained and (len(kept + trained) > 1 or needs_cross_validation):
         for fold in range(len(folds)):
@@ -147,14 +112,14 @@ class _RouteScorer:
 
     run: Run
     runtime: Runtime
-    folds: list[TrainingSet]
+    folds: list[Fold]
     rankings: dict[int, list[Ranking]]
 
     @classmethod
     def of(cls, run: Run, runtime: Runtime) -> "_RouteScorer":
-        site = TrainingSet.join(run.inputs.sources[:1], (8, 8))  # for its labels: models read the files
-        folds = [aside for people in run.plan.folds if (aside := site.set_aside(people)[1])]
-        return cls(run, runtime, folds, {number: [] for number in range(len(run.plan.routes))})
+        return cls(
+            run, runtime, open_folds(run, runtime), {number: [] for number in range(len(run.plan.routes))}
+        )
 
     def rank_with_given_model(self, number: int) -> None:
         embedder = embedder_as_timed(
@@ -187,18 +152,15 @@ class _RouteScorer:
         return self.run.folder.short_fits / f"route-{number}-fold-{fold}.npy"
 
     def _rank_fold(self, number: int, fold: int, embedder: Embedder | None) -> None:
-        people, options = self.folds[fold], self.run.config.evaluation
-        crops = [people.crops[row] for row in people.rows]
+        crops, queries, labels = self.folds[fold]
 
         def embedded() -> np.ndarray:
             assert embedder is not None
             return embed_crops(embedder, [crop.path for crop in crops], [crop.camid for crop in crops])
 
         def ranked() -> Ranking:
-            features = _stored(self._file(number, fold), embedded)
-            if people.has_no_labels:
-                return agreement(features, np.load(self._file(0, fold)))
-            return Features(features, features, people.labels_against_itself()).ranking(options.metric)
+            features = stored_array(self._file(number, fold), embedded)
+            return Features(features[queries], features, labels).ranking(self.run.config.evaluation.metric)
 
         self.rankings[number].append(self.runtime.dist_env.on_rank0(ranked))
 
@@ -209,7 +171,10 @@ class _RouteScorer:
     def gain(self, number: int, baseline: int) -> Difference:
         """Return a route's lead over another, on the folds that it has ranked."""
         count = len(self.rankings[number])
-        people = np.concatenate([np.array(fold.people)[fold.pids] for fold in self.folds[:count]])
+        # Each fold numbers its people from 0, so they are interleaved to keep them apart.
+        people = np.concatenate(
+            [count * fold.labels.query_pids + n for n, fold in enumerate(self.folds[:count])]
+        )
         return paired_difference(
             _joined(self.rankings[number]), _joined(self.rankings[baseline][:count]), people
         )
@@ -231,7 +196,7 @@ class _RouteScorer:
     def difference(self, chosen: int) -> Result | None:
         """Return the chosen route's lead over the first model, unless a given model had learnt the folds."""
         site, models = self.run.inputs.sources[0], self.run.config.starts.models
-        crops = [fold.crops[row] for fold in self.folds for row in fold.rows]
+        crops = [crop for fold in self.folds for crop in fold.gallery]
         if (
             is_bare(site)
             or not self.rankings[chosen]
@@ -264,40 +229,3 @@ def _shortened(run: Run, share: float) -> Config:
     images = sum(len(source.train) for source in run.inputs.sources)
     steps = train.steps or (train.epochs or 0) * images / train.batch_size
     return run.config.changed(train=length | {"steps": math.ceil(share * steps)})
-
-
-def _with_pseudo_labels(run: Run, runtime: Runtime, teacher: str) -> Run:
-    """Cluster each bare source into people by the teacher's features, if other sources have labels.
-
-    Otherwise each crop would be a person of its own, and be pushed from that person's other crops. Where all
-    the crops are bare, the trainer joins them.
-    """
-    sources = list(run.inputs.sources)
-    for number, source in enumerate(sources):
-        if is_bare(source) and not all(map(is_bare, run.inputs.sources)):
-            file = run.folder.short_fits / f"people-{number}.npy"
-            guess = partial(_guess_people, source, teacher, runtime)
-            people = runtime.dist_env.on_rank0(partial(_stored, file, guess))
-            train = [
-                crop
-                if person_name(number, crop.pid) in run.plan.folds[0]
-                else crop._replace(pid=f"person-{person}")
-                for crop, person in zip(source.train, people, strict=True)
-            ]
-            # The site's fold keeps one label for each crop, so the site is marked as having no true labels.
-            sources[number] = replace(source, train=train, tracks=number == 0)
-    return replace(run, inputs=replace(run.inputs, sources=sources))
-
-
-def _guess_people(source: Dataset, teacher: str, runtime: Runtime) -> np.ndarray:
-    data = TrainingSet.join([source], open_model_spec(teacher).size)
-    return Teacher(teacher, data, _TEACHERS_FEATURES, runtime.device).people_in(data)[0]
-
-
-def _stored(file: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    """Return the array in a file, which is first computed if it is not there."""
-    if not file.exists():
-        np.save(content := io.BytesIO(), compute())
-        file.parent.mkdir(exist_ok=True)
-        write_bytes(file, content.getvalue())
-    return np.asarray(np.load(file))

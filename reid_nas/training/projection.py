@@ -1,0 +1,100 @@
+"""Refits a trained head's projection by linear discriminant analysis (LDA).
+
+The projection that training leaves keeps only what tells the training people apart. The pooled features
+before it hold more, which helps with other people and cameras. The new projection costs the same to run.
+"""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from reid_nas.config import AugmentConfig
+from reid_nas.data.batches import Batches
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.models.head import Branch
+from reid_nas.models.network import Network
+
+_BATCH_SIZE, _IMAGES_PER_PERSON = 64, 4
+_MOST_BATCHES, _MOST_EPOCHS = 80, 2
+_SHRINKAGE = 7.0
+"""Added to each variance within a person, as a multiple of their mean. From 3 to 10 it matters little."""
+_TINY = 1e-8
+
+
+@torch.no_grad()
+def refitted_projections(network: Network, data: TrainingSet, seed: int) -> dict[str, Tensor]:
+    """Return each linear projection's new weights and its neck's statistics, as part of a state dict."""
+    branches = {
+        name: branch
+        for name, branch in network.named_modules()
+        if isinstance(branch, Branch) and branch.spec.ends_in_projection
+    }
+    if not branches:
+        return {}
+    pooled, pids = _pooled_features(network, [*branches.values()], data, seed)
+    state = {}
+    for (name, branch), inputs in zip(branches.items(), pooled, strict=True):
+        old = branch.project.get_parameter("weight").cpu()
+        deviations = (branch.neck.get_buffer("running_var").cpu() + branch.neck.eps).sqrt()
+        new = discriminant_projection(inputs, pids, old / deviations[:, None])
+        new *= old.norm() / (new.norm() + _TINY)  # the size that a later fine-tuning's learning rate suits
+        variances, means = torch.var_mean(inputs @ new.T, dim=0)
+        state[f"{name}.project.weight"], state[f"{name}.neck.running_mean"] = new, means
+        # One variance for all the features, so that the neck leaves their cosines as they are.
+        state[f"{name}.neck.running_var"] = variances.mean().repeat(len(means))
+    return state
+
+
+def _pooled_features(
+    network: Network, branches: list[Branch], data: TrainingSet, seed: int
+) -> tuple[list[Tensor], Tensor]:
+    """Return what each branch projects for a sample of the images, and the person in each image."""
+    device, only_flips = next(network.parameters()).device, AugmentConfig(shift=0, erase=0)
+    batches = Batches(
+        data, only_flips, batch_size=_BATCH_SIZE, instances=_IMAGES_PER_PERSON, seed=(seed, 5), device=device
+    )
+    seen: dict[torch.nn.Module, list[Tensor]] = {branch.project: [] for branch in branches}
+    pids = []
+    with ExitStack() as hooks:
+        for layer in seen:
+            hook = layer.register_forward_pre_hook(lambda layer, inputs: seen[layer].append(inputs[0]))
+            hooks.enter_context(hook)
+        for step in range(min(_MOST_BATCHES, _MOST_EPOCHS * len(batches))):
+            batch = batches.at(step)
+            network.eval()(batch["img"])
+            pids.append(batch["pid"])
+    return [torch.cat(inputs).cpu() for inputs in seen.values()], torch.cat(pids).cpu()
+
+
+def discriminant_projection(inputs: Tensor, pids: Tensor, learnt: Tensor) -> Tensor:
+    """Return a projection that damps what varies within a person, and keeps what then varies most.
+
+    Args:
+        inputs: [images, channels]
+        pids: [images]
+        learnt: [features, channels], the projection from training. Its outputs count as much as the inputs.
+    """
+    inputs = inputs - inputs.mean(0)
+    outputs = inputs @ learnt.T
+    balance = inputs.norm() / (outputs.norm() + _TINY)
+    joining = torch.cat([torch.eye(inputs.shape[1]), balance * learnt.T], dim=1)
+    joined = inputs @ joining
+
+    _, people, counts = pids.unique(return_inverse=True, return_counts=True)
+    centres = joined.new_zeros(len(counts), joined.shape[1]).index_add_(0, people, joined) / counts[:, None]
+    variances, axes = _principal_axes(joined - centres[people])
+    whitening = axes * (variances + _SHRINKAGE * variances.mean() + _TINY).rsqrt()
+    strongest = _principal_axes(joined @ whitening)[1][:, -len(learnt) :]
+    projection = joining @ whitening @ strongest
+
+    # A rotation changes no cosine. This one lies nearest to the learnt features, so the new ones also have
+    # about equal variances. BatchNorm needs that if the model is adapted or trained further.
+    left, _, right = torch.linalg.svd((inputs @ projection).T @ outputs)
+    return right.T @ left.T @ projection.T
+
+
+def _principal_axes(points: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the variances of centred points in rising order, and their axes as columns."""
+    variances, axes = torch.linalg.eigh(points.T @ points / len(points))
+    return variances.clamp_min(0), axes
