@@ -267,7 +267,7 @@ class StartsConfig(Frozen):
     models: Locations = _key(
         (), "Models to improve on; `run --from` sets this. Each may end in `#NAME`, as `loss.teacher` may."
     )
-    share: Positive = _key(0.4, "The length of all the short fits together, as a share of the training's.")
+    share: Positive = _key(0.8, "The length of all the short fits together, as a share of the training's.")
     people: int = _key(
         100,
         "People on whom the short fits are scored. Where a drawn test split would have fewer, none is drawn.",

@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 from sklearn.metrics import average_precision_score
-from support import BLOCKS, TINY, arch_of, cli, interrupted, network_of, read_json, same_weights
+from support import TINY, arch_of, cli, interrupted, network_of, read_json, same_weights
 from test_input_kind import clothes, draw_site, exported
 
 import reid_nas
@@ -17,6 +17,7 @@ from reid_nas.config_files import read_stored_config
 from reid_nas.models.file import save_model
 from reid_nas.models.torchreid_zoo import build_torchreid_model
 from reid_nas.retrieval.distances import unit
+from reid_nas.retrieval.metrics import Ranking
 from reid_nas.training.teacher import Teacher
 from reid_nas.training.trainer import Trainer
 
@@ -183,17 +184,26 @@ def test_a_torchreid_checkpoint_is_shrunk_from_its_own_weights(site, tmp_path, u
     )
 
 
-def test_a_new_network_may_fill_a_latency_limit_unless_its_cost_is_limited(
-    untrained, site, tmp_path, untimed
-):
-    def sizes(name, *words):
-        lengths = ("search.steps=1", "train.steps=1", "starts.people=2")
-        assert improve(untrained, site, tmp_path / name, *BLOCKS, *lengths, *words).status == 0
-        routes = read_json(tmp_path / name / "plan.json")["routes"]
-        return [route["arch"]["input"] for route in routes if route["kind"] == "new"]
+def test_its_config_repeats_a_run_with_the_same_starts(untrained, site, tmp_path, untimed):
+    assert improve(untrained, site, tmp_path / "first", *NO_LEARNING, "starts.people=2").status == 0
+    assert cli("run", "--config", tmp_path / "first/config.yaml", "--out", tmp_path / "again").status == 0
+    first, again = (read_json(tmp_path / name / "plan.json")["routes"] for name in ("first", "again"))
+    assert len(first) == 4 and first == again
 
-    assert sizes("filled", "search.max_latency_ms=99") == [[128, 64]] * 2
-    assert [128, 64] not in sizes("held", "search.max_latency_ms=99", "search.max_cost=1.2")
+
+@pytest.mark.parametrize(("lead", "winner"), [(0.001, "new"), (0.3, "shrunk")])
+def test_on_bare_crops_a_shrunk_model_needs_a_clear_lead(
+    untrained, images, tmp_path, untimed, monkeypatch, lead, winner
+):
+    def planted(scorer, number, *_):
+        is_shrunk, queries = scorer.run.plan.routes[number].kind == "shrunk", np.arange(30)
+        precisions = np.resize([0.4 + lead, 0.6 + lead] if is_shrunk else [0.6, 0.4], 30)
+        scorer.rankings[number].append(Ranking(queries, queries + 1, precisions, precisions, precisions, 30))
+
+    monkeypatch.setattr("reid_nas.jobs.short_fits._RouteScorer.fit_and_rank", planted)
+    words = ("--speedup", 1.5, *NO_LEARNING, "--json")
+    outcome = improve(untrained, bare_copies(images, tmp_path / "bare"), tmp_path / "run", *words)
+    assert chosen(outcome.json())["kind"] == winner
 
 
 def test_every_source_is_learnt_and_only_the_site_judges(

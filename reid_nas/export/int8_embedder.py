@@ -22,9 +22,9 @@ CALIBRATION_IMAGES = 296
 def calibration_images(paths: Sequence[str], model: Model) -> Tensor:
     """Return a random sample of these crops, normalised. 16-bit ones are read with the model's own levels."""
     stored = parse_calibration(model.metadata, model.path).levels
-    levels = choose_levels(marked_levels(paths[0]), Levels(*stored) if stored else None)
-    chosen = np.random.default_rng(0).permutation(len(paths))[:CALIBRATION_IMAGES]
-    images = (read_image(with_levels(paths[number], levels)) for number in chosen)
+    preferred = Levels(*stored) if stored else None
+    chosen = (paths[n] for n in np.random.default_rng(0).permutation(len(paths))[:CALIBRATION_IMAGES])
+    images = (read_image(with_levels(path, choose_levels(marked_levels(path), preferred))) for path in chosen)
     return normalise(np.stack([resize(image, model.size) for image in images]))
 
 

@@ -67,8 +67,8 @@ def fit(run: Run, runtime: Runtime, initial_weights: Path | None, validates: boo
     """Train the run's architecture on its labels or tracks, going on from any checkpoint.
 
     Args:
-        initial_weights: The model that gives the first weights, in place of the backbone's. A run that
-            has a checkpoint gives None.
+        initial_weights: The model that gives the first weights, in place of the backbone's. Pass None
+            if the run has a checkpoint.
         validates: Whether the plan's validation identities are left out of the training, and scored.
     """
     config = run.config
@@ -86,8 +86,8 @@ def fit(run: Run, runtime: Runtime, initial_weights: Path | None, validates: boo
     length = trainer.fit(run.folder, validate)
     _average_with_initial_weights(network, config)
     if config.train.refit_projection:
-        people = trainer.data.train_loader.data  # with tracks or bare crops, the last guess of the people
-        refitted = runtime.dist_env.on_rank0(lambda: refitted_projections(network, people, config.seed))
+        labelled = trainer.data.train_loader.data  # for tracks, by the last guess of the people
+        refitted = runtime.dist_env.on_rank0(lambda: refitted_projections(network, labelled, config.seed))
         network.load_state_dict(refitted, strict=False)
     return Fitted(network.eval(), length, runtime.dist_env.on_rank0(validate) if validate else None)
 

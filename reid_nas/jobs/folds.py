@@ -74,14 +74,15 @@ def open_folds(run: Run, runtime: Runtime) -> list[Fold]:
 
 
 def _fold_of_bare_crops(crops: Sequence[Crop], people: np.ndarray, held_out: np.ndarray) -> Fold:
-    """Let each held-out crop look for the other crops of its guessed person. A lone crop finds itself.
+    """Return a test in which each held-out crop must find the other crops of its guessed person.
 
-    Agreement with the model's rankings would not do. It rewards a shrunk copy for sharing the model's errors.
+    This is fairer than agreement with the model's rankings, which rewards a shrunk copy for the same errors.
     """
     rows = np.flatnonzero(np.isin(people, people[held_out]))
-    is_lone = np.bincount(people)[people[rows]] == 1
-    # A query is left out of its own ranking by its camera, so each crop's row stands for a camera.
-    labels = Labels(people[held_out], held_out, people[rows], np.where(is_lone, -1, rows))
+    # Scoring ignores matches from the query's camera. With a camera for each crop, it ignores only the query.
+    cameras = rows.copy()
+    cameras[np.bincount(people)[people[rows]] == 1] = -1  # a crop with no other match may match itself
+    labels = Labels(people[held_out], held_out, people[rows], cameras)
     return Fold([crops[row] for row in rows], np.searchsorted(rows, held_out), labels)
 
 

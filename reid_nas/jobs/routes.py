@@ -32,8 +32,6 @@ from reid_nas.system.progress import log
 
 _AREAS = (1.0, 1.3, 0.85, 0.7, 0.5, 0.3)
 """The input areas to search, as multiples of the model's own area divided by its `cost_ratio`."""
-_ANY_COST: dict[str, Any] = {"search.max_cost": None}
-"""Lets a route use all that the user's limits allow, so that the routes compete at one latency."""
 
 
 def plan_routes(
@@ -82,14 +80,15 @@ def plan_routes(
             routes.append(route)
         else:
             cost_ratio = max(costs[number][key] / limit for key, limit in limits.items())
-            changes = route.changes | {"model.space": _shrunk_space(arch, cost_ratio)} | _ANY_COST
+            changes = route.changes | {
+                "model.space": _shrunk_space(arch, cost_ratio),
+                "search.max_cost": None,
+            }
             searches.append(Route(name=f"{name}, shrunk", kind="shrunk", model=number, changes=changes))
-    fills_limits = "latency_ms" in limits and "search.max_cost" not in user_keys
-    searches.append(Route(name="a new network", kind="new", changes=_ANY_COST if fills_limits else {}))
-    for route in searches:
+    for route in (*searches, Route(name="a new network", kind="new")):
         try:
             planned = _planned(route, route_config(config, route, routes, best=0, device=device), timer)
-            routes += _ways_to_teach(planned, config, site, user_keys) if route.kind == "new" else [planned]
+            routes += _ways_to_teach(planned, config, site) if route.kind == "new" else [planned]
         except InputError as error:
             refusals.append(f"{route.name}: {error}")
     if not any(route.is_within_limits for route in routes):
@@ -141,15 +140,13 @@ def _smaller_sizes(size: Size, cost_ratio: float) -> list[Size]:
     return list(dict.fromkeys(found))
 
 
-def _ways_to_teach(
-    route: Route, config: Config, site: Dataset, user_keys: Collection[str]
-) -> Iterator[Route]:
+def _ways_to_teach(route: Route, config: Config, site: Dataset) -> Iterator[Route]:
     """Yield a route with a teacher and without. With many labels, a teacher holds its student back."""
     if config.loss.distill:
         yield route.model_copy(update={"name": f"{route.name}, taught"})
-    if not (is_bare(site) or (config.loss.distill and "loss.distill" in user_keys)):
+    if not is_bare(site):
         name = f"{route.name}, from the labels alone"
-        yield route.model_copy(update={"name": name, "changes": route.changes | {"loss.distill": 0}})
+        yield route.model_copy(update={"name": name, "changes": {"loss.distill": 0}})
 
 
 def _planned(route: Route, config: Config, timer: Timer) -> Route:

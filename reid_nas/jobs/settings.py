@@ -142,7 +142,7 @@ def unused_in_training(config: Config, arch: Architecture, device: str) -> Itera
         (
             config.train.adapt or not any(head.ends_in_projection for head in arch.heads),
             ["train.refit_projection"],
-            "it needs labels or tracks, and a head that ends in a linear layer.",
+            "`adapt` refits nothing." if config.train.adapt else "no head ends in a linear layer.",
         ),
         (config.augment.pad, ["augment.shift"], "augment.pad takes its place."),
         (not config.augment.erase, ["augment.erase_area"], "augment.erase is 0."),

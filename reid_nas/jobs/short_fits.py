@@ -50,13 +50,15 @@ def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
     The folder keeps the features of each short fit, so a continued run makes the same choice at once.
     """
     routes, folds, num_given = run.plan.routes, run.plan.folds, len(run.config.starts.models)
-    site, scorer = run.inputs.sources[0], _RouteScorer.of(run, runtime)
+    site, trained = run.inputs.sources[0], list(range(num_given, len(routes)))
+    # Bare crops cannot show one given model to be better than another, so they only judge trained routes.
+    tests = open_folds(run, runtime) if trained or not is_bare(site) else []
+    scorer = _RouteScorer(run, runtime, tests, {number: [] for number in range(len(routes))})
     for number in range(num_given):
         scorer.rank_with_given_model(number)
     best = max(range(num_given), key=scorer.mean_ap)
 
     kept = [number for number in range(num_given) if routes[number].is_within_limits]
-    trained = list(range(num_given, len(routes)))
     if trained:
         run = with_pseudo_labels(run, runtime, teacher=best)
     needs_cross_validation = not (run.inputs.scored or is_bare(site))
@@ -68,6 +70,8 @@ def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
             leader = max(trained, key=scorer.mean_ap)  # clearly worse routes are dropped
             trained = [n for n in trained if n == leader or scorer.gain(n, leader)["mAP_interval"][1] >= 0]
 
+    if is_bare(site):  # its score is one of imitation, where a shrunk copy must lead clearly to be better
+        trained = [number for number in trained if routes[number].kind == "new"] or trained
     chosen = max(kept + trained, key=scorer.mean_ap)  # a tie keeps the given model
     log.info(f"Chosen: {routes[chosen].name}.")
     choice = Choice(routes[chosen], scorer.rows(chosen), scorer.difference(chosen))
@@ -114,12 +118,6 @@ class _RouteScorer:
     runtime: Runtime
     folds: list[Fold]
     rankings: dict[int, list[Ranking]]
-
-    @classmethod
-    def of(cls, run: Run, runtime: Runtime) -> "_RouteScorer":
-        return cls(
-            run, runtime, open_folds(run, runtime), {number: [] for number in range(len(run.plan.routes))}
-        )
 
     def rank_with_given_model(self, number: int) -> None:
         embedder = embedder_as_timed(

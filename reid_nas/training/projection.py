@@ -35,10 +35,12 @@ def refitted_projections(network: Network, data: TrainingSet, seed: int) -> dict
     pooled, pids = _pooled_features(network, [*branches.values()], data, seed)
     state = {}
     for (name, branch), inputs in zip(branches.items(), pooled, strict=True):
+        if len(inputs) < branch.dim:  # too few images to choose that many directions
+            continue
         old = branch.project.get_parameter("weight").cpu()
         deviations = (branch.neck.get_buffer("running_var").cpu() + branch.neck.eps).sqrt()
         new = discriminant_projection(inputs, pids, old / deviations[:, None])
-        new *= old.norm() / (new.norm() + _TINY)  # the size that a later fine-tuning's learning rate suits
+        new *= old.norm() / (new.norm() + _TINY)  # so that the usual learning rate still suits it
         variances, means = torch.var_mean(inputs @ new.T, dim=0)
         state[f"{name}.project.weight"], state[f"{name}.neck.running_mean"] = new, means
         # One variance for all the features, so that the neck leaves their cosines as they are.
@@ -73,20 +75,21 @@ def discriminant_projection(inputs: Tensor, pids: Tensor, learnt: Tensor) -> Ten
     Args:
         inputs: [images, channels]
         pids: [images]
-        learnt: [features, channels], the projection from training. Its outputs count as much as the inputs.
+        learnt: [features, channels], the projection from training. Its outputs are appended to the inputs,
+            with the same total variance, so that what it has learnt is not lost.
     """
     inputs = inputs - inputs.mean(0)
     outputs = inputs @ learnt.T
-    balance = inputs.norm() / (outputs.norm() + _TINY)
-    joining = torch.cat([torch.eye(inputs.shape[1]), balance * learnt.T], dim=1)
-    joined = inputs @ joining
+    output_scale = inputs.norm() / (outputs.norm() + _TINY)
+    to_joined = torch.cat([torch.eye(inputs.shape[1]), output_scale * learnt.T], dim=1)
+    joined = inputs @ to_joined
 
     _, people, counts = pids.unique(return_inverse=True, return_counts=True)
     centres = joined.new_zeros(len(counts), joined.shape[1]).index_add_(0, people, joined) / counts[:, None]
     variances, axes = _principal_axes(joined - centres[people])
     whitening = axes * (variances + _SHRINKAGE * variances.mean() + _TINY).rsqrt()
     strongest = _principal_axes(joined @ whitening)[1][:, -len(learnt) :]
-    projection = joining @ whitening @ strongest
+    projection = to_joined @ whitening @ strongest
 
     # A rotation changes no cosine. This one lies nearest to the learnt features, so the new ones also have
     # about equal variances. BatchNorm needs that if the model is adapted or trained further.

@@ -74,7 +74,8 @@ class Teacher:
     def batch_at(step: int, batches: Batches) -> int:
         """Return the number of the batch that is shown at this step.
 
-        A pass is at most an epoch long, so that even a short fit on a small site reuses its batches.
+        Several passes are made over one set of batches. The set is at most an epoch, so that even a short fit
+        on a small site reuses its batches.
         """
         in_a_pass = min(_MOST_BATCHES_IN_A_PASS, len(batches))
         return step // (in_a_pass * _PASSES) * in_a_pass + step % in_a_pass
