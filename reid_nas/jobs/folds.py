@@ -83,7 +83,7 @@ def _fold_of_bare_crops(crops: Sequence[Crop], people: np.ndarray, held_out: np.
     cameras = rows.copy()
     cameras[np.bincount(people)[people[rows]] == 1] = -1  # a crop with no other match may match itself
     labels = Labels(people[held_out], held_out, people[rows], cameras)
-    return Fold([crops[row] for row in rows], np.searchsorted(rows, held_out), labels)
+    return Fold([crops[row] for row in rows.tolist()], np.searchsorted(rows, held_out), labels)
 
 
 def with_pseudo_labels(run: Run, runtime: Runtime, teacher: int) -> Run:
