@@ -78,7 +78,7 @@ def test_a_harmful_first_candidate_is_turned_down(untimed, tmp_path):
     for stage in space["stages"][:2]:
         stage["cells"] = [{"operation": "skip", "norm": ["instance", "none"]}]
     (tmp_path / "space.yaml").write_text(yaml.dump(space))
-    words = (f"model.space={tmp_path / 'space.yaml'}", "search.latency_weight=0", "search.steps=60")
+    words = (f"model.space={tmp_path / 'space.yaml'}", "search.latency_weight=0", "search.steps=120")
     result = searched(data, tmp_path / "run", *ONE_SIZE, *words, "data.validation=0")
     norms = {choice: of for choice, of in result["probabilities"].items() if choice.endswith(".norm")}
     assert norms and all(

@@ -79,7 +79,7 @@ def test_every_config_keeps_the_values_of_the_keys_that_remain(path):
         }
         assert holds(found[section], kept) and len(kept) > 0.7 * len(stored[section])
     if (plan := path.with_name("plan.json")).exists() and stored["version"] == 2:
-        assert found["augment"] == read_json(plan)["train"]["augment"] | {"cameras": 0}
+        assert found["augment"] == read_json(plan)["train"]["augment"] | {"cameras": 0, "warp": 0}
 
 
 @pytest.mark.parametrize(

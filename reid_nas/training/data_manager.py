@@ -88,7 +88,7 @@ class DataManager:
 
     def sample(self, step: int, with_held_out: bool) -> Batch:
         """Choose this step's images and their augmentation."""
-        number = self._teacher.batch_at(step, self.train_loader) if self._teacher else step
+        number = self._teacher.batch_at(step) if self._teacher else step
         sampled = self.train_loader.sample_batch(number)
         if self._teacher:
             sampled["teacher"] = self._teacher.targets(self.train_loader, number)

@@ -15,7 +15,7 @@ from reid_nas.retrieval.loader import open_model_spec
 from reid_nas.retrieval.metrics import Ranking
 from reid_nas.system.progress import log
 
-_MOST_BATCHES_IN_A_PASS, _PASSES = 32, 4
+_BATCHES_IN_A_PASS, _PASSES = 32, 4
 _MOST_FOR_WHITENING, _SHRINKAGE = 1024, 5.0
 _NEIGHBOURS, MOST_COMPARED = 5, 500
 
@@ -71,17 +71,12 @@ class Teacher:
         return people, mean_features(targets, people)
 
     @staticmethod
-    def batch_at(step: int, batches: Batches) -> int:
-        """Return the number of the batch that is shown at this step.
-
-        Several passes are made over one set of batches. The set is at most an epoch, so that even a short fit
-        on a small site reuses its batches.
-        """
-        in_a_pass = min(_MOST_BATCHES_IN_A_PASS, len(batches))
-        return step // (in_a_pass * _PASSES) * in_a_pass + step % in_a_pass
+    def batch_at(step: int) -> int:
+        """Return the number of the batch that is shown at this step."""
+        return step // (_BATCHES_IN_A_PASS * _PASSES) * _BATCHES_IN_A_PASS + step % _BATCHES_IN_A_PASS
 
     def targets(self, batches: Batches, number: int) -> Tensor:
-        place = number % _MOST_BATCHES_IN_A_PASS
+        place = number % _BATCHES_IN_A_PASS
         if self._known.get(place, ())[:2] != (batches, number):
             features = self._embedder.embed_batch(batches.taken_from(self._images, number))
             self._known[place] = batches, number, self._targets_of(features)
