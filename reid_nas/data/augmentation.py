@@ -17,6 +17,8 @@ from reid_nas.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Size
 
 _FILL = tuple(round(255 * level) for level in IMAGENET_MEAN)
 _LUMA = np.array([0.299, 0.587, 0.114])
+ONLY_FLIPS = AugmentConfig(shift=0, erase=0)
+"""For batches that should look as the images do in use."""
 UNSEEN_STRENGTH = 1.6
 """Cameras that stand for an unseen site depart this much further than any in training."""
 _UNSEEN_LOOKS = 16

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from reid_nas.config import AugmentConfig, Config, Recipe
+from reid_nas.data.augmentation import ONLY_FLIPS
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.network import Network
@@ -77,10 +78,9 @@ class DataManager:
     def _held_out_batches(self, people: TrainingSet) -> Batches:
         recipe = self._recipe
         sizes = {"instances": max(2, recipe.instances), "batch_size": recipe.batch_size // recipe.accumulate}
-        plain = AugmentConfig(shift=0, erase=0)
         return self._batches(
             people,
-            plain,
+            ONLY_FLIPS,
             recipe.model_copy(update=sizes),
             (self._config.seed, 2),
             self._config.search.objective == "unseen",

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from reid_nas.config import AugmentConfig
+from reid_nas.data.augmentation import ONLY_FLIPS
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.head import Branch
@@ -52,9 +52,9 @@ def _pooled_features(
     network: Network, branches: list[Branch], data: TrainingSet, seed: int
 ) -> tuple[list[Tensor], Tensor]:
     """Return what each branch projects for a sample of the images, and the person in each image."""
-    device, only_flips = next(network.parameters()).device, AugmentConfig(shift=0, erase=0)
+    device = next(network.parameters()).device
     batches = Batches(
-        data, only_flips, batch_size=_BATCH_SIZE, instances=_IMAGES_PER_PERSON, seed=(seed, 5), device=device
+        data, ONLY_FLIPS, batch_size=_BATCH_SIZE, instances=_IMAGES_PER_PERSON, seed=(seed, 5), device=device
     )
     seen: dict[torch.nn.Module, list[Tensor]] = {branch.project: [] for branch in branches}
     pids = []

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from reid_nas.arch import ArchSample
-from reid_nas.config import AugmentConfig
+from reid_nas.data.augmentation import ONLY_FLIPS
 from reid_nas.data.batches import Batches
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.models.batch_norm import reestimate_batch_norm
@@ -46,9 +46,11 @@ def validation_scores(
 
 
 def refresh_statistics(network: Network, data: TrainingSet, seed: int) -> None:
-    """Estimate the network's BatchNorm statistics again, from a few batches without augmentation."""
-    device, plain = next(network.parameters()).device, AugmentConfig(shift=0, erase=0)
-    batches = Batches(data, plain, batch_size=_STATISTICS_BATCH, instances=1, seed=(seed, 3), device=device)
+    """Estimate the network's BatchNorm statistics again, from a few batches that are only flipped."""
+    device = next(network.parameters()).device
+    batches = Batches(
+        data, ONLY_FLIPS, batch_size=_STATISTICS_BATCH, instances=1, seed=(seed, 3), device=device
+    )
     images = (batches.at(step)["img"] for step in islice(range(len(batches)), _STATISTICS_STEPS))
     reestimate_batch_norm(network, (F.interpolate(one, network.arch.size, mode="bilinear") for one in images))
 
