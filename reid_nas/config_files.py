@@ -149,7 +149,8 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
     is_path = isinstance(value, str) and (
         key in _PATH_KEYS or (key in _NAME_OR_PATH_KEYS and value not in names)
     )
-    return str(folder / value) if is_path and value and os.path.exists(folder / value) else value
+    files = (value, value.rpartition("#")[0]) if is_path else ()  # a model may be given as FILE#NAME
+    return str(folder / value) if any(file and os.path.exists(folder / file) for file in files) else value
 
 
 def save_config(config: Config, path: Path) -> None:
@@ -195,7 +196,8 @@ def reference() -> Iterator[str]:
     yield from ("# Presets and keys", "", "<!-- Generated from reid_nas/config.py by `make docs`. -->", "")
     yield from ("| Preset | For |", "|---|---|")
     yield from (f"| `{name}` | {purpose} |" for name, purpose in described["presets"].items())
-    yield from ("", "| Key | Default | Meaning |", "|---|---|---|")
+    yield from ("", "These are the values in the preset `cpu`. `reid-nas config NAME` shows another's.")
+    yield from ("", "| Key | Value | Meaning |", "|---|---|---|")
     for key, about in described["keys"].items():
         yield f"| `{key}` | `{as_written(about['value'])}` | {about['meaning']} |"
 

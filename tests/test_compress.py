@@ -68,7 +68,7 @@ def test_bare_crops_are_enough_and_some_are_held_out(original, bare, tmp_path, u
     assert metrics["speedup"] == pytest.approx(metrics["original"]["latency_ms"] / metrics["latency_ms"])
     assert metrics["agreement"] > 0.5 and "mAP" not in metrics["original"]  # by chance it is 0.27
     assert all(path["val_mAP"] for path in read_json(tmp_path / "search.json")["paths"])
-    assert ("not reached" in outcome.out) == (metrics["speedup"] < 1.5)
+    assert ("misses the speed-up" in outcome.out) == (metrics["speedup"] < 1.5)
     assert "accuracy is unknown" in outcome.out and "embed galleries again" in outcome.out
     again = cli(*words)
     assert again.out == outcome.out and "already finished" in again.err
@@ -97,7 +97,7 @@ def test_a_limit_is_needed_and_must_be_within_reach(original, bare, tmp_path):
 
 def test_held_out_bare_crops_look_for_their_guessed_people():
     people, held_out = np.array([0, 1, 0, 2, 3, 1, 3, 1]), np.array([1, 2, 3])
-    crops, queries, labels = _fold_of_bare_crops("abcdefgh", people, held_out)
+    crops, queries, _, labels = _fold_of_bare_crops("abcdefgh", people, held_out)
     assert crops == list("abcdfh") and [crops[query] for query in queries] == list("bcd")
     positions = np.array([[9.0], [0], [5], [6], [1], [7]])  # b finds f, c, d, h; c finds d, h, f, a
     ranking = Features(positions[queries], positions, labels).ranking("euclidean")

@@ -133,6 +133,8 @@ def test_a_configs_paths_may_lie_beside_it(tmp_path):
     assert config.data.sources == (str(tmp_path / "crops"), "elsewhere")
     assert (config.train.arch, config.loss.teacher) == (str(tmp_path / "mine.json"), str(tmp_path))
     assert load_config(tmp_path / "b.yaml").train.arch == "osnet"
+    (tmp_path / "c.yaml").write_text("loss: {teacher: 'osnet#osnet_x0_25'}")
+    assert load_config(tmp_path / "c.yaml").loss.teacher == f"{tmp_path / 'osnet'}#osnet_x0_25"
 
 
 def test_numbers_are_decimal():

@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 from sklearn.metrics import average_precision_score
-from support import TINY, arch_of, cli, interrupted, network_of, read_json, same_weights
+from support import BLOCKS, TINY, arch_of, cli, interrupted, network_of, read_json, same_weights
 from test_input_kind import clothes, draw_site, exported
 
 import reid_nas
@@ -26,10 +26,12 @@ NO_LEARNING = (*SHORT, "train.steps=1", "train.lr=1e-9")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*(trace|Constant folding)")
 
 
-def manifest(path, images):
+def manifest(path, images, splits=None):
+    rows = [("path", "pid", "camid"), *((image, image.name[:4], image.name[6]) for image in images)]
+    if splits:
+        rows = [(*row, split) for row, split in zip(rows, ["split", *splits], strict=True)]
     with path.open("w") as file:
-        rows = [(image, image.name[:4], image.name[6]) for image in images]
-        csv.writer(file).writerows([("path", "pid", "camid"), *rows])
+        csv.writer(file).writerows(rows)
     return path
 
 
@@ -169,6 +171,23 @@ def test_a_test_split_gives_the_verdict_and_takes_no_part_in_the_choice(finished
     assert bool(metrics["shortfalls"]) == (difference["mAP"] < -0.01)
 
 
+def test_the_folds_give_the_cameras_the_roles_that_the_test_does(finished, images, tmp_path, untimed):
+    splits = ["train"] * 84 + ["query" if image.name[6] == "1" else "gallery" for image in images[84:]]
+    site, out = manifest(tmp_path / "site.csv", images, splits), tmp_path / "run"
+    metrics = improve(finished, site, out, *NO_LEARNING, "starts.people=4", "--json").json()
+    (fold,) = read_json(out / "plan.json")["folds"]
+    held_out = [image for image in images if f"1/{image.name[:4]}" in fold]
+    features = unit(reid_nas.Embedder.load(finished)(held_out))
+    pids = np.array([image.name[:4] for image in held_out])
+    is_query = np.array([image.name[6] == "1" for image in held_out])
+    precisions = [
+        average_precision_score(pids[~is_query] == pid, features[~is_query] @ feature)
+        for pid, feature in zip(pids[is_query], features[is_query], strict=True)
+    ]
+    assert metrics["starts"][0]["score"] == pytest.approx(np.mean(precisions), abs=1e-3)
+    assert any("trained on 6 of the tested people" in warning for warning in metrics["warnings"])
+
+
 def test_a_torchreid_checkpoint_is_shrunk_from_its_own_weights(site, tmp_path, untimed, monkeypatch):
     monkeypatch.setattr("reid_nas.jobs.routes._AREAS", (0.5, 0.25))  # each size is traced, which is slow
     osnet, out = build_torchreid_model("osnet_x0_25", 3), tmp_path / "run"
@@ -185,7 +204,8 @@ def test_a_torchreid_checkpoint_is_shrunk_from_its_own_weights(site, tmp_path, u
 
 
 def test_its_config_repeats_a_run_with_the_same_starts(untrained, site, tmp_path, untimed):
-    assert improve(untrained, site, tmp_path / "first", *NO_LEARNING, "starts.people=2").status == 0
+    words = (*BLOCKS, "search.steps=2", "train.steps=1", "starts.people=2")  # a backbone has its own rate
+    assert improve(untrained, site, tmp_path / "first", *words).status == 0
     assert cli("run", "--config", tmp_path / "first/config.yaml", "--out", tmp_path / "again").status == 0
     first, again = (read_json(tmp_path / name / "plan.json")["routes"] for name in ("first", "again"))
     assert len(first) == 4 and first == again
@@ -209,19 +229,19 @@ def test_on_bare_crops_a_shrunk_model_needs_a_clear_lead(
 def test_every_source_is_learnt_and_only_the_site_judges(
     untrained, images, tmp_path, untimed, trainings, monkeypatch
 ):
-    site, public = (
-        manifest(tmp_path / "site.csv", images[:48]),
-        manifest(tmp_path / "public.csv", images[48:84]),
-    )
+    site = manifest(tmp_path / "site.csv", images[:48])
+    public = manifest(tmp_path / "public.csv", images[48:84], splits=["train"] * 24 + ["val"] * 12)
+    only_copies = bare_copies(images[:4], tmp_path / "copies")
     bare = bare_copies([*images[84:], *images[:6]], tmp_path / "bare")
     monkeypatch.setattr(Teacher, "people_in", lambda _, data: (np.arange(len(data.pids)) // 6, None))
-    words = ("--data", public, "--data", bare, "--speedup", 2, *SHORT, "--json")
+    words = ("--data", public, "--data", bare, "--data", only_copies, "--speedup", 2, *SHORT, "--json")
     metrics = improve(untrained, site, tmp_path / "run", *words).json()
     assert all(
         name.startswith("1/") for fold in read_json(tmp_path / "run/plan.json")["folds"] for name in fold
     )
     assert metrics["datasets"] == {} and metrics["difference"]["people"] == 8
     assert any("6 images are also in site" in warning for warning in metrics["warnings"])
+    assert "If the other sources show these people too" in metrics["verdict"]
     sources = [name[0] for name in trainings[-1][1].people]
     assert [sources.count(number) for number in "123"] == [8, 6, 6]
     assert len(trainings[-1][1].rows) == 2 * 48 + 36 + 36

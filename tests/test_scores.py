@@ -9,7 +9,7 @@ from support import cli
 from reid_nas.data.dataset import Labels
 from reid_nas.retrieval import distances, rerank
 from reid_nas.retrieval.features import Features
-from reid_nas.retrieval.metrics import Ranking, rank
+from reid_nas.retrieval.metrics import Ranking, bootstrap_interval, rank
 from reid_nas.system import torchreid_parts as torchreid
 
 
@@ -157,10 +157,10 @@ def test_the_interval_resamples_people_and_not_queries():
     precisions = np.random.default_rng(0).uniform(size=100)
     ranking = Ranking(np.arange(900), pids, precisions[pids], pids, pids, 900)
     error = 1.96 * precisions.std() / np.sqrt(100)
-    assert ranking.interval(pids) == pytest.approx(
+    assert bootstrap_interval(ranking.average_precision, pids) == pytest.approx(
         precisions.mean() + np.array([-error, error]), abs=error / 10
     )
-    assert ranking.map_interval(pids) == ranking.interval(pids)
+    assert ranking.map_interval(pids) == bootstrap_interval(ranking.average_precision, pids)
 
 
 @pytest.mark.parametrize("people", [2, 8, 100])

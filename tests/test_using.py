@@ -21,7 +21,7 @@ from reid_nas import Embedder, InputError, RunError, evaluate, load_network
 from reid_nas.config_files import load_config, save_config
 from reid_nas.retrieval.metrics import Ranking
 from reid_nas.retrieval.onnx_model import OnnxModel
-from reid_nas.retrieval.paired import paired_difference
+from reid_nas.retrieval.paired import paired_difference, query_gains
 from reid_nas.system import torchreid_parts as torchreid
 
 
@@ -72,11 +72,11 @@ def test_the_paired_interval_is_students_over_people(people):
     def ranking(precisions):
         return Ranking(np.arange(len(pids)), *[precisions[pids]] * 4, len(pids))
 
-    found = paired_difference(ranking(hardness + gains), ranking(hardness), pids)
+    found = paired_difference(query_gains(ranking(hardness + gains), ranking(hardness)), pids)
     low, high = stats.ttest_rel(hardness + gains, hardness).confidence_interval()
     assert found["mAP"] == pytest.approx(gains.mean())
     assert found["mAP_interval"] == pytest.approx([low, high], abs=0.1 * (high - low))
-    assert paired_difference(ranking(gains), ranking(hardness), 0 * pids)["mAP_interval"] == [-1, 1]
+    assert paired_difference(gains[pids], 0 * pids)["mAP_interval"] == [-1, 1]
 
 
 def test_evaluate_and_export_time_what_they_are_asked_to_and_say_so(people, tmp_path):

@@ -151,10 +151,6 @@ def _starts(starts: Sequence[Result]) -> Lines:
 def _against_original(result: Result) -> Lines:
     original, speedup, latency = result["original"], result["speedup"], result["latency_ms"]
     yield f"\nSpeed-up: {speedup:.2f} times, from {original['latency_ms']:.2f} ms to {latency:.2f}."
-    if asked := result["asked"]["speedup"]:
-        yield f"The speed-up of {asked:g} was {'reached' if speedup >= asked else 'not reached'}."
-    if asked := result["asked"]["max_latency_ms"]:
-        yield f"The limit of {asked:g} ms was {'met' if latency <= asked else 'not met'}."
     for name, before in original["datasets"].items():
         old, new = before["mAP"], result["datasets"][name]["mAP"]
         yield f"{name}: mAP went from {100 * old:.1f} to {100 * new:.1f}, {new / old:.0%} of the original's."

@@ -320,7 +320,8 @@ def _open_inputs(
     if not as_written:
         sources = [without_test_images(source, scored, version.checksum) for source in sources]
     if fewest_tested:
-        sources[1:] = [_without_copies(source, sources[0], warnings) for source in sources[1:]]
+        others = [_without_copies(source, sources[0], warnings) for source in sources[1:]]
+        sources[1:] = [source for source in others if source.train]
     latest = {dataset.name: dataset for dataset in (*opened.values(), *sources)}
     scored = [latest[dataset.name] for dataset in scored]
     concerns_of = {name: concerns(dataset, min_gap) for name, dataset in latest.items()}

@@ -26,6 +26,7 @@ from reid_nas.retrieval.association import Tracks, associate, associate_crops, c
 from reid_nas.retrieval.distances import evenly_chosen, mean_features, unit
 from reid_nas.retrieval.embedder import embed_crops, embedder_of
 from reid_nas.retrieval.features import Features
+from reid_nas.retrieval.paired import paired_difference, query_gains
 from reid_nas.retrieval.thresholds import threshold_at
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
@@ -74,9 +75,9 @@ class HeldOut:
             return None
         rankings = {name: Features(own, own, labels).ranking() for name, own in features.items()}
         first, *_, last = rankings.values()
-        gain = replace(last, average_precision=last.average_precision - first.average_precision)
+        gain = paired_difference(query_gains(last, first), pids[last.queries])
         return {name: float(ranking.average_precision.mean()) for name, ranking in rankings.items()} | {
-            "gain_interval": gain.interval(pids),
+            "gain_interval": gain["mAP_interval"],
             "tracks": scored,
         }
 

@@ -26,7 +26,7 @@ from reid_nas.run_folder import RunFolder
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 from reid_nas.system.progress import log
-from reid_nas.training.validation import path_of, validation_scores
+from reid_nas.training.validation import derive_and_recalibrate, validation_scores
 
 _OPTIONAL_BASELINES = ("hand_cut", "pruned", "scaled", "plain", *HAND_DESIGNED)
 _SETTLED = (
@@ -177,7 +177,9 @@ def _supernet_scores(
     seen, unseen = TrainingSet.join(inputs.sources, size).set_aside(people)
     assert unseen is not None
     return {
-        one.name: validation_scores(path_of(supernet.to(device), one.picks, seen, seed), unseen)["mAP"]
+        one.name: validation_scores(
+            derive_and_recalibrate(supernet.to(device), one.picks, seen, seed), unseen
+        )["mAP"]
         for one in networks
         if one.picks
     }

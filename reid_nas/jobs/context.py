@@ -39,7 +39,8 @@ class Run:
     @property
     def holds_out_validation(self) -> bool:
         """Whether the validation identities stay out of the final training. Usually they rejoin it."""
-        if self.job == FROM_MODELS:  # its folds have scored it already, unless the crops have no labels
+        if self.job == FROM_MODELS:
+            # The folds replace validation. Bare crops stay out, because agreement is measured on them.
             return bool(self.config.train.validate_every) or is_bare(self.inputs.sources[0])
         return bool(self.config.train.validate_every or (self.config.loss.teacher and not self.inputs.scored))
 

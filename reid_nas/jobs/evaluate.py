@@ -26,7 +26,7 @@ from reid_nas.retrieval.features import read_features, write_embeddings
 from reid_nas.retrieval.input_kind import with_input_found
 from reid_nas.retrieval.loader import Model, open_model, open_models, require_input_used
 from reid_nas.retrieval.metrics import Ranking
-from reid_nas.retrieval.paired import paired_difference
+from reid_nas.retrieval.paired import paired_difference, query_gains
 from reid_nas.retrieval.rerank import require_feasible
 from reid_nas.retrieval.scoring import cameras_used, features_of, scores_of
 from reid_nas.run_folder import RunFolder
@@ -179,10 +179,13 @@ def _score_models(
 ) -> list[Result]:
     """Score each model, and compare each later one with the first."""
     (first, baseline), *others = (_score_model(model, dataset, config, dist_env) for model in models)
-    pids = dataset.labels(config.evaluation.min_gap_seconds).query_pids
+    pids = dataset.labels(config.evaluation.min_gap_seconds).query_pids[baseline.queries]
     return [
         first,
-        *(scores | {"difference": paired_difference(own, baseline, pids)} for scores, own in others),
+        *(
+            scores | {"difference": paired_difference(query_gains(own, baseline), pids)}
+            for scores, own in others
+        ),
     ]
 
 

@@ -22,15 +22,16 @@ from reid_nas.training.teacher import MOST_COMPARED, Teacher
 from reid_nas.training.trainer import Runtime
 
 _FOLDS = 3
-_TEACHERS_FEATURES = 256
+_CLUSTERING_DIM = 256
 
 
 class Fold(NamedTuple):
     """A test of people that a short fit has not trained on."""
 
-    gallery: Sequence[Crop]
+    crops: Sequence[Crop]
     queries: np.ndarray
-    """Their positions in `gallery`."""
+    """Positions in `crops`, as `gallery` is."""
+    gallery: np.ndarray
     labels: Labels
 
 
@@ -67,10 +68,27 @@ def open_folds(run: Run, runtime: Runtime) -> list[Fold]:
     if site.has_no_labels:
         people = _guessed_people(run, runtime, source_index=0, model=0)
         return [_fold_of_bare_crops(site.crops, people, one.rows) for one in held_out]
-    return [
-        Fold([one.crops[row] for row in one.rows], np.arange(len(one.rows)), one.labels_against_itself())
-        for one in held_out
-    ]
+    return [_fold_of_people(one, run.inputs.sources[0]) for one in held_out]
+
+
+def _fold_of_people(held_out: TrainingSet, site: Dataset) -> Fold:
+    """Return a test of held-out people, with the cameras in the roles that the site's own test gives them.
+
+    A test in which some cameras query the others never has a negative from the query's camera. Those are
+    the hardest negatives, so another model can be the best with them. In all other cases, every crop
+    queries all the rest.
+    """
+    crops = [held_out.crops[row] for row in held_out.rows]
+    query_cameras, gallery_cameras = ({crop.camid for crop in split} for split in (site.query, site.gallery))
+    if query_cameras.isdisjoint(gallery_cameras):
+        queries = np.flatnonzero([crop.camid in query_cameras for crop in crops])
+        gallery = np.flatnonzero([crop.camid in gallery_cameras for crop in crops])
+        pids, camids = held_out.pids, held_out.camids
+        labels = Labels(pids[queries], camids[queries], pids[gallery], camids[gallery])
+        if labels.matched().any():
+            return Fold(crops, queries, gallery, labels)
+    everyone = np.arange(len(crops))
+    return Fold(crops, everyone, everyone, held_out.labels_against_itself())
 
 
 def _fold_of_bare_crops(crops: Sequence[Crop], people: np.ndarray, held_out: np.ndarray) -> Fold:
@@ -83,7 +101,8 @@ def _fold_of_bare_crops(crops: Sequence[Crop], people: np.ndarray, held_out: np.
     cameras = rows.copy()
     cameras[np.bincount(people)[people[rows]] == 1] = -1  # a crop with no other match may match itself
     labels = Labels(people[held_out], held_out, people[rows], cameras)
-    return Fold([crops[row] for row in rows.tolist()], np.searchsorted(rows, held_out), labels)
+    queries, gallery = np.searchsorted(rows, held_out), np.arange(len(rows))
+    return Fold([crops[row] for row in rows.tolist()], queries, gallery, labels)
 
 
 def with_pseudo_labels(run: Run, runtime: Runtime, teacher: int) -> Run:
@@ -113,7 +132,7 @@ def _guessed_people(run: Run, runtime: Runtime, source_index: int, model: int) -
     def guess() -> np.ndarray:
         teacher = run.config.starts.models[model]
         data = TrainingSet.join([run.inputs.sources[source_index]], open_model_spec(teacher).size)
-        return Teacher(teacher, data, _TEACHERS_FEATURES, runtime.device).people_in(data)[0]
+        return Teacher(teacher, data, _CLUSTERING_DIM, runtime.device).people_in(data)[0]
 
     file = run.folder.short_fits / f"people-{source_index}-model-{model}.npy"
     return runtime.dist_env.on_rank0(lambda: stored_array(file, guess))

@@ -203,7 +203,7 @@ def _most_probable(search: _Search, time_on: str | None) -> tuple[Architecture, 
     timer = Timer(config.latency, time_on).checked()
     sampler = sampler_of(config, plan_limits(config, timer))
     time = PathTimer(config, sampler, timer)
-    (path,) = within_the_timed_limit({"": sampler.filling(scores)}, sampler, scores, time).values()
+    (path,) = within_the_timed_limit({"": sampler.largest_within(scores)}, sampler, scores, time).values()
     costs = {key: sampler.costs(path)[key] for key in ("params", "macs")}
     costs["latency_ms"] = time([path])[0]
     if not is_within(costs, search.limits):

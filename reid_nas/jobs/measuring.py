@@ -1,27 +1,27 @@
 """What goes into a run's `metrics.json`: scores, latency, and the comparison with the user's own model."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from reid_nas.data.dataset import Dataset
 from reid_nas.data.training_record import people_trained_on
-from reid_nas.data.training_set import FEWEST_COMPARED, TrainingSet, is_bare
+from reid_nas.data.training_set import FEWEST_COMPARED, person_name
 from reid_nas.export.timing_graph import graph_of
 from reid_nas.jobs.context import Run
 from reid_nas.jobs.given_models import cost_of_model, embedder_as_timed, training_hashes_of
-from reid_nas.jobs.short_fits import Choice
+from reid_nas.jobs.short_fits import RouteSelection
 from reid_nas.jobs.verdict import verdict
 from reid_nas.models.network import Network
 from reid_nas.results import MAP_TOLERANCE, Length, Metrics, Result, Validation
 from reid_nas.retrieval.embedder import Embedder, embedder_for
 from reid_nas.retrieval.loader import Model, open_model, open_model_spec
 from reid_nas.retrieval.metrics import Ranking
-from reid_nas.retrieval.paired import paired_difference
+from reid_nas.retrieval.paired import paired_difference, query_gains
 from reid_nas.retrieval.scoring import cameras_used, features_of, query_details, scores_of
 from reid_nas.system.progress import log
-from reid_nas.training.teacher import MOST_COMPARED, agreement, evenly
+from reid_nas.training.teacher import MOST_COMPARED, agreement, evenly_spaced
 from reid_nas.training.trainer import Runtime
 
 _LOWER_SCORE_ADVICE = "Ask for less speed, or add more crops or a public dataset as another --data."
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
     model: Model
     length: Length
     validation: Validation | None
-    choice: Choice | None
+    selection: RouteSelection | None
 
 
 class Scores(NamedTuple):
@@ -63,9 +63,7 @@ def score_run(model: Model, run: Run, runtime: Runtime) -> Scores:
         embedder = embedder_as_timed(open_model_spec(original), run, runtime.device)
         of_original, baseline = _score(embedder, run, runtime, is_result=False)
         if ranking and baseline:
-            difference = _difference(
-                ranking, baseline, run, run.folder.read_trained_on() + training_hashes_of(original)
-            )
+            difference = _difference(ranking, baseline, run)
     return Scores(result, before_training, of_original, difference)
 
 
@@ -90,20 +88,30 @@ def _score(embedder: Embedder, run: Run, runtime: Runtime, is_result: bool) -> t
     return datasets, first
 
 
-def _difference(ranking: Ranking, baseline: Ranking, run: Run, record: str) -> Result | None:
-    """Compare two rankings of the first dataset, on the people who are not in the training `record`."""
+def _people_learnt(dataset: Dataset, run: Run) -> set[str]:
+    """Return the tested people that the result or the user's model has trained on."""
+    record = run.folder.read_trained_on() + training_hashes_of(str(run.config.original))
+    return people_trained_on(record, [*dataset.query, *dataset.gallery])
+
+
+def _inflation_warnings(run: Run) -> list[str]:
+    return [
+        f"{dataset.name}: Your model or the result was trained on {len(learnt):,} of the tested people, "
+        "which inflates the scores. The verdict leaves them out."
+        for dataset in run.inputs.scored
+        if (learnt := _people_learnt(dataset, run))
+    ]
+
+
+def _difference(ranking: Ranking, baseline: Ranking, run: Run) -> Result | None:
+    """Compare two rankings of the first dataset, on the people that neither model has trained on."""
     dataset = run.inputs.scored[0]
-    people = np.array([crop.pid for crop in dataset.query])
-    learnt = people_trained_on(record, [*dataset.query, *dataset.gallery])
-    unseen = ~np.isin(people[ranking.queries], list(learnt))
-    if (count := len(set(people[ranking.queries[unseen]]))) < 2:
+    pids = np.array([crop.pid for crop in dataset.query])[ranking.queries]
+    unseen = ~np.isin(pids, list(_people_learnt(dataset, run)))
+    if (count := len(set(pids[unseen]))) < 2:
         return None
-    own, theirs = (
-        replace(one, queries=one.queries[unseen], average_precision=one.average_precision[unseen])
-        for one in (ranking, baseline)
-    )
     return {
-        **paired_difference(own, theirs, people),
+        **paired_difference(query_gains(ranking, baseline)[unseen], pids[unseen]),
         "people": count,
         "dataset": dataset.name,
         "tracks": dataset.tested_on_tracks,
@@ -113,17 +121,17 @@ def _difference(ranking: Ranking, baseline: Ranking, run: Run, record: str) -> R
 
 def metrics_of(outcome: Outcome, scores: Scores, run: Run, runtime: Runtime) -> Metrics:
     """Time the run's ONNX file, and gather everything that was measured."""
-    model, choice, config = outcome.model, outcome.choice, run.config
+    model, selection, config = outcome.model, outcome.selection, run.config
     original = open_model_spec(config.original) if config.original else None
     file = run.folder.int8_file if config.latency.int8 else run.folder.onnx_file
     graphs = [file.read_bytes(), *([graph_of(original)] if original else [])]
     latency, *of_original = run.timer.latencies_ms(graphs)
-    difference = scores.difference or (choice.difference if choice else None)
-    warnings = [
-        *map_regression_warnings(scores, run, model.size),
-        *_cross_validation_warnings(difference),
+    difference = scores.difference or (selection.difference if selection else None)
+    shortfalls = [
+        *map_regression_warnings(scores, difference, run, model.size),
         *latency_warnings(run, latency, *of_original),
     ]
+    warnings = [*(_inflation_warnings(run) if original else ()), *shortfalls]
     for warning in warnings:
         log.warning(warning)
     metrics: Metrics = {
@@ -133,14 +141,14 @@ def metrics_of(outcome: Outcome, scores: Scores, run: Run, runtime: Runtime) -> 
         "datasets": scores.result,
         "train": outcome.length,
         "warnings": [*run.inputs.warnings, *warnings],
-        "shortfalls": warnings,
+        "shortfalls": shortfalls,
     }
     if outcome.validation:
         metrics["validation"] = outcome.validation
     if scores.before_training:
         metrics["before"] = scores.before_training
-    if choice:
-        metrics["starts"] = choice.starts
+    if selection:
+        metrics["starts"] = selection.starts
     if original:
         metrics["original"] = _first(scores.original) | {
             "latency_ms": of_original[0],
@@ -150,7 +158,7 @@ def metrics_of(outcome: Outcome, scores: Scores, run: Run, runtime: Runtime) -> 
         metrics["agreement"] = _agreement(model, original, run, runtime)
         metrics["asked"] = config.search.model_dump(include={"speedup", "max_latency_ms"})
         metrics["difference"] = difference
-        metrics["verdict"] = verdict(metrics, choice, is_bare(run.inputs.sources[0]))
+        metrics["verdict"] = verdict(metrics, selection, run.inputs.sources)
     if run.job == "adapt" and isinstance(network := model.module, Network):
         metrics["site"] = vars(network.site) | {"cameras": list(network.site.cameras)}
     return _first(scores.result) | metrics  # type: ignore[return-value]
@@ -166,20 +174,14 @@ def _agreement(model: Model, original: Model, run: Run, runtime: Runtime) -> flo
     if run.inputs.scored:
         crops = list(dict.fromkeys([*run.inputs.scored[0].query, *run.inputs.scored[0].gallery]))
     elif run.holds_out_validation:
-        _, aside = TrainingSet.join(run.inputs.sources, model.size).set_aside(run.plan.identities.validation)
-        crops = [aside.crops[row] for row in aside.rows] if aside else []
+        held_out = set(run.plan.identities.validation)
+        for number, source in enumerate(run.inputs.sources):
+            crops += [crop for crop in source.train if person_name(number, crop.pid) in held_out]
     if len(crops) < FEWEST_COMPARED:
         return None
-    paths = [crops[row].path for row in evenly(np.arange(len(crops)), MOST_COMPARED)]
+    paths = [crops[row].path for row in evenly_spaced(len(crops), MOST_COMPARED)]
     features = (embedder_as_timed(one, run, runtime.device)(paths) for one in (model, original))
     return agreement(*features).scores()["mAP"]
-
-
-def _cross_validation_warnings(difference: Result | None) -> list[str]:
-    if not (difference and difference["cross_validated"] and difference["mAP"] < -MAP_TOLERANCE):
-        return []
-    loss = -100 * difference["mAP"]
-    return [f"{difference['dataset']}: cross-validated mAP is {loss:.1f} lower. {_LOWER_SCORE_ADVICE}"]
 
 
 def latency_warnings(run: Run, latency: float, original_latency: float | None = None) -> list[str]:
@@ -198,7 +200,9 @@ def latency_warnings(run: Run, latency: float, original_latency: float | None = 
     return found
 
 
-def map_regression_warnings(scores: Scores, run: Run, size: tuple[int, int]) -> list[str]:
+def map_regression_warnings(
+    scores: Scores, difference: Result | None, run: Run, size: tuple[int, int]
+) -> list[str]:
     """Return a warning for each dataset on which the result scores below the model that it came from."""
     remedy = "To keep more of what the model knew, lower train.lr or add its old data with --data."
     if run.config.data.height or run.config.data.width:
@@ -212,8 +216,13 @@ def map_regression_warnings(scores: Scores, run: Run, size: tuple[int, int]) -> 
             if run.config.search.speedup or run.config.search.limits
             else "Give it more labelled people."
         )
-    return [
-        f"{name}: mAP fell from {100 * before['mAP']:.1f} to {100 * after:.1f}. {remedy}"
+    losses = {
+        name: f"mAP fell from {100 * before['mAP']:.1f} to {100 * after:.1f}"
         for name, before in (scores.before_training or scores.original).items()
         if (after := scores.result[name]["mAP"]) < before["mAP"] - MAP_TOLERANCE
-    ]
+    }
+    if difference:  # it leaves out the people that the user's model had learnt, so it decides
+        losses.pop(name := difference["dataset"], None)
+        if (gain := difference["mAP"]) < -MAP_TOLERANCE:
+            losses[name] = f"mAP fell by {-100 * gain:.1f} on held-out people"
+    return [f"{name}: {loss}. {remedy}" for name, loss in losses.items()]

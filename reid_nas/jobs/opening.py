@@ -13,7 +13,7 @@ import torch
 from reid_nas import __version__
 from reid_nas.arch import load_architecture
 from reid_nas.config import Config
-from reid_nas.config_files import Request, flattened, save_config
+from reid_nas.config_files import Request, flattened, override, save_config
 from reid_nas.data.checks import describe
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.inputs import Inputs, fingerprints, open_inputs
@@ -26,7 +26,7 @@ from reid_nas.jobs.dependencies import checksums, named_models
 from reid_nas.jobs.fitting import initial_weights_path, require_loadable_weights
 from reid_nas.jobs.folds import draw_folds
 from reid_nas.jobs.given_models import training_hashes_of
-from reid_nas.jobs.resolve import network_of, resolve_config, resolve_for_data
+from reid_nas.jobs.resolve import judging_sources, network_of, resolve_config, resolve_for_data
 from reid_nas.jobs.routes import plan_routes
 from reid_nas.jobs.settings import check_unused_keys, unused_in_run, unused_in_splits
 from reid_nas.nas.limits import plan_limits
@@ -87,7 +87,7 @@ def begin_run(
 
     timer = Timer(config.latency, time_on).checked()
     if config.starts.models:
-        user_keys = keys_to_check if request.is_complete else request.values
+        user_keys = _chosen_keys(request, preset, device) if request.is_complete else request.values
         config, inputs, plan = _plan_routes(config, timer, device, user_keys)
     else:
         config, inputs, plan = _plan_one_network(config, timer)
@@ -151,6 +151,15 @@ def _overridden_keys(request: Request, preset: str, asked: Config) -> list[str]:
     return [key for key in request.values if values.get(key) not in (preset_values.get(key), None)]
 
 
+def _chosen_keys(stored: Request, preset: str, device: torch.device) -> list[str]:
+    """Return the keys that a user chose in a run's `config.yaml`, where `auto` has given way to values."""
+    asked, of_preset = stored.config(preset), flattened(Request(preset, {}).config())
+    automatic = {key: value for key, value in of_preset.items() if value == "auto"}
+    values, resolved = flattened(asked), flattened(resolve_config(override(asked, automatic), device))
+    overridden = _overridden_keys(stored, preset, asked)
+    return [key for key in overridden if key not in automatic or values[key] != resolved[key]]
+
+
 def open_run_inputs(config: Config, begun: Mapping[str, str] | None) -> Inputs:
     """Open a run's datasets. `begun` holds their fingerprints, if the run has already begun."""
     gap, is_site = config.evaluation.min_gap_seconds, config.train.adapt
@@ -176,7 +185,7 @@ def with_identities(plan: Plan, config: Config, inputs: Inputs, holds_out: bool)
     data = config.data
     assert data.validation != "auto"
     holdout = data.holdout if holds_out and not config.train.arch else 0
-    sources = inputs.sources[:1] if config.starts.models else inputs.sources  # the site alone judges
+    sources = judging_sources(config, inputs.sources)
     people = draw_identities(sources, data.validation, holdout, data.split_seed, bool(config.original))
     if plan.folds and is_bare(sources[0]):  # the result's agreement is measured on the same crops
         people = Identities(validation=plan.folds[0])

@@ -18,7 +18,7 @@ from reid_nas.jobs.opening import begin_run
 from reid_nas.jobs.resolve import network_of
 from reid_nas.jobs.resuming import resume_run
 from reid_nas.jobs.settings import listed
-from reid_nas.jobs.short_fits import Choice, choose_route, for_search
+from reid_nas.jobs.short_fits import RouteSelection, choose_route, run_for_search
 from reid_nas.models.file import describe_model, load_model, save_model
 from reid_nas.models.network import Network
 from reid_nas.nas import search as nas
@@ -97,17 +97,17 @@ def _fit_winner(found: SearchResult, run: Run, runtime: Runtime, validates: bool
 
 def _run_from_models(run: Run, runtime: Runtime) -> Metrics:
     """Compare the routes from the user's models by short fits, and then follow the best."""
-    choice, route_run = choose_route(run, runtime)
-    route, validates = choice.route, run.holds_out_validation
+    selection, route_run = choose_route(run, runtime)
+    route, validates = selection.route, run.holds_out_validation
     if route.kind == "kept":
-        return _keep(choice, run, runtime)
+        return _keep(selection, run, runtime)
     if route.kind == "fine-tuned":
         fitted = fit(route_run, runtime, weights_to_begin_with(route_run), validates)
-        return _finish(fitted, run, runtime, choice)
+        return _finish(fitted, run, runtime, selection)
     found = run.searched or _search(
-        runtime.dist_env.on_rank0(lambda: for_search(route_run, route, validates)), runtime
+        runtime.dist_env.on_rank0(lambda: run_for_search(route_run, route, validates)), runtime
     )
-    return _finish(_fit_winner(found, route_run, runtime, validates), run, runtime, choice)
+    return _finish(_fit_winner(found, route_run, runtime, validates), run, runtime, selection)
 
 
 def _train(run: Run, runtime: Runtime) -> Metrics:
@@ -130,21 +130,21 @@ def _winner(found: SearchResult, run: Run) -> tuple[Architecture, Path | None]:
     return arch, weights if describe_model(weights)[0].towers == arch.towers else None
 
 
-def _finish(fitted: Fitted, run: Run, runtime: Runtime, choice: Choice | None = None) -> Metrics:
+def _finish(fitted: Fitted, run: Run, runtime: Runtime, selection: RouteSelection | None = None) -> Metrics:
     """Save, export, score and time the trained network."""
     network = fitted.network.cpu()
     network.levels = run.inputs.levels
     model = own_model(run.folder.model_file, network, network.arch.size)
-    return _export_and_measure(Outcome(model, fitted.length, fitted.validation, choice), run, runtime)
+    return _export_and_measure(Outcome(model, fitted.length, fitted.validation, selection), run, runtime)
 
 
-def _keep(choice: Choice, run: Run, runtime: Runtime) -> Metrics:
+def _keep(selection: RouteSelection, run: Run, runtime: Runtime) -> Metrics:
     """Make one of the user's models the run's result, unchanged."""
-    kept = run.config.starts.models[choice.route.model or 0]
+    kept = run.config.starts.models[selection.route.model or 0]
     runtime.dist_env.on_rank0(lambda: write_text(run.folder.trained_on_file, training_hashes_of(kept)))
     untrained: Length = {"steps": 0, "epochs": 0.0, "seconds": 0.0}
     return _export_and_measure(
-        Outcome(as_own_model(open_model_spec(kept)), untrained, None, choice), run, runtime
+        Outcome(as_own_model(open_model_spec(kept)), untrained, None, selection), run, runtime
     )
 
 

@@ -236,9 +236,11 @@ def resolve_for_data(config: Config, inputs: Inputs, settled: Architecture | str
     space = config.model.space
     if not (config.train.arch or config.data.height or config.data.width or space == settled):
         config = config.changed(model={"space": _in_shape_of(network_of(config), inputs.aspect_ratio)})
-    teacher, models = config.loss.teacher, config.starts.models
+    teacher, models, distill = config.loss.teacher, config.starts.models, config.loss.distill
+    if config.original and distill == "auto":
+        distill = 0.5 if all(map(is_bare, inputs.sources)) else 0.3
     config = config.changed(
-        loss={"teacher": teacher and _with_input(teacher, inputs)},
+        loss={"teacher": teacher and _with_input(teacher, inputs), "distill": distill},
         starts={"models": tuple(_with_input(model, inputs) for model in models)},
     )
     return with_validation(config, inputs.sources)
@@ -264,10 +266,15 @@ def _in_shape_of(space: Architecture, aspect_ratio: float) -> Architecture:
     return checked(space.at_sizes(sizes))
 
 
+def judging_sources(config: Config, sources: Sequence[Dataset]) -> Sequence[Dataset]:
+    """Return the sources whose people may be held out. With `run --from`, that is the site alone."""
+    return sources[:1] if config.starts.models else sources
+
+
 def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
-    """Resolve the share of people for validation, and the teacher's weight."""
+    """Resolve the share of people for validation, and how often they are scored."""
     share, every = config.data.validation, config.train.validate_every
-    has_own = any(source.validation for source in sources)
+    has_own = any(source.validation for source in judging_sources(config, sources))
     if every == "auto":
         wants_validation = has_own if share == "auto" else share > 0
         every = _VALIDATE_EVERY if wants_validation else 0.0
@@ -276,9 +283,4 @@ def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
         share = _VALIDATION_SHARE if every or (enough and not config.train.arch) else 0.0
     if every and not share:
         raise InputError("train.validate_every needs people to validate on. Raise data.validation above 0.")
-    distill = config.loss.distill
-    if config.original and distill == "auto":
-        distill = 0.5 if all(map(is_bare, sources)) else 0.3
-    return config.changed(
-        data={"validation": share}, train={"validate_every": every}, loss={"distill": distill}
-    )
+    return config.changed(data={"validation": share}, train={"validate_every": every})

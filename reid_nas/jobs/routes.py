@@ -22,11 +22,11 @@ from reid_nas.jobs.given_models import architecture_of, cost_of_model
 from reid_nas.jobs.resolve import precision_for, resolve_config
 from reid_nas.models.cost import can_take
 from reid_nas.models.file import locate_model
-from reid_nas.models.network import Network
-from reid_nas.nas.limits import plan_limits, sampler_of
+from reid_nas.nas.candidates import within_the_timed_limit
+from reid_nas.nas.limits import PathTimer, plan_limits, sampler_of
 from reid_nas.preprocessing import Size
-from reid_nas.results import Route, is_within
-from reid_nas.retrieval.loader import open_model_spec, own_model, parse_model_spec
+from reid_nas.results import HAND_CUT, Route, is_within
+from reid_nas.retrieval.loader import open_model_spec, parse_model_spec
 from reid_nas.system.errors import InputError
 from reid_nas.system.progress import log
 
@@ -73,13 +73,14 @@ def plan_routes(
             kind="fine-tuned",
             model=number,
             latency_ms=latencies[number],
-            changes=_fine_tuning(arch, device, user_keys),
+            changes=_finetune_overrides(arch, device, user_keys),
             arch=arch,
         )
         if routes[number].is_within_limits:
             routes.append(route)
         else:
-            cost_ratio = max(costs[number][key] / limit for key, limit in limits.items())
+            # A smaller input saves no parameters.
+            cost_ratio = max([1, *(costs[number][key] / limits[key] for key in limits.keys() - {"params"})])
             changes = route.changes | {
                 "model.space": _shrunk_space(arch, cost_ratio),
                 "search.max_cost": None,
@@ -87,8 +88,10 @@ def plan_routes(
             searches.append(Route(name=f"{name}, shrunk", kind="shrunk", model=number, changes=changes))
     for route in (*searches, Route(name="a new network", kind="new")):
         try:
-            planned = _planned(route, route_config(config, route, routes, best=0, device=device), timer)
-            routes += _ways_to_teach(planned, config, site) if route.kind == "new" else [planned]
+            planned = _with_search_plan(
+                route, route_config(config, route, routes, best=0, device=device), timer
+            )
+            routes += _with_and_without_teacher(planned, config, site) if route.kind == "new" else [planned]
         except InputError as error:
             refusals.append(f"{route.name}: {error}")
     if not any(route.is_within_limits for route in routes):
@@ -104,7 +107,9 @@ def _names(models: Sequence[str]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name} ({n})" for n, name in enumerate(names, 1)]
 
 
-def _fine_tuning(arch: Architecture, device: torch.device, user_keys: Collection[str]) -> dict[str, Any]:
+def _finetune_overrides(
+    arch: Architecture, device: torch.device, user_keys: Collection[str]
+) -> dict[str, Any]:
     """Return the keys by which a model's own weights train as `train --from` trains them."""
     compress, finetune = (flattened(load_config(preset)) for preset in ("compress", "finetune"))
     lengths = [f"{stage}.{key}" for stage in ("search", "train") for key in LENGTH_KEYS]
@@ -140,7 +145,7 @@ def _smaller_sizes(size: Size, cost_ratio: float) -> list[Size]:
     return list(dict.fromkeys(found))
 
 
-def _ways_to_teach(route: Route, config: Config, site: Dataset) -> Iterator[Route]:
+def _with_and_without_teacher(route: Route, config: Config, site: Dataset) -> Iterator[Route]:
     """Yield a route with a teacher and without. With many labels, a teacher holds its student back."""
     if config.loss.distill:
         yield route.model_copy(update={"name": f"{route.name}, taught"})
@@ -149,16 +154,17 @@ def _ways_to_teach(route: Route, config: Config, site: Dataset) -> Iterator[Rout
         yield route.model_copy(update={"name": name, "changes": {"loss.distill": 0}})
 
 
-def _planned(route: Route, config: Config, timer: Timer) -> Route:
-    """Add a search's limits, and the network that stands for it in short fits. Refuse impossible limits."""
+def _with_search_plan(route: Route, config: Config, timer: Timer) -> Route:
+    """Return the route with its search's limits and the network for its short fits."""
     plan = plan_limits(config, timer)
     sampler = sampler_of(config, plan)
-    path = sampler.at_largest_size(sampler.space.first_path()) or sampler.filling(sampler.even_scores())
+    scores, time = sampler.even_scores(), PathTimer(config, sampler, timer)
+    estimated = sampler.at_largest_size(sampler.space.first_path()) or sampler.largest_within(scores)
+    path = within_the_timed_limit({HAND_CUT: estimated}, sampler, scores, time)[HAND_CUT]
     arch = sampler.space.derive(path)
     if route.model is None:
         require_loadable_weights(config.changed(train={"arch": arch}), initial_weights=None)
-    (latency,) = timer.latencies_ms([graph_of(own_model(Path(), Network(arch).eval(), arch.size))])
-    return route.model_copy(update={"plan": plan, "arch": arch, "latency_ms": latency})
+    return route.model_copy(update={"plan": plan, "arch": arch, "latency_ms": time([path])[0]})
 
 
 def route_config(

@@ -13,6 +13,7 @@ from reid_nas.config import LENGTH_KEYS, Config, LatencyConfig, Stage
 from reid_nas.config_files import Overrides, dotted, load_config
 from reid_nas.data.dataset import Dataset
 from reid_nas.data.inputs import Inputs
+from reid_nas.jobs.resolve import judging_sources
 from reid_nas.system.errors import InputError
 from reid_nas.system.files import PathLike
 from reid_nas.system.hardware import using_threads
@@ -103,7 +104,8 @@ def unused_in_splits(asked: Config, inputs: Inputs, draws_identities: bool) -> I
         reason = "no test split is drawn from so few people. To keep one, lower starts.people."
         yield Unused(["data.test_share"], reason)
     yield from unused_in_data(inputs.all, draws_identities or has_folds)
-    if asked.data.validation not in ("auto", 0) and any(source.validation for source in inputs.sources):
+    has_own = any(source.validation for source in judging_sources(asked, inputs.sources))
+    if has_own and asked.data.validation not in ("auto", 0):
         yield Unused(["data.validation"], "the dataset's own validation split is used.")
 
 

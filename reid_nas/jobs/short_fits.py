@@ -5,8 +5,7 @@ Starts share no weights, so each is trained a little with a fold of the people l
 
 import math
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,14 +26,14 @@ from reid_nas.retrieval.embedder import Embedder, embed_crops
 from reid_nas.retrieval.features import Features
 from reid_nas.retrieval.loader import open_model_spec, own_model
 from reid_nas.retrieval.metrics import Ranking
-from reid_nas.retrieval.paired import Difference, paired_difference
+from reid_nas.retrieval.paired import Difference, paired_difference, query_gains
 from reid_nas.run_folder import RunFolder
 from reid_nas.system.progress import log
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.trainer import Runtime
 
 
-class Choice(NamedTuple):
+class RouteSelection(NamedTuple):
     """The route that won, and the evidence."""
 
     route: Route
@@ -44,14 +43,14 @@ class Choice(NamedTuple):
     """Its short fits' mAP minus the first model's, if people could be held out from both."""
 
 
-def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
-    """Compare the run's routes. Return the choice, and the run as the chosen route goes on with it.
+def choose_route(run: Run, runtime: Runtime) -> tuple[RouteSelection, Run]:
+    """Compare the run's routes. Return the selection, and the run as the chosen route goes on with it.
 
     The folder keeps the features of each short fit, so a continued run makes the same choice at once.
     """
     routes, folds, num_given = run.plan.routes, run.plan.folds, len(run.config.starts.models)
     site, trained = run.inputs.sources[0], list(range(num_given, len(routes)))
-    # Bare crops cannot show one given model to be better than another, so they only judge trained routes.
+    # With bare crops and nothing to train, there is nothing to score.
     tests = open_folds(run, runtime) if trained or not is_bare(site) else []
     scorer = _RouteScorer(run, runtime, tests, {number: [] for number in range(len(routes))})
     for number in range(num_given):
@@ -70,12 +69,13 @@ def choose_route(run: Run, runtime: Runtime) -> tuple[Choice, Run]:
             leader = max(trained, key=scorer.mean_ap)  # clearly worse routes are dropped
             trained = [n for n in trained if n == leader or scorer.gain(n, leader)["mAP_interval"][1] >= 0]
 
-    if is_bare(site):  # its score is one of imitation, where a shrunk copy must lead clearly to be better
+    # Pseudo-labels favour a shrunk copy of their model, so a new network wins unless it was dropped above.
+    if is_bare(site):
         trained = [number for number in trained if routes[number].kind == "new"] or trained
     chosen = max(kept + trained, key=scorer.mean_ap)  # a tie keeps the given model
     log.info(f"Chosen: {routes[chosen].name}.")
-    choice = Choice(routes[chosen], scorer.rows(chosen), scorer.difference(chosen))
-    return choice, run if chosen < num_given else _run_for_route(run, routes[chosen], best, runtime)
+    selection = RouteSelection(routes[chosen], scorer.rows(chosen), scorer.difference(chosen))
+    return selection, run if chosen < num_given else _run_for_route(run, routes[chosen], best, runtime)
 
 
 def _holding_out(run: Run, fold: int) -> Run:
@@ -95,7 +95,7 @@ def _run_for_route(run: Run, route: Route, best: int, runtime: Runtime) -> Run:
     return replace(run, config=config, plan=plan)
 
 
-def for_search(run: Run, route: Route, holds_out_validation: bool) -> Run:
+def run_for_search(run: Run, route: Route, holds_out_validation: bool) -> Run:
     """Return the chosen route's run as its search needs it.
 
     The search scores its candidates on the first fold, unless the run holds out validation identities. The
@@ -135,7 +135,7 @@ class _RouteScorer:
             folder.path.mkdir(parents=True, exist_ok=True)
             short = replace(
                 _holding_out(run, fold),
-                config=_shortened(run, share).changed(train={"arch": route.arch}),
+                config=_short_fit_config(run, share).changed(train={"arch": route.arch}),
                 folder=folder,
                 has_train_checkpoint=self.runtime.dist_env.on_rank0(Checkpoints(folder, "train").exist),
             )
@@ -150,7 +150,7 @@ class _RouteScorer:
         return self.run.folder.short_fits / f"route-{number}-fold-{fold}.npy"
 
     def _rank_fold(self, number: int, fold: int, embedder: Embedder | None) -> None:
-        crops, queries, labels = self.folds[fold]
+        crops, queries, gallery, labels = self.folds[fold]
 
         def embedded() -> np.ndarray:
             assert embedder is not None
@@ -158,24 +158,28 @@ class _RouteScorer:
 
         def ranked() -> Ranking:
             features = stored_array(self._file(number, fold), embedded)
-            return Features(features[queries], features, labels).ranking(self.run.config.evaluation.metric)
+            test = Features(features[queries], features[gallery], labels)
+            return test.ranking(self.run.config.evaluation.metric)
 
         self.rankings[number].append(self.runtime.dist_env.on_rank0(ranked))
 
     def mean_ap(self, number: int) -> float:
         """Return a route's mAP over the folds that it has ranked, or 0 if there are none."""
-        return _joined(own).scores()["mAP"] if (own := self.rankings[number]) else 0.0
+        precisions = [ranking.average_precision for ranking in self.rankings[number]]
+        return float(np.concatenate(precisions).mean()) if precisions else 0.0
 
     def gain(self, number: int, baseline: int) -> Difference:
         """Return a route's lead over another, on the folds that it has ranked."""
-        count = len(self.rankings[number])
+        ranked = list(zip(self.rankings[number], self.rankings[baseline], self.folds, strict=False))
+        gains = [query_gains(own, theirs) for own, theirs, _ in ranked]
         # Each fold numbers its people from 0, so they are interleaved to keep them apart.
-        people = np.concatenate(
-            [count * fold.labels.query_pids + n for n, fold in enumerate(self.folds[:count])]
-        )
-        return paired_difference(
-            _joined(self.rankings[number]), _joined(self.rankings[baseline][:count]), people
-        )
+        pids = [
+            len(ranked) * fold.labels.query_pids[own.queries] + n for n, (own, _, fold) in enumerate(ranked)
+        ]
+        return paired_difference(np.concatenate(gains), np.concatenate(pids))
+
+    def people_scored(self, number: int) -> int:
+        return sum(map(len, self.run.plan.folds[: len(self.rankings[number])]))
 
     def rows(self, chosen: int) -> list[Result]:
         return [
@@ -183,7 +187,7 @@ class _RouteScorer:
                 "name": route.name,
                 "kind": route.kind,
                 "score": self.mean_ap(number) if self.rankings[number] else None,
-                "held_out": sum(map(len, self.run.plan.folds[: len(self.rankings[number])])),
+                "held_out": self.people_scored(number),
                 "latency_ms": route.latency_ms,
                 "within_limits": route.is_within_limits,
                 "chosen": number == chosen,
@@ -194,7 +198,7 @@ class _RouteScorer:
     def difference(self, chosen: int) -> Result | None:
         """Return the chosen route's lead over the first model, unless a given model had learnt the folds."""
         site, models = self.run.inputs.sources[0], self.run.config.starts.models
-        crops = [crop for fold in self.folds for crop in fold.gallery]
+        crops = [crop for fold in self.folds for crop in fold.crops]
         if (
             is_bare(site)
             or not self.rankings[chosen]
@@ -203,23 +207,14 @@ class _RouteScorer:
             return None
         return {
             **self.gain(chosen, 0),
-            "people": sum(map(len, self.run.plan.folds)),
+            "people": self.people_scored(chosen),
             "dataset": site.name,
             "tracks": site.tracks,
             "cross_validated": True,
         }
 
 
-def _joined(rankings: Sequence[Ranking]) -> Ranking:
-    """Join the rankings of several folds, as if their queries were of one test."""
-    firsts = np.cumsum([0, *(ranking.total_queries for ranking in rankings)])
-    moved = [replace(one, queries=one.queries + first) for one, first in zip(rankings, firsts, strict=False)]
-    arrays = [field.name for field in fields(Ranking) if field.name != "total_queries"]
-    joined = {name: np.concatenate([getattr(one, name) for one in moved]) for name in arrays}
-    return Ranking(**joined, total_queries=int(firsts[-1]))
-
-
-def _shortened(run: Run, share: float) -> Config:
+def _short_fit_config(run: Run, share: float) -> Config:
     """Return the run's config with a share of its training's length, and no validation on the way."""
     train, length = run.config.train, dict[str, float | None](epochs=None, validate_every=0.0)
     if train.minutes:

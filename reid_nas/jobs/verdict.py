@@ -1,31 +1,39 @@
-"""A result against the user's own model, in two plain sentences."""
+"""A result against the user's own model, in plain sentences."""
 
-from reid_nas.jobs.short_fits import Choice
+from collections.abc import Sequence
+
+from reid_nas.data.dataset import Dataset
+from reid_nas.data.training_set import is_bare
+from reid_nas.jobs.short_fits import RouteSelection
 from reid_nas.results import Metrics, Result
 
 
-def verdict(metrics: Metrics, choice: Choice | None, has_no_labels: bool) -> str:
+def verdict(metrics: Metrics, selection: RouteSelection | None, sources: Sequence[Dataset]) -> str:
     """Say how the result scores against the original, and then what it is and how fast."""
-    route = choice.route if choice else None
+    route = selection.route if selection else None
     is_original = route is not None and (route.kind, route.model) == ("kept", 0)
-    if is_original and has_no_labels:
+    if is_original and is_bare(sources[0]):
         return (
             "Your model is kept as it is: it is within the limits, and with no labels nothing can be shown "
             "to beat it. To fit it to this site without labels, use `reid-nas adapt`."
         )
-    if is_original and choice:
-        judges = "held-out people" if choice.difference else "people that a given model had trained on"
+    if is_original and selection:
+        judges = "people that a given model had trained on"
+        if selection.difference:
+            judges = f"{selection.difference['people']:,} held-out people"
         return f"Your model is kept as it is: in short fits, nothing within the limits beat it on {judges}."
     if route and (route.kind, route.model) == ("fine-tuned", 0) and not _missed_limits(metrics):
-        return f"{_accuracy(metrics)} It is your model fine-tuned, and runs as fast."
+        return f"{_accuracy(metrics, sources)} It is your model fine-tuned, and runs as fast."
     speed = f"It is {metrics['speedup']:.1f} times as fast{_missed_limits(metrics)}"
-    return f"{_accuracy(metrics)} {speed}" + (f"; the start was {route.name}." if route else ".")
+    return f"{_accuracy(metrics, sources)} {speed}" + (f"; the start was {route.name}." if route else ".")
 
 
-def _accuracy(metrics: Metrics) -> str:
+def _accuracy(metrics: Metrics, sources: Sequence[Dataset]) -> str:
     if difference := metrics["difference"]:
+        if any(source.tracks for source in sources[1:]):
+            return f"{_compared(difference)} If the other sources show these people too, that flatters it."
         return _compared(difference)
-    if metrics["datasets"] or metrics["agreement"] is None:
+    if metrics["datasets"] or metrics["agreement"] is None or not is_bare(sources[0]):
         return (
             "The result's accuracy is unknown beside your model's, since there are too few labelled people "
             "that neither has trained on."
@@ -42,7 +50,7 @@ def _compared(difference: Result) -> str:
     people = f"{difference['people']:,} {'tracks' if difference['tracks'] else 'people'}"
     where = f"on {people} of {difference['dataset']} that neither has trained on"
     if difference["cross_validated"]:
-        where = f"on {people} of {difference['dataset']}, each held out from a shorter training than its own"
+        where = f"on {people} of {difference['dataset']}, each held out in the short fits that chose it"
     return (
         f"The result is {finding} your model: {100 * difference['mAP']:+.1f} mAP "
         f"(95% interval {low:+.1f} to {high:+.1f}) {where}."

@@ -7,7 +7,7 @@ import numpy as np
 from reid_nas.arch import INPUT, Architecture, ArchSample
 from reid_nas.models.choices import Choices, Scores
 from reid_nas.nas.limits import PathTimer
-from reid_nas.nas.sampler import ConstrainedSampler, preferring
+from reid_nas.nas.sampler import ConstrainedSampler, with_argmax
 from reid_nas.results import HAND_CUT
 
 Candidates = dict[str, ArchSample]
@@ -27,7 +27,7 @@ def candidates_at_the_limits(
 ) -> Candidates:
     """Return the networks that may win. Each is as large as the limits allow, by its real timing."""
     scores = choices.scores(lmda)
-    most_probable = sampler.filling(scores)
+    most_probable = sampler.largest_within(scores)
     found: Candidates = {"favourite": most_probable}
     if larger := _with_more_pixels(sampler, most_probable, scores):
         found["favourite_1"] = larger
@@ -35,7 +35,7 @@ def candidates_at_the_limits(
     for _ in range(_TRIES):
         if len(draws) == min(_MOST_DRAWS, steps // _STEPS_PER_DRAW):
             break
-        path = sampler.filling(choices.perturbed(scores, rng.gumbel))
+        path = sampler.largest_within(choices.perturbed(scores, rng.gumbel))
         if (arch := sampler.space.derive(path)) not in seen:
             seen.add(arch)
             draws.append(path)
@@ -53,7 +53,7 @@ def _with_more_pixels(sampler: ConstrainedSampler, path: ArchSample, scores: Sco
         return None
     wanted = min(larger, key=sampler.estimate)
     fixed = {choice: {wanted[choice]: 0.0} for choice in sampler.space.shape_choices()}
-    found = sampler.best_within({**preferring(wanted, scores), **fixed})
+    found = sampler.best_within({**with_argmax(wanted, scores), **fixed})
     return found if sampler.excess(found, sampler.limits) <= 1 else None
 
 
@@ -70,7 +70,7 @@ def within_the_timed_limit(
             if name == HAND_CUT:  # only its size may change
                 smaller = sampler.at_largest_size(path, limits) or path
             else:
-                smaller = sampler.filling(preferring(path, scores), limits)
+                smaller = sampler.largest_within(with_argmax(path, scores), limits)
             if share < 1 and sampler.estimate(smaller) < sampler.estimate(path):
                 shrunk[name] = smaller
         candidates, unchecked = candidates | shrunk, list(shrunk)
@@ -82,12 +82,12 @@ def pareto_candidates(sampler: ConstrainedSampler, best: ArchSample, scores: Sco
 
     They ignore the user's limits, so that `derive` can be given others.
     """
-    fastest, scores = sampler.cheapest("latency_ms"), preferring(best, scores)
+    fastest, scores = sampler.cheapest("latency_ms"), with_argmax(best, scores)
     budget = {"cost": sampler.limits.get("cost", np.inf)}
-    low, high = (sampler.costs(path)["cost"] for path in (fastest, sampler.filling(scores, budget)))
+    low, high = (sampler.costs(path)["cost"] for path in (fastest, sampler.largest_within(scores, budget)))
     targets = np.geomspace(low, high, _LATENCY_TARGETS + 1)[1:].tolist()
     return {"quickest": fastest} | {
-        f"rung_{number}": sampler.filling(scores, {"cost": target})
+        f"rung_{number}": sampler.largest_within(scores, {"cost": target})
         for number, target in enumerate(targets, 1)
     }
 

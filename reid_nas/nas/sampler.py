@@ -78,7 +78,7 @@ class ConstrainedSampler:
         within = [one for one in sized if self.excess(one, limits or self.limits) <= 1]
         return max(within, key=self.estimate, default=None)
 
-    def filling(self, scores: Scores, limits: Limits | None = None) -> dict[str, str]:
+    def largest_within(self, scores: Scores, limits: Limits | None = None) -> dict[str, str]:
         """Return the most probable path, at the input size that uses up the limits."""
         if path := self.at_largest_size(argmax_path(scores), limits):
             return path
@@ -100,7 +100,7 @@ class ConstrainedSampler:
     def random_path(self, rng: np.random.Generator, limits: Limits | None = None) -> dict[str, str]:
         """Draw every candidate with equal probability, and use up the limits."""
         noise = {choice: {name: rng.gumbel() for name in of} for choice, of in self._choices.items()}
-        return self.filling(noise, limits)
+        return self.largest_within(noise, limits)
 
     def even_scores(self) -> dict[str, dict[str, float]]:
         return {choice: dict.fromkeys(names, 0.0) for choice, names in self._choices.items()}
@@ -118,7 +118,7 @@ class ConstrainedSampler:
         ]
 
 
-def preferring(path: ArchSample, scores: Scores) -> Scores:
+def with_argmax(path: ArchSample, scores: Scores) -> Scores:
     """Return scores whose most probable path is `path`, and which otherwise keep their order."""
     return {
         choice: {**of, path[choice]: max(of.values()) + 1e-6} if choice in path else of

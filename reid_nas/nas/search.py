@@ -43,7 +43,7 @@ from reid_nas.training.architect import Architect
 from reid_nas.training.checkpoints import Checkpoints
 from reid_nas.training.teacher import Teacher
 from reid_nas.training.trainer import Runtime, Trainer
-from reid_nas.training.validation import imprint_classifier, path_of, validation_scores
+from reid_nas.training.validation import derive_and_recalibrate, imprint_classifier, validation_scores
 
 NEAR_TIE = 0.1
 _SCORED_IMAGES = 1500
@@ -73,7 +73,8 @@ def search(
         held_out = None
     elif held_out is None:
         log.warning("No identities can be held out, so the logits learn from the training loss.")
-    if validation and config.search.objective == "unseen":  # or the candidates' scores would undo its work
+    if validation and config.search.objective == "unseen":
+        # The candidates are scored through the same kind of cameras that trained the logits.
         validation = through_unseen_cameras(validation.first_people(_SCORED_IMAGES), config.seed)
     log.info(f"Searching {space.count_paths():,} networks on {len(data.pids):,} images.")
 
@@ -94,7 +95,7 @@ def search(
     weight = config.search.latency_weight
     architect = Architect(
         choices,
-        sampler.best_within if choices.sampled else sampler.filling,
+        sampler.best_within if choices.sampled else sampler.largest_within,
         [weight * cost for cost in sampler.added_costs()] if weight else None,
         dist_env,
     )
@@ -102,7 +103,7 @@ def search(
     scorer = PathScorer(supernet, data, validation, trainer.teacher, config.seed, config.latency.int8)
 
     def validate() -> Validation:
-        return cast(Validation, scorer.score(sampler.filling(choices.scores()))[0])
+        return cast(Validation, scorer.score(sampler.largest_within(choices.scores()))[0])
 
     length = trainer.fit(folder, validate if validation else None)
     return dist_env.on_rank0(
@@ -125,7 +126,7 @@ class PathScorer:
     """By candidate, the BatchNorm statistics that it was scored with."""
 
     def score(self, path: ArchSample) -> tuple[Validation | None, Tensor]:
-        network = path_of(self.supernet, path, self.data, self.seed)
+        network = derive_and_recalibrate(self.supernet, path, self.data, self.seed)
         if self.validation is None:
             return None, read_statistics(network)
         scored: Network | Embedder = network

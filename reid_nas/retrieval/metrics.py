@@ -30,22 +30,13 @@ class Ranking:
     def cmc(self, rank: int) -> float:
         return float((self.first_hit <= rank).mean())
 
-    def interval(self, query_pids: np.ndarray) -> list[float]:
-        """Bootstrap a 95% interval of the mAP. People are resampled, as one person's queries score alike."""
-        people = np.unique(query_pids[self.queries], return_inverse=True)[1]
-        sums, counts = np.bincount(people, self.average_precision), np.bincount(people)
-        random = np.random.default_rng(0)
-        draws = (random.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-        means = [sums[drawn].sum() / counts[drawn].sum() for drawn in draws]
-        return list(map(float, np.quantile(means, [0.025, 0.975])))
-
     def map_interval(self, query_pids: np.ndarray) -> list[float]:
         """Return mAP's 95% interval, which is wide where few people were tested.
 
         The bootstrap alone would give 100% to 100% for two people who are both found. So the interval also
         allows for the share of the population that a sample of this size can miss entirely.
         """
-        low, high = self.interval(query_pids)
+        low, high = bootstrap_interval(self.average_precision, query_pids[self.queries])
         people, mean = len(np.unique(query_pids[self.queries])), self.average_precision.mean()
         represented = 0.025 ** (1 / people)  # the Clopper-Pearson lower bound
         return [min(low, float(represented * mean)), max(high, float(represented * mean + 1 - represented))]
@@ -58,6 +49,16 @@ class Ranking:
             "queries": self.total_queries,
             "queries_without_match": self.total_queries - len(self.queries),
         }
+
+
+def bootstrap_interval(scores: np.ndarray, pids: np.ndarray) -> list[float]:
+    """Return a 95% interval of the queries' mean score. It resamples people, whose queries score alike."""
+    people = np.unique(pids, return_inverse=True)[1]
+    sums, counts = np.bincount(people, scores), np.bincount(people)
+    random = np.random.default_rng(0)
+    draws = (random.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
+    means = [sums[drawn].sum() / counts[drawn].sum() for drawn in draws]
+    return list(map(float, np.quantile(means, [0.025, 0.975])))
 
 
 def rank(distances: Iterable[np.ndarray], labels: Labels) -> Ranking:

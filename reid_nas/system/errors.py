@@ -22,10 +22,6 @@ class RunError(RuntimeError):
 class Interrupted(KeyboardInterrupt):
     """SIGINT or SIGTERM stopped the job; the same call continues it."""
 
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(signal_number)
-        self.signal_number = signal_number
-
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return the end of a message about an unknown word: the most similar option, or else all of them."""

@@ -113,7 +113,7 @@ class CudaGraphStep:
         with (
             torch.cuda.stream(self._stream),  # a capture that fails does not restore the stream
             torch.cuda.graph(graph, stream=self._stream),
-            self._optimisers.following(self._lr_factor),
+            self._optimisers.lr_from_tensor(self._lr_factor),
             _refusing_waits(),
         ):
             return _Recording(graph, own, step(own))

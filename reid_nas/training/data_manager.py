@@ -50,7 +50,7 @@ class DataManager:
         self.train_loader = self._batches(data, config.augment, recipe, seed)
         self.test_loader: dict[str, Any] = {}  # the job scores the network once it is trained
         self.steps_per_epoch = len(self.train_loader)
-        """It stays as it began. Joined tracks fill fewer batches, and must not bring milestones forward."""
+        """The batches in the first epoch. It stays fixed, so that relabelling moves no milestone."""
         if teacher and labeller is teacher:
             self.steps_per_epoch = max(1, len(data.pids) // recipe.batch_size)
         self.held_out = held_out and self._held_out_batches(held_out)

@@ -170,15 +170,15 @@ class ImageSoftmaxNASEngine(engine.Engine):
     def _backward(self, batch: MicroBatches, draw: Draw, weight: float, is_last: bool) -> Tensor:
         """Add one draw's gradient to the weights'. Returns its loss and accuracy."""
         criterion, summary = self.criterion, []
-        if len(batch.each) > 1 and isinstance(criterion, ReidObjective) and criterion.compares_images:
+        if len(batch.pieces) > 1 and isinstance(criterion, ReidObjective) and criterion.compares_images:
             batch.cached = self._cached_features(criterion, batch, draw)
         no_sync = getattr(self.model, "no_sync", nullcontext)
-        for number, piece in enumerate(batch.each):
+        for number, piece in enumerate(batch.pieces):
             # The ranks average their gradients only once, in the step's last backward pass.
-            with nullcontext() if is_last and piece is batch.each[-1] else no_sync():
+            with nullcontext() if is_last and piece is batch.pieces[-1] else no_sync():
                 with autocast(self._device, self._precision):
                     output = self.model(piece["img"], **draw)
-                loss, accuracy = criterion(output, piece, partial(batch.whole, number))
+                loss, accuracy = criterion(output, piece, partial(batch.gather_features, number))
                 self.scaler.scale(loss * (weight * batch.share(number))).backward()
             summary.append(torch.stack([loss.detach(), accuracy]) * batch.share(number))
         return torch.stack(summary).sum(0)
@@ -192,7 +192,7 @@ class ImageSoftmaxNASEngine(engine.Engine):
             frozen_statistics(self._network),
             autocast(device, self._precision),
         ):
-            return [criterion.compared(self._network(piece["img"], **draw)) for piece in batch.each]
+            return [criterion.compared(self._network(piece["img"], **draw)) for piece in batch.pieces]
 
     def _validation_loss(self, batch: Batch, draw: Draw) -> Tensor:
         """Return a draw's retrieval loss on people whom the weights do not learn from."""

@@ -20,15 +20,15 @@ class MicroBatches:
         self._batch, self._dist_env = batch, dist_env
         count = max(1, min(count, len(batch["pid"]) // 2))  # BatchNorm needs two images
         split = {key: tensor.tensor_split(count) for key, tensor in batch.items()}
-        self.each = [{key: parts[number] for key, parts in split.items()} for number in range(count)]
+        self.pieces = [{key: parts[number] for key, parts in split.items()} for number in range(count)]
         self.cached: Sequence[Tensor] = ()
 
     def share(self, number: int) -> float:
-        return len(self.each[number]["pid"]) / len(self._batch["pid"])
+        return len(self.pieces[number]["pid"]) / len(self._batch["pid"])
 
-    def whole(self, number: int, features: Tensor) -> tuple[Tensor, Batch]:
+    def gather_features(self, number: int, features: Tensor) -> tuple[Tensor, Batch]:
         """Return the features and labels of the whole batch on all ranks, given one micro-batch's."""
-        if len(self.each) == self._dist_env.size == 1:
+        if len(self.pieces) == self._dist_env.size == 1:
             return features, self._batch
         # The micro-batches' gradients are averaged, and for this loss they must add.
         gain = self._dist_env.size / self.share(number)

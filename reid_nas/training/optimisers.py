@@ -56,7 +56,7 @@ class Optimisers:
             group["lr"] = factor * group["peak_lr"]
 
     @contextmanager
-    def following(self, factor: Tensor) -> Iterator[None]:
+    def lr_from_tensor(self, factor: Tensor) -> Iterator[None]:
         """Scale the rates by a tensor on the device meanwhile, as recording a CUDA graph needs."""
         before = [dict(group) for group in self.param_groups]
         self.scale_lr(factor)

@@ -33,10 +33,10 @@ class Teacher:
     def __init__(self, teacher: str, data: TrainingSet, dim: int, device: torch.device):
         self._embedder, self._device = embedder_for(open_model_spec(teacher), device), device
         self._images = data.images_at(self._embedder.size)
-        self._known: dict[int, tuple[Batches, int, Tensor]] = {}
+        self._cached_targets: dict[int, tuple[Batches, int, Tensor]] = {}
         self._features: dict[bytes, np.ndarray] = {}
         # From the whole store, so that a search and its training have the same targets.
-        sample = torch.from_numpy(self.features_of(evenly(np.arange(len(self._images)), _MOST_FOR_WHITENING)))
+        sample = torch.from_numpy(self.features_of(evenly_spaced(len(self._images), _MOST_FOR_WHITENING)))
         self._mean, self._projection = sample.mean(0).to(device), _whitening(sample, dim).to(device)
 
     def features_of(self, rows: np.ndarray) -> np.ndarray:
@@ -62,7 +62,7 @@ class Teacher:
         )
         targets = self._targets_of(torch.from_numpy(features)).cpu().numpy()
         people = associate_crops(targets, data.camids, data.spans)
-        # A video's neighbouring frames are each other's nearest, so the first groups are often only moments.
+        # In a video, the first clustering often joins only neighbouring frames, so it is done twice.
         first = np.unique(people, return_index=True)[1]
         people = associate_crops(mean_features(targets, people), data.camids[first], data.spans[first])[
             people
@@ -77,10 +77,10 @@ class Teacher:
 
     def targets(self, batches: Batches, number: int) -> Tensor:
         place = number % _BATCHES_IN_A_PASS
-        if self._known.get(place, ())[:2] != (batches, number):
+        if self._cached_targets.get(place, ())[:2] != (batches, number):
             features = self._embedder.embed_batch(batches.taken_from(self._images, number))
-            self._known[place] = batches, number, self._targets_of(features)
-        return self._known[place][2]
+            self._cached_targets[place] = batches, number, self._targets_of(features)
+        return self._cached_targets[place][2]
 
 
 def _whitening(features: Tensor, dim: int) -> Tensor:
@@ -93,9 +93,9 @@ def _whitening(features: Tensor, dim: int) -> Tensor:
     return (axes * (variances + _SHRINKAGE * variances.mean() + 1e-12).rsqrt() @ left @ right).float()
 
 
-def evenly(rows: np.ndarray, most: int) -> np.ndarray:
-    """Return at most this many of the rows, evenly spaced."""
-    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)]
+def evenly_spaced(count: int, most: int) -> np.ndarray:
+    """Return up to `most` evenly spaced positions among `count`."""
+    return np.linspace(0, count - 1, min(most, count)).round().astype(int)
 
 
 def agreement(features: np.ndarray, teachers: np.ndarray) -> Ranking:

@@ -30,12 +30,12 @@ from reid_nas.training.clock import Clock
 from reid_nas.training.cuda_graph import CudaGraphStep
 from reid_nas.training.data_manager import DataManager
 from reid_nas.training.engine import ImageSoftmaxNASEngine
+from reid_nas.training.expert_loads import ExpertLoads
 from reid_nas.training.freezing import Freezer
 from reid_nas.training.guard import skips_on_the_device
 from reid_nas.training.losses import Batch, ReidObjective
 from reid_nas.training.optimisers import Optimisers, lr_factor
 from reid_nas.training.pseudo_labels import Labeller
-from reid_nas.training.routes import RouteCounts
 from reid_nas.training.teacher import Teacher
 
 _POINTS_ON_A_CURVE = 100
@@ -103,7 +103,7 @@ class Trainer:
             architect = architect or Architect(choices, dist_env=dist_env)
             choices.logits.requires_grad_(not (choices.sampled or held_out))
         network.trunk.set_recompute(recipe.recompute)
-        self._routes = RouteCounts(network, data.camera_names)
+        self._expert_loads = ExpertLoads(network, data.camera_names)
         self._optimisers = Optimisers(network, recipe, config)
         self.engine = self._build_engine(architect)
         # Each path of a search needs BatchNorm statistics of its own, so its stem is never folded.
@@ -114,7 +114,9 @@ class Trainer:
 
     def _build_engine(self, architect: Architect | None) -> ImageSoftmaxNASEngine:
         config, network, search = self.config, self.network, self.config.search
-        has_unused_weights = bool(architect or self._routes.has_switches or network.arch.stem.has_backbone)
+        has_unused_weights = bool(
+            architect or self._expert_loads.has_switches or network.arch.stem.has_backbone
+        )
         model: Any = self.runtime.dist_env.replicated(network, has_unused_weights) or network
         if config.compile and not architect:
             model = torch.compile(model)
@@ -131,7 +133,7 @@ class Trainer:
             precision=config.precision,
             accumulate=self.recipe.accumulate,
             sync_summary=False,
-            criterion=ReidObjective(config.loss, self._routes.add),
+            criterion=ReidObjective(config.loss, self._expert_loads.add),
             architect=architect,
             dist_env=self.runtime.dist_env,
         )
@@ -279,7 +281,7 @@ class Trainer:
         """Add a point to each curve, and return a line for the progress bar."""
         stage, lmda, dist_env = self.stage, self.engine.lmda, self.runtime.dist_env
         loss, accuracy = dist_env.mean(torch.stack(summaries).mean(0)).tolist()
-        scalars = {"loss": loss, "acc": accuracy, "lr": self.lr} | self._routes.take()
+        scalars = {"loss": loss, "acc": accuracy, "lr": self.lr} | self._expert_loads.pop_shares()
         values = {f"{stage}/{tag}": value for tag, value in scalars.items()}
         status = f"epoch {self.engine.epoch + 1}  loss {loss:.2f}  acc {accuracy:.0f}%"
         if (choices := self.network.choices) is not None:
@@ -329,13 +331,14 @@ class Trainer:
         if self.engine.guard.skipped_in_a_row and not clock.finished:
             return  # these weights may be the cause, so the last checkpoint is the better one to keep
         is_sound = all(tensor.isfinite().all() for tensor in self.network.state_dict().values())
-        if dist_env.maximum([not is_sound or (clock.finished and not self._gives_finite_features())])[0]:
+        if dist_env.maximum([not is_sound or (clock.finished and not self._ended_soundly())])[0]:
             raise self._divergence(checkpoints)
         position = {"step": clock.step, "seconds": clock.seconds, "finished": clock.finished}
         dist_env.on_rank0(lambda: checkpoints.save(position | {"engine": self.state_dict()}))
 
     @torch.no_grad()
-    def _gives_finite_features(self) -> bool:
+    def _ended_soundly(self) -> bool:
+        """Return whether the features are finite, and the last three steps were not all skipped."""
         features = self.network.eval()(self.data.train_loader.at(0)["img"])
         return bool(features.isfinite().all() and self.engine.guard.skipped_in_a_row < 3)
 

@@ -16,7 +16,7 @@ from reid_nas.results import Validation
 from reid_nas.retrieval.distances import evenly_chosen, mean_features
 from reid_nas.retrieval.embedder import Embedder, embedder_of
 from reid_nas.retrieval.features import Features
-from reid_nas.training.teacher import MOST_COMPARED, Teacher, agreement, evenly
+from reid_nas.training.teacher import MOST_COMPARED, Teacher, agreement, evenly_spaced
 
 _STATISTICS_BATCH, _STATISTICS_STEPS = 32, 8
 _IMAGES_PER_PERSON = 4
@@ -33,7 +33,7 @@ def validation_scores(
 ) -> Validation:
     """Score a network on these people. Crops with no labels are scored by agreement with the `teacher`."""
     if teacher and people.has_no_labels:
-        chosen = evenly(np.arange(len(people.rows)), MOST_COMPARED)
+        chosen = evenly_spaced(len(people.rows), MOST_COMPARED)
         ranking = agreement(_features(network, people, chosen), teacher.features_of(people.rows[chosen]))
     else:
         people = people.first_people(most_images)
@@ -55,7 +55,7 @@ def refresh_statistics(network: Network, data: TrainingSet, seed: int) -> None:
     reestimate_batch_norm(network, (F.interpolate(one, network.arch.size, mode="bilinear") for one in images))
 
 
-def path_of(supernet: Network, picks: ArchSample, data: TrainingSet, seed: int) -> Network:
+def derive_and_recalibrate(supernet: Network, picks: ArchSample, data: TrainingSet, seed: int) -> Network:
     """Return one path with the supernet's weights, and BatchNorm statistics of its own from `data`."""
     network = derive(supernet, picks)
     refresh_statistics(network, data, seed)
@@ -65,7 +65,8 @@ def path_of(supernet: Network, picks: ArchSample, data: TrainingSet, seed: int) 
 def imprint_classifier(network: Network, data: TrainingSet) -> None:
     """Start a new classifier at each person's mean features. A random one would undo what was learnt."""
     assert network.classifier is not None
-    as_in_training = path_of(network, network.arch.first_path(), data, 0)  # BatchNorm follows the new data
+    # BatchNorm follows the new data, as it will in training.
+    as_in_training = derive_and_recalibrate(network, network.arch.first_path(), data, 0)
     chosen = evenly_chosen(data.pids, _IMAGES_PER_PERSON)
     centres = mean_features(_features(as_in_training, data, chosen), data.pids[chosen])
     network.classifier.imprint(torch.from_numpy(centres))

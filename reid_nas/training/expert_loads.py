@@ -12,7 +12,7 @@ from reid_nas.models.trunk import Routes
 _MAX_CAMERAS = 32
 
 
-class RouteCounts:
+class ExpertLoads:
     """Counts the images that each switch operation sends to each expert, by camera."""
 
     def __init__(self, network: Network, cameras: Sequence[str]):
@@ -37,7 +37,7 @@ class RouteCounts:
             places = camids * columns + routing.index + 1
             self._counts[cell].view(-1).index_add_(0, places, torch.ones(len(places), device=camids.device))
 
-    def take(self) -> dict[str, float]:
+    def pop_shares(self) -> dict[str, float]:
         """Return the shares of the images since the last call, by TensorBoard tag."""
         shares = {}
         for cell, counts in self._counts.items():
