@@ -236,14 +236,12 @@ def resolve_for_data(config: Config, inputs: Inputs, settled: Architecture | str
     space = config.model.space
     if not (config.train.arch or config.data.height or config.data.width or space == settled):
         config = config.changed(model={"space": _in_shape_of(network_of(config), inputs.aspect_ratio)})
-    teacher, models, distill = config.loss.teacher, config.starts.models, config.loss.distill
-    if config.original and distill == "auto":
-        distill = 0.5 if all(map(is_bare, inputs.sources)) else 0.3
+    teacher, models = config.loss.teacher, config.starts.models
     config = config.changed(
-        loss={"teacher": teacher and _with_input(teacher, inputs), "distill": distill},
+        loss={"teacher": teacher and _with_input(teacher, inputs)},
         starts={"models": tuple(_with_input(model, inputs) for model in models)},
     )
-    return with_validation(config, inputs.sources)
+    return with_validation(with_distill_weight(config, inputs.sources), inputs.sources)
 
 
 def _with_input(model: str, inputs: Inputs) -> str:
@@ -264,6 +262,13 @@ def _in_shape_of(space: Architecture, aspect_ratio: float) -> Architecture:
     factor = math.sqrt(stretch)
     sizes = [(in_eights(h * factor), in_eights(w / factor)) for h, w in space.inputs or [space.size]]
     return checked(space.at_sizes(sizes))
+
+
+def with_distill_weight(config: Config, sources: Sequence[Dataset]) -> Config:
+    """Resolve the teacher's weight in the loss. It is higher where there are no labels to learn from."""
+    if config.original and config.loss.distill == "auto":
+        return config.changed(loss={"distill": 0.5 if all(map(is_bare, sources)) else 0.3})
+    return config
 
 
 def judging_sources(config: Config, sources: Sequence[Dataset]) -> Sequence[Dataset]:
