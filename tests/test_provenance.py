@@ -2,10 +2,13 @@
 
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support import SMALL, TINY, arch_of, cli, interrupted, read_json
 
+from reid_nas.config import Config
+from reid_nas.jobs.measuring import Scores, map_regression_warnings
 from reid_nas.models.operations import OPERATIONS
 
 pytestmark = pytest.mark.usefixtures("untimed")
@@ -75,3 +78,11 @@ def test_a_limit_is_not_swallowed_by_a_search_that_train_has_finished(people, tm
     words = ("--data", people, "--out", tmp_path, *TINY, "search.steps=1", "train.steps=1")
     assert cli("search", *words).status == cli("train", "--inherit", tmp_path, *words).status == 0
     assert cli("run", *words, "search.max_latency_ms=0.1").refused("search.max_latency_ms")
+
+
+def test_a_lead_over_the_teacher_does_not_hide_a_fall_from_the_start():
+    result, start, teacher = ({"site": {"mAP": score}} for score in (0.5, 0.7, 0.4))
+    lead = {"dataset": "site", "mAP": 0.1}
+    run = SimpleNamespace(config=Config())
+    (warning,) = map_regression_warnings(Scores(result, start, teacher, lead), lead, run, (128, 64))
+    assert "mAP fell from 70.0 to 50.0" in warning

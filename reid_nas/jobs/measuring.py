@@ -221,7 +221,8 @@ def map_regression_warnings(
         for name, before in (scores.before_training or scores.original).items()
         if (after := scores.result[name]["mAP"]) < before["mAP"] - MAP_TOLERANCE
     }
-    if difference:  # it leaves out the people that the user's model had learnt, so it decides
+    # The difference leaves out the people that the original had learnt, so it decides against that model.
+    if difference and not scores.before_training:
         losses.pop(name := difference["dataset"], None)
         if (gain := difference["mAP"]) < -MAP_TOLERANCE:
             losses[name] = f"mAP fell by {-100 * gain:.1f} on held-out people"
