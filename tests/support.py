@@ -21,7 +21,7 @@ from reid_nas.config_files import load_config, parse_overrides
 from reid_nas.data.inputs import open_dataset
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.export.latency import Timer
-from reid_nas.jobs.resolve import resolve_config, with_distill_weight, with_validation
+from reid_nas.jobs.resolve import resolve_config, with_validation_and_distill
 from reid_nas.models.batch_norm import batch_norms
 from reid_nas.models.cost import with_fixed_shapes
 from reid_nas.models.initialise import new_network
@@ -133,7 +133,7 @@ def tiny_config(*words):
 
 
 def resolved(config):
-    return with_validation(with_distill_weight(resolve_config(config, CPU.device), []), [])
+    return with_validation_and_distill(resolve_config(config, CPU.device), [])
 
 
 def trainer_of(network, data, *words, runtime=CPU, **options):

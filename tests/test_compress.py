@@ -16,7 +16,7 @@ from reid_nas.data.inputs import open_dataset
 from reid_nas.data.tracks import with_lone_crops, with_tracks
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.folds import _fold_of_bare_crops
-from reid_nas.jobs.resolve import with_distill_weight
+from reid_nas.jobs.resolve import with_validation_and_distill
 from reid_nas.models.file import save_model
 from reid_nas.retrieval.distances import unit
 from reid_nas.retrieval.embedder import Embedder
@@ -148,8 +148,8 @@ def test_the_teacher_counts_for_more_where_all_the_crops_are_bare(people):
     labelled = open_dataset(people, DataConfig())
     sources = [with_lone_crops(labelled), with_tracks(labelled), labelled]
     taught = Config().changed(loss={"teacher": "model.onnx"})
-    assert [with_distill_weight(taught, [one]).loss.distill for one in sources] == [0.5, 0.3, 0.3]
-    assert with_distill_weight(taught.changed(loss={"distill": 2}), [labelled]).loss.distill == 2
+    assert [with_validation_and_distill(taught, [one]).loss.distill for one in sources] == [0.5, 0.3, 0.3]
+    assert with_validation_and_distill(taught.changed(loss={"distill": 2}), [labelled]).loss.distill == 2
 
 
 def test_agreement_is_the_mean_average_precision_of_the_teachers_neighbours():

@@ -12,7 +12,7 @@ from reid_nas.data.inputs import Inputs, fingerprints
 from reid_nas.data.training_set import TrainingSet
 from reid_nas.jobs.context import working_in
 from reid_nas.jobs.opening import open_run_inputs, with_identities
-from reid_nas.jobs.resolve import precision_for, resolve_config, with_distill_weight, with_validation
+from reid_nas.jobs.resolve import precision_for, resolve_config, with_validation_and_distill
 from reid_nas.jobs.resuming import require_same_data
 from reid_nas.jobs.seeds import rows_of
 from reid_nas.jobs.settings import Unused, check_unused_keys, unused_in_training
@@ -121,7 +121,7 @@ def compare_run(
 
 def _shared_recipe(config: Config, plan: Plan, inputs: Inputs) -> Config:
     """Return the run's config without its search. It keeps the search's validation identities out."""
-    config = with_validation(with_distill_weight(config, inputs.sources), inputs.sources)
+    config = with_validation_and_distill(config, inputs.sources)
     validates = bool(plan.identities.validation)
     if not validates:
         log.warning("The run has no validation identities, so the test split judges. Do not tune by it.")

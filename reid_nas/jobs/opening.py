@@ -87,7 +87,7 @@ def begin_run(
 
     timer = Timer(config.latency, time_on).checked()
     if config.starts.models:
-        user_keys = _chosen_keys(request, preset, device) if request.is_complete else request.values
+        user_keys = _chosen_keys(request, preset, asked, device) if request.is_complete else request.values
         config, inputs, plan = _plan_routes(config, timer, device, user_keys)
     else:
         config, inputs, plan = _plan_one_network(config, timer)
@@ -151,9 +151,9 @@ def _overridden_keys(request: Request, preset: str, asked: Config) -> list[str]:
     return [key for key in request.values if values.get(key) not in (preset_values.get(key), None)]
 
 
-def _chosen_keys(stored: Request, preset: str, device: torch.device) -> list[str]:
+def _chosen_keys(stored: Request, preset: str, asked: Config, device: torch.device) -> list[str]:
     """Return the keys that a user chose in a run's `config.yaml`, where `auto` has given way to values."""
-    asked, of_preset = stored.config(preset), flattened(Request(preset, {}).config())
+    of_preset = flattened(Request(preset, {}).config())
     automatic = {key: value for key, value in of_preset.items() if value == "auto"}
     values, resolved = flattened(asked), flattened(resolve_config(override(asked, automatic), device))
     overridden = _overridden_keys(stored, preset, asked)

@@ -241,7 +241,7 @@ def resolve_for_data(config: Config, inputs: Inputs, settled: Architecture | str
         loss={"teacher": teacher and _with_input(teacher, inputs)},
         starts={"models": tuple(_with_input(model, inputs) for model in models)},
     )
-    return with_validation(with_distill_weight(config, inputs.sources), inputs.sources)
+    return with_validation_and_distill(config, inputs.sources)
 
 
 def _with_input(model: str, inputs: Inputs) -> str:
@@ -264,20 +264,13 @@ def _in_shape_of(space: Architecture, aspect_ratio: float) -> Architecture:
     return checked(space.at_sizes(sizes))
 
 
-def with_distill_weight(config: Config, sources: Sequence[Dataset]) -> Config:
-    """Resolve the teacher's weight in the loss. It is higher where there are no labels to learn from."""
-    if config.original and config.loss.distill == "auto":
-        return config.changed(loss={"distill": 0.5 if all(map(is_bare, sources)) else 0.3})
-    return config
-
-
 def judging_sources(config: Config, sources: Sequence[Dataset]) -> Sequence[Dataset]:
     """Return the sources whose people may be held out. With `run --from`, that is the site alone."""
     return sources[:1] if config.starts.models else sources
 
 
-def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
-    """Resolve the share of people for validation, and how often they are scored."""
+def with_validation_and_distill(config: Config, sources: Sequence[Dataset]) -> Config:
+    """Resolve the share of people for validation, how often they are scored, and the teacher's weight."""
     share, every = config.data.validation, config.train.validate_every
     has_own = any(source.validation for source in judging_sources(config, sources))
     if every == "auto":
@@ -288,4 +281,9 @@ def with_validation(config: Config, sources: Sequence[Dataset]) -> Config:
         share = _VALIDATION_SHARE if every or (enough and not config.train.arch) else 0.0
     if every and not share:
         raise InputError("train.validate_every needs people to validate on. Raise data.validation above 0.")
-    return config.changed(data={"validation": share}, train={"validate_every": every})
+    distill = config.loss.distill
+    if config.original and distill == "auto":
+        distill = 0.5 if all(map(is_bare, sources)) else 0.3
+    return config.changed(
+        data={"validation": share}, train={"validate_every": every}, loss={"distill": distill}
+    )
