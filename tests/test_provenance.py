@@ -84,5 +84,5 @@ def test_a_lead_over_the_teacher_does_not_hide_a_fall_from_the_start():
     result, start, teacher = ({"site": {"mAP": score}} for score in (0.5, 0.7, 0.4))
     lead = {"dataset": "site", "mAP": 0.1}
     run = SimpleNamespace(config=Config())
-    (warning,) = map_regression_warnings(Scores(result, start, teacher, lead), lead, run, (128, 64))
+    (warning,) = map_regression_warnings(Scores(result, start, teacher, lead, {}), lead, run, (128, 64))
     assert "mAP fell from 70.0 to 50.0" in warning

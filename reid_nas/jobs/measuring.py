@@ -1,5 +1,6 @@
 """What goes into a run's `metrics.json`: scores, latency, and the comparison with the user's own model."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ class Scores(NamedTuple):
     original: Result
     difference: Result | None
     """The result's mAP minus the original's, on the first dataset's people that neither has trained on."""
+    learnt: Mapping[str, set[str]]
+    """The tested people that one of those two has trained on."""
 
 
 def score_run(model: Model, run: Run, runtime: Runtime) -> Scores:
@@ -56,6 +59,7 @@ def score_run(model: Model, run: Run, runtime: Runtime) -> Scores:
         embedder = embedder_for(model, runtime.device)
     result, ranking = _score(embedder, run, runtime, is_result=True)
     before_training, of_original, difference = Result(), Result(), None
+    learnt: dict[str, set[str]] = {}
     if train.start_from and runtime.dist_env.on_rank0(Path(train.start_from).exists):
         embedder = embedder_as_timed(open_model(train.start_from, train.from_torchreid), run, runtime.device)
         before_training, _ = _score(embedder, run, runtime, is_result=False)
@@ -63,8 +67,9 @@ def score_run(model: Model, run: Run, runtime: Runtime) -> Scores:
         embedder = embedder_as_timed(open_model_spec(original), run, runtime.device)
         of_original, baseline = _score(embedder, run, runtime, is_result=False)
         if ranking and baseline:
-            difference = _difference(ranking, baseline, run)
-    return Scores(result, before_training, of_original, difference)
+            learnt, first = _people_learnt(run, original), run.inputs.scored[0]
+            difference = _difference(ranking, baseline, first, learnt[first.name])
+    return Scores(result, before_training, of_original, difference, learnt)
 
 
 def _score(embedder: Embedder, run: Run, runtime: Runtime, is_result: bool) -> tuple[Result, Ranking | None]:
@@ -88,26 +93,25 @@ def _score(embedder: Embedder, run: Run, runtime: Runtime, is_result: bool) -> t
     return datasets, first
 
 
-def _people_learnt(dataset: Dataset, run: Run) -> set[str]:
-    """Return the tested people that the result or the user's model has trained on."""
-    record = run.folder.read_trained_on() + training_hashes_of(str(run.config.original))
-    return people_trained_on(record, [*dataset.query, *dataset.gallery])
+def _people_learnt(run: Run, original: str) -> dict[str, set[str]]:
+    """Return each dataset's tested people that the result or the original has trained on."""
+    record = run.folder.read_trained_on() + training_hashes_of(original)
+    return {one.name: people_trained_on(record, [*one.query, *one.gallery]) for one in run.inputs.scored}
 
 
-def _inflation_warnings(run: Run) -> list[str]:
+def _inflation_warnings(learnt: Mapping[str, set[str]]) -> list[str]:
     return [
-        f"{dataset.name}: Your model or the result was trained on {len(learnt):,} of the tested people, "
+        f"{name}: Your model or the result was trained on {len(people):,} of the tested people, "
         "which inflates the scores. The verdict leaves them out."
-        for dataset in run.inputs.scored
-        if (learnt := _people_learnt(dataset, run))
+        for name, people in learnt.items()
+        if people
     ]
 
 
-def _difference(ranking: Ranking, baseline: Ranking, run: Run) -> Result | None:
-    """Compare two rankings of the first dataset, on the people that neither model has trained on."""
-    dataset = run.inputs.scored[0]
+def _difference(ranking: Ranking, baseline: Ranking, dataset: Dataset, learnt: set[str]) -> Result | None:
+    """Compare two rankings of a dataset, without the people that either model has `learnt`."""
     pids = np.array([crop.pid for crop in dataset.query])[ranking.queries]
-    unseen = ~np.isin(pids, list(_people_learnt(dataset, run)))
+    unseen = ~np.isin(pids, list(learnt))
     if (count := len(set(pids[unseen]))) < 2:
         return None
     return {
@@ -131,7 +135,7 @@ def metrics_of(outcome: Outcome, scores: Scores, run: Run, runtime: Runtime) -> 
         *map_regression_warnings(scores, difference, run, model.size),
         *latency_warnings(run, latency, *of_original),
     ]
-    warnings = [*(_inflation_warnings(run) if original else ()), *shortfalls]
+    warnings = [*_inflation_warnings(scores.learnt), *shortfalls]
     for warning in warnings:
         log.warning(warning)
     metrics: Metrics = {
