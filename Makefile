@@ -37,8 +37,9 @@ gpu-figures-long: MINUTES = 240
 gpu-figures-long:
 	$(GPU_FIGURES) --long
 
+# A file's tests stay in one process, so that its fixtures are made once.
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

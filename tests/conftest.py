@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -23,6 +24,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# The exporters make millions of small objects, and torch's modules are as many again to look through.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,9 +1,13 @@
-"""Run under torchrun by test_distributed.py: each rank saves its gradients and its last weights."""
+"""Run under torchrun by test_distributed.py: each rank saves its gradients and its last weights.
 
+Any further arguments are commands, which run here because new processes would spend seconds on imports.
+"""
+
+import shlex
 import sys
 
 import torch
-from support import arch_of, hold_out, trainer_of, training_set
+from support import arch_of, cli, hold_out, trainer_of, training_set
 
 from reid_nas.config import InitConfig
 from reid_nas.models.initialise import new_network
@@ -48,7 +52,7 @@ def first_gradients(trainer):
 
 
 if __name__ == "__main__":
-    people, out = sys.argv[1:]
+    people, out, *commands = sys.argv[1:]
     with joined_processes(CPU) as dist_env:
         results = {}
         for case in CASES:
@@ -58,3 +62,6 @@ if __name__ == "__main__":
                 trainer.take_step(step, 0.5, 0.5)
             results[case] = {"gradients": gradients, "weights": dict(trainer.network.named_parameters())}
         torch.save(results, f"{out}/{dist_env.rank}.pt")
+        for command in commands:
+            outcome = cli(*shlex.split(command))
+            assert outcome.status == 0, outcome.err

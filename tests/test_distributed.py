@@ -1,5 +1,6 @@
 """Two real gloo processes, on loopback."""
 
+import shlex
 import signal
 import time
 
@@ -22,10 +23,27 @@ def finish(process):
 
 
 @pytest.fixture(scope="module")
-def ranks(people, tmp_path_factory):
+def run_words(people, tmp_path_factory):
+    weights = weights_file("test_efficientnet", tmp_path_factory.mktemp("weights"))
+    words = ("run", "--data", people, *BLOCKS, f"model.weights={weights}", "checkpoint.seconds=0")
+    words += ("search.steps=16", "train.steps=8", "train.frozen_stem=0.5", "train.fold_stem=true")
+    return (*words, "data.height=32", "data.width=16")  # fewer candidates to time
+
+
+@pytest.fixture(scope="module")
+def worked(people, run_words, tmp_path_factory):
+    """The folder of one launch: what each rank saved, a whole run, and a search with a time budget."""
     out = tmp_path_factory.mktemp("ranks")
-    finish(torchrun(ROOT / "tests/distributed_worker.py", people, out))
-    return [torch.load(out / f"{rank}.pt") for rank in range(2)]
+    search_words = ("search", "--data", people, *TINY, "search.mode=dense", "search.minutes=0.02")
+    commands = [(*run_words, "--out", out / "whole"), (*search_words, "--out", out / "timed")]
+    lines = [shlex.join(map(str, command)) for command in commands]
+    finish(torchrun(ROOT / "tests/distributed_worker.py", people, out, *lines))
+    return out
+
+
+@pytest.fixture(scope="module")
+def ranks(worked):
+    return [torch.load(worked / f"{rank}.pt") for rank in range(2)]
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
@@ -40,43 +58,22 @@ def test_gradients_match_one_process_that_accumulates_the_same_halves(ranks, peo
     torch.testing.assert_close(ranks[0][case]["gradients"], alone, atol=1e-5, rtol=1e-3)
 
 
-def test_a_run_under_torchrun_resumes_exactly_and_scores_each_image_once(people, tmp_path):
-    words = (*BLOCKS, f"model.weights={weights_file('test_efficientnet', tmp_path)}", "checkpoint.seconds=0")
-    words += ("search.steps=16", "train.steps=8", "train.frozen_stem=0.5", "train.fold_stem=true")
-    words += ("data.height=32", "data.width=16")  # fewer candidates to time
-
-    def start(name):
-        return torchrun("-m", "reid_nas", "run", "--data", people, "--out", tmp_path / name, *words)
-
-    assert finish(start("whole")).count("Rank-1 ") == 1
-    process, checkpoints = start("parts"), Checkpoints(RunFolder(tmp_path / "parts"), "search")
+def test_a_run_under_torchrun_resumes_exactly_and_scores_each_image_once(worked, run_words, people, tmp_path):
+    command = ("-m", "reid_nas", *run_words, "--out", tmp_path)
+    process, checkpoints = torchrun(*command), Checkpoints(RunFolder(tmp_path), "search")
     while process.poll() is None and not checkpoints.exist():
         time.sleep(0.01)
     process.send_signal(signal.SIGTERM)
     assert "Interrupted" in process.communicate(timeout=300)[1]
-    finish(start("parts"))
-    assert same_weights(tmp_path / "parts/model.safetensors", tmp_path / "whole/model.safetensors")
-    alone = cli("evaluate", tmp_path / "whole", "--data", people, "--json").json()
-    shared = read_json(tmp_path / "whole/metrics.json")
+    assert finish(torchrun(*command)).count("Rank-1 ") == 1
+    assert same_weights(tmp_path / "model.safetensors", worked / "whole/model.safetensors")
+    alone = cli("evaluate", tmp_path, "--data", people, "--json").json()
+    shared = read_json(tmp_path / "metrics.json")
     assert (shared["queries"], shared["mAP"]) == (24, pytest.approx(alone["mAP"]))
 
 
-def test_a_time_budget_ends_all_ranks_together(people, tmp_path):
-    finish(
-        torchrun(
-            "-m",
-            "reid_nas",
-            "search",
-            "--data",
-            people,
-            "--out",
-            tmp_path,
-            *TINY,
-            "search.mode=dense",
-            "search.minutes=0.02",
-        )
-    )
-    assert read_json(tmp_path / "search.json")["steps"] >= 2
+def test_a_time_budget_ends_all_ranks_together(worked):
+    assert read_json(worked / "timed/search.json")["steps"] >= 2
 
 
 def test_a_slow_rank_is_waited_for_and_a_faulty_one_is_heard(people, tmp_path):
