@@ -1,6 +1,7 @@
 """Datasets of tracks, and crops with no labels at all."""
 
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,11 +9,14 @@ from PIL import Image
 from support import cli
 
 from reid_nas import InputError, inspect_data
-from reid_nas.config import DataConfig
+from reid_nas.config import Config, DataConfig
+from reid_nas.config_files import override
 from reid_nas.data.checks import concerns, why_unscorable
 from reid_nas.data.dataset import identities
 from reid_nas.data.inputs import fingerprint, open_dataset, open_inputs
 from reid_nas.data.manifest import write_manifest
+from reid_nas.data.training_set import TrainingSet
+from reid_nas.jobs.opening import open_run_inputs
 
 HEADER = ["path", "track", "camid", "frame", "seconds"]
 
@@ -71,9 +75,27 @@ def test_a_drawn_split_of_tracks_can_be_scored_and_reads_back(rows, tmp_path, la
     assert again.splits() == dataset.splits() and again.tracks and again.same_camera
 
 
+@pytest.mark.parametrize(("same_camera", "gap"), [(False, 2), (True, 2), (True, 0), (True, 3)])
+def test_held_out_people_are_scored_by_the_rules_of_the_test(rows, tmp_path, same_camera, gap):
+    manifest = table(tmp_path / "m.csv", ["path", "pid", *HEADER[2:]], rows)
+    keys = {"data.sources": [str(manifest)], "data.same_camera": same_camera}
+    config = override(Config(), keys | {"evaluation.min_gap_seconds": gap})
+    data = TrainingSet.join(open_run_inputs(config, begun=None).sources, (8, 4))
+    labels = data.labels_against_itself()
+    for row, (query, person) in enumerate(zip(data.crops, labels.people(), strict=True)):
+        expected = [
+            number
+            for number, crop in enumerate(data.crops)
+            if crop.pid == query.pid
+            and crop != query
+            and (crop.camid != query.camid or (same_camera and abs(crop.seconds - query.seconds) >= gap))
+        ]
+        assert labels.matches(row, person).tolist() == expected
+
+
 def test_tracks_that_cannot_be_scored_say_why(rows, tmp_path):
     short = opened(table(tmp_path / "m.csv", HEADER, [row for row in rows if row[1] > 3]))
-    assert "min_gap_seconds" in why_unscorable(short) and why_unscorable(short, 1) is None
+    assert "min_gap_seconds" in why_unscorable(short) and why_unscorable(replace(short, min_gap=1)) is None
     few = opened(table(tmp_path / "m.csv", HEADER, [row for row in rows if row[1] <= 3]))
     assert "4 tracks" in why_unscorable(few)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from reid_nas.data.dataset import (
     DISTRACTOR,
-    MIN_GAP,
     TRACKS_PER_CAMERA,
     Crop,
     Dataset,
@@ -113,7 +112,7 @@ def without_test_images(source: Dataset, scored: Iterable[Dataset], checksum: Ch
     return source
 
 
-def why_unscorable(dataset: Dataset, min_gap: float = MIN_GAP) -> str | None:
+def why_unscorable(dataset: Dataset) -> str | None:
     """Return the reason and the remedy if the test split gives no meaningful score, and otherwise None."""
     if not dataset.query or not dataset.gallery:
         if dataset.needs_split and dataset.tracks:
@@ -124,7 +123,7 @@ def why_unscorable(dataset: Dataset, min_gap: float = MIN_GAP) -> str | None:
         if dataset.needs_split:
             return "nobody has a second image, so no query can have a match. Add images."
         return f"the {'gallery' if dataset.query else 'query'} split has no images. Add some."
-    if reason := dataset.labels(min_gap).why_no_match():
+    if reason := dataset.labels().why_no_match():
         if _queries_in_gallery(dataset)[0]:
             return "no query has a match but a duplicate of itself. Add other images of those people."
         return reason
@@ -140,17 +139,17 @@ def why_unscorable(dataset: Dataset, min_gap: float = MIN_GAP) -> str | None:
     return None
 
 
-def require_scorable(dataset: Dataset, min_gap: float = MIN_GAP) -> None:
-    if reason := why_unscorable(dataset, min_gap):
+def require_scorable(dataset: Dataset) -> None:
+    if reason := why_unscorable(dataset):
         raise InputError(f"{dataset.root}: {reason}")
 
 
-def concerns(dataset: Dataset, min_gap: float = MIN_GAP) -> list[str]:
+def concerns(dataset: Dataset) -> list[str]:
     """List the problems that do not stop a run, but affect its scores."""
     matching, mislabelled = _queries_in_gallery(dataset)
     shared = [] if dataset.numbered_apart else sorted(identities(dataset.train) & identities(dataset.query))
     examples = ", ".join(shared[:10])
-    unmatched = int((~dataset.labels(min_gap).matched()).sum())
+    unmatched = int((~dataset.labels().matched()).sum())
     leaked = len(_test_images_in(dataset.train, dataset))
     counts = {
         f"of {len(dataset.query):,} queries have no match, and are not scored.": unmatched,

@@ -88,6 +88,8 @@ class Dataset:
     """The queries were picked from the test images, since the source names none."""
     same_camera: bool = False
     """Whether a match from the query's own camera counts."""
+    min_gap: float = MIN_GAP
+    """The seconds within which such a match still does not count, where the crops have times."""
     generated: bool = False
     notes: tuple[str, ...] = ()
     validation: frozenset[str] = frozenset()
@@ -127,8 +129,8 @@ class Dataset:
         """Return a copy with one more note for the user."""
         return replace(self, notes=(*self.notes, note))
 
-    def labels(self, min_gap: float = MIN_GAP) -> "Labels":
-        return labels_of(self.query, self.gallery, self.same_camera, min_gap, self.tested_on_tracks)
+    def labels(self) -> "Labels":
+        return labels_of(self.query, self.gallery, self.same_camera, self.min_gap, self.tested_on_tracks)
 
 
 Reader = Callable[[], Dataset]

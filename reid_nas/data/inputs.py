@@ -296,8 +296,9 @@ def _open_inputs(
             dataset = dataset if dataset.labelled else with_lone_crops(dataset, not of_a_site)
             taken = [other.name for other in opened.values()]
             name = f"{dataset.name}-{len(taken) + 1}" if dataset.name in taken else dataset.name
+            dataset = replace(dataset, name=name, min_gap=min_gap)
             opened[place] = without_unreadable(
-                replace(dataset, name=name), options.skip_unreadable, _first_levels(opened.values()), version
+                dataset, options.skip_unreadable, _first_levels(opened.values()), version
             )
         return opened[place]
 
@@ -308,13 +309,13 @@ def _open_inputs(
         has_test = bool(source.query or source.gallery)
         # A source may be for training alone, as long as something is scored.
         must_score = source is sources[0] and (has_test or (needs_labels and not targets))
-        if must_score or not (reason := why_unscorable(source, min_gap)):
+        if must_score or not (reason := why_unscorable(source)):
             tested.append(source)
         elif has_test:
             warnings.append(f"{source.name}: It is not scored: {reason}")
     scored = _distinct([*tested, *targets])
     for dataset in scored:
-        require_scorable(dataset, min_gap)
+        require_scorable(dataset)
 
     as_written = version is DataVersion.AS_WRITTEN
     if not as_written:
@@ -324,7 +325,7 @@ def _open_inputs(
         sources[1:] = [source for source in others if source.train]
     latest = {dataset.name: dataset for dataset in (*opened.values(), *sources)}
     scored = [latest[dataset.name] for dataset in scored]
-    concerns_of = {name: concerns(dataset, min_gap) for name, dataset in latest.items()}
+    concerns_of = {name: concerns(dataset) for name, dataset in latest.items()}
     if options.combine_all:
         warnings += [
             f"{source.name}: combineall trains on the people of its test, so its scores mean nothing."

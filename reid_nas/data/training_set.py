@@ -103,6 +103,9 @@ class TrainingSet:
     """[images, 2]: the first and last frame of each image's track, or NaN for a labelled person."""
     crops: Sequence[Crop] = ()
     """The crop of each row of the store."""
+    same_camera: bool = False
+    min_gap: float = MIN_GAP
+    """These two say which matches count, as they do in a `Dataset`."""
 
     @classmethod
     def join(cls, sources: Sequence[Dataset], size: Size) -> "TrainingSet":
@@ -122,6 +125,8 @@ class TrainingSet:
             tuple(dict.fromkeys(people)),
             np.concatenate([_spans_of(source) for source in sources]) if has_tracks else None,
             [crop for _, crop in crops],
+            same_camera=all(source.same_camera for source in sources),
+            min_gap=sources[0].min_gap,
         )
 
     def images_at(self, size: Size) -> Images:
@@ -177,10 +182,10 @@ class TrainingSet:
     def labels_against_itself(self) -> Labels:
         """Return labels for scoring the set with every image as both a query and a gallery item.
 
-        Matches come from other cameras, or from all other images if only one camera saw the person.
+        The matches are those that the test would count. If only one camera saw a person, its images count.
         """
         alone = ~Labels(self.pids, self.camids, self.pids, self.camids).matched()
-        cameras = np.where(alone, -1 - self.rows, self.camids)
+        cameras = np.where(alone | self.same_camera, -1 - self.rows, self.camids)
         labels = Labels(self.pids, cameras, self.pids, cameras)
         seconds = seconds_of(self.crops[row] for row in self.rows)
         of_tracks = self.spans is not None and not np.isnan(self.spans).any()
@@ -189,6 +194,6 @@ class TrainingSet:
         # As in a test on footage. Tracks that are all too short for the gap are scored without one.
         gapped, plain = (
             labels._replace(footage=Footage(self.camids, seconds, self.camids, seconds, gap, of_tracks))
-            for gap in (MIN_GAP, 0.0)
+            for gap in (self.min_gap, 0.0)
         )
         return gapped if gapped.matched().any() else plain

@@ -179,7 +179,7 @@ def _score_models(
 ) -> list[Result]:
     """Score each model, and compare each later one with the first."""
     (first, baseline), *others = (_score_model(model, dataset, config, dist_env) for model in models)
-    pids = dataset.labels(config.evaluation.min_gap_seconds).query_pids[baseline.queries]
+    pids = dataset.labels().query_pids[baseline.queries]
     return [
         first,
         *(
@@ -193,7 +193,7 @@ def _score_model(model: Model, dataset: Dataset, config: Config, dist_env: DistE
     device, options = choose_device(config.device), config.evaluation
     gallery = [crop.path for crop in dataset.gallery]  # calibration reads no labels
     embedder = int8_embedder(model, gallery) if config.latency.int8 else embedder_for(model, device)
-    features = features_of(embedder, dataset, dist_env, options.min_gap_seconds)
+    features = features_of(embedder, dataset, dist_env)
     with _errors_naming(model.path):
         scores, ranking = dist_env.on_rank0(
             lambda: scores_of(features, options.metric, options.rerank, device)
@@ -255,17 +255,17 @@ def _test_split(
     If the data has no split of its own, a run's stored split is used, unless the `given` keys ask for
     another.
     """
-    dataset, gap = open_dataset(location, config.data), config.evaluation.min_gap_seconds
+    dataset = replace(open_dataset(location, config.data), min_gap=config.evaluation.min_gap_seconds)
     runs = [RunFolder(model.path.parent) for model in models]
     splits = [[read_manifest(path) for path in run.split_files() if is_manifest(path)] for run in runs]
     check_unused_keys(given, unused_in_data([dataset]))
     if dataset.needs_split and not {"data.test_share", "data.split_seed"}.intersection(given):
         dataset = _with_stored_split(dataset, [split for own in splits for split in own])
-    risks = list(concerns(dataset, gap))
+    risks = concerns(dataset)
     for model, run, own in zip(models, runs, splits, strict=True):
         found = (*_leak_warnings(dataset, own, run), *_protocol_warnings(dataset, own, run, given))
         risks += [f"{model.path}: {text}" if len(models) > 1 else text for text in found]
-    require_scorable(dataset, gap)
+    require_scorable(dataset)
     if config.evaluation.rerank:
         require_feasible(config.evaluation.rerank, len(dataset.query) + len(dataset.gallery))
     dataset = without_unreadable(replace(dataset, train=[]), config.data.skip_unreadable)

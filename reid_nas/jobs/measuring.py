@@ -80,7 +80,7 @@ def _score(embedder: Embedder, run: Run, runtime: Runtime, is_result: bool) -> t
     options, datasets, first = run.config.evaluation, Result(), None
     for dataset in run.inputs.scored:
         log.info(f"Scoring {dataset.name}{'' if is_result else ' with the model as it was'}.")
-        features = features_of(embedder, dataset, runtime.dist_env, options.min_gap_seconds)
+        features = features_of(embedder, dataset, runtime.dist_env)
         if runtime.dist_env.is_rank0:
             rerank = options.rerank if is_result else None
             scores, ranking = scores_of(features, options.metric, rerank, runtime.device)

@@ -93,8 +93,8 @@ def unused_in_data(datasets: Sequence[Dataset], draws_identities: bool = False) 
         yield Unused(keys, "the data has a split of its own.")
     if not any((dataset.root / "images").is_dir() for dataset in datasets):
         yield Unused(["data.distractors"], "the data has no folder 'images'.")
-    if all(crop.seconds is None for dataset in datasets for crop in dataset.query):
-        yield Unused(["evaluation.min_gap_seconds"], "the test images have no times.")
+    if all(crop.seconds is None for dataset in datasets for crop in dataset.crops):
+        yield Unused(["evaluation.min_gap_seconds"], "the images have no times.")
 
 
 def unused_in_splits(asked: Config, inputs: Inputs, draws_identities: bool) -> Iterator[Unused]:

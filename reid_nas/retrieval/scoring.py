@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from reid_nas.data.dataset import MIN_GAP, Crop, Dataset, Labels
+from reid_nas.data.dataset import Crop, Dataset, Labels
 from reid_nas.results import Queries, Result
 from reid_nas.retrieval.distances import CPU, Metric, distance_rows
 from reid_nas.retrieval.embedder import Embedder, embed_crops, known_cameras
@@ -17,9 +17,7 @@ from reid_nas.system.distributed import SINGLE_PROCESS, DistEnv
 _EXAMPLES, _MATCHES, _CMC_RANKS = 4, 8, 20
 
 
-def features_of(
-    embedder: Embedder, dataset: Dataset, dist_env: DistEnv = SINGLE_PROCESS, min_gap: float = MIN_GAP
-) -> Features:
+def features_of(embedder: Embedder, dataset: Dataset, dist_env: DistEnv = SINGLE_PROCESS) -> Features:
     """Embed the test split. Each rank embeds its share of the images, and every rank gets them all."""
 
     def embedded(crops: Sequence[Crop]) -> np.ndarray:
@@ -27,7 +25,7 @@ def features_of(
         shares = dist_env.gather(embed_crops(embedder, [c.path for c in own], [c.camid for c in own]))
         return shares[0] if dist_env.size == 1 else np.concatenate(shares)
 
-    return Features(embedded(dataset.query), embedded(dataset.gallery), dataset.labels(min_gap))
+    return Features(embedded(dataset.query), embedded(dataset.gallery), dataset.labels())
 
 
 def scores_of(
