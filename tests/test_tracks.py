@@ -1,7 +1,7 @@
 """Datasets of tracks, and crops with no labels at all."""
 
 import csv
-from dataclasses import replace
+import shutil
 
 import numpy as np
 import pytest
@@ -15,7 +15,8 @@ from reid_nas.data.checks import concerns, why_unscorable
 from reid_nas.data.dataset import identities
 from reid_nas.data.inputs import fingerprint, open_dataset, open_inputs
 from reid_nas.data.manifest import write_manifest
-from reid_nas.data.training_set import TrainingSet
+from reid_nas.data.training_set import TrainingSet, draw_identities
+from reid_nas.jobs.folds import draw_folds
 from reid_nas.jobs.opening import open_run_inputs
 
 HEADER = ["path", "track", "camid", "frame", "seconds"]
@@ -93,9 +94,37 @@ def test_held_out_people_are_scored_by_the_rules_of_the_test(rows, tmp_path, sam
         assert labels.matches(row, person).tolist() == expected
 
 
+def with_copies(root, cameras):
+    """Return a site of 16 people who have an image and its copy. The first eight have another image too."""
+    rows = []
+    for pid in range(1, 17):
+        names = [f"{pid}.bmp", f"{pid} copy.bmp", f"{pid} other.bmp"][: 3 if pid <= 8 else 2]
+        shutil.copy(draw(root, *names) / names[0], root / names[1])
+        rows += [[name, pid, camera] for name, camera in zip(names, cameras, strict=False)]
+    return site(table(root / "m.csv", ["path", "pid", "camid"], rows))
+
+
+@pytest.mark.parametrize("cameras", ["aaa", "abc", "abb", "aba"])
+def test_a_copy_is_no_match_among_held_out_people(tmp_path, cameras):
+    data = TrainingSet.join([with_copies(tmp_path, cameras)], (8, 4))
+    labels = data.labels_against_itself()
+    for row, (query, person) in enumerate(zip(data.crops, labels.people(), strict=True)):
+        expected = [
+            other for other in person if ("other" in data.crops[other].path) != ("other" in query.path)
+        ]
+        assert labels.matches(row, person).tolist() == expected
+
+
+def test_a_person_with_only_copies_of_one_image_is_not_held_out(tmp_path):
+    dataset, scorable = with_copies(tmp_path, "abc"), {f"1/{pid}" for pid in range(1, 9)}
+    assert set(draw_identities([dataset], 0.75, 0, seed=0).validation) == scorable
+    assert {name for fold in draw_folds(dataset, Config(), "") for name in fold} == scorable
+
+
 def test_tracks_that_cannot_be_scored_say_why(rows, tmp_path):
-    short = opened(table(tmp_path / "m.csv", HEADER, [row for row in rows if row[1] > 3]))
-    assert "min_gap_seconds" in why_unscorable(short) and why_unscorable(replace(short, min_gap=1)) is None
+    short = table(tmp_path / "m.csv", HEADER, [row for row in rows if row[1] > 3])
+    assert "min_gap_seconds" in str(inspect_data(short)["problems"])
+    assert not inspect_data(short, overrides={"evaluation.min_gap_seconds": 1})["problems"]
     few = opened(table(tmp_path / "m.csv", HEADER, [row for row in rows if row[1] <= 3]))
     assert "4 tracks" in why_unscorable(few)
 

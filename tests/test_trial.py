@@ -149,7 +149,7 @@ def test_people_without_cameras_count_beside_people_with_them():
         pids.numpy(),
         mixed.numpy(),
         ("a", "b", "unknown"),
-        crops=[Crop("", "", "")] * 8,
+        crops=[Crop(f"{row}.jpg", "", camera) for row, camera in enumerate([*"abab", "", "", "", ""])],
     )
     assert data.labels_against_itself().matched().all()
 
@@ -186,7 +186,7 @@ def test_a_teacher_gets_the_crops_at_its_own_size_and_not_enlarged(people):
 
 
 def test_validation_on_tracks_counts_no_neighbouring_frame_and_no_other_camera():
-    crops = [Crop("", "", "", seconds=seconds) for seconds in (0, 0.5, 5, 0, 0)]
+    crops = [Crop(f"{row}.jpg", "", "a", seconds=seconds) for row, seconds in enumerate((0, 0.5, 5, 0, 0))]
     pids, cameras = np.array([0, 0, 0, 1, 2]), np.array([0, 0, 0, 0, 1])
     data = TrainingSet(np.zeros(0), np.arange(5), pids, cameras, ("a", "b"), (), np.zeros((5, 2)), crops)
     labels = data.labels_against_itself()

@@ -222,6 +222,17 @@ def seconds_of(crops: Iterable[Crop]) -> np.ndarray:
     return np.array([crop.seconds for crop in crops], np.float64)
 
 
+def image_key(crop: Crop) -> tuple[str, str]:
+    """Return a key that is the same for a person's image and for its copies."""
+    return crop.pid, checksum(crop.path) or crop.path
+
+
+def matchable_people(crops: Iterable[Crop]) -> list[str]:
+    """Return the people who have two different images, in order of first appearance."""
+    images = Counter(pid for pid, _ in dict.fromkeys(map(image_key, crops)))
+    return [pid for pid, count in images.items() if count > 1]
+
+
 def labels_of(
     query: Sequence[Crop],
     gallery: Sequence[Crop],
@@ -235,7 +246,7 @@ def labels_of(
     # With each file as a camera of its own, only the query itself is left out.
     cameras = [crop.path if same_camera or not crop.camid else (crop.camid,) for crop in crops]
     # A copy of a query takes that query's camera, so an image is never its own match.
-    images = [(crop.pid, checksum(crop.path) or crop.path) for crop in crops]
+    images = [image_key(crop) for crop in crops]
     of_queries = dict(zip(images[:n], cameras[:n], strict=True))
     camids = encode(of_queries.get(image, camera) for image, camera in zip(images, cameras, strict=True))
     footage, timed = None, any(crop.seconds is not None for crop in crops)

@@ -71,6 +71,7 @@ Found = dict[Path, Reader]
 def open_dataset(
     location: PathLike,
     options: DataConfig,
+    min_gap: float = MIN_GAP,
     *,
     needs_test: bool = True,
     needs_labels: bool = True,
@@ -81,6 +82,7 @@ def open_dataset(
     Args:
         location: A manifest, or a folder that is a dataset or has one below it.
         options: How to read and split it.
+        min_gap: The seconds within which a match from the query's camera does not count.
         needs_test: If False, no test split is drawn from a dataset that is all training data.
         needs_labels: If False, unlabelled crops are accepted, with an empty `pid`, and a few plain
             folders are cameras rather than people. If both are False, no split is ever drawn.
@@ -89,7 +91,7 @@ def open_dataset(
     path = Path(os.path.abspath(os.path.expanduser(location)))
     if not os.path.isfile(path) and not os.path.isdir(path):
         raise InputError(f"{location} does not exist. {_EXPECTED}")
-    dataset = replace(_read(path, options, needs_labels), same_camera=options.same_camera)
+    dataset = replace(_read(path, options, needs_labels), same_camera=options.same_camera, min_gap=min_gap)
     if version is DataVersion.CURRENT:
         dataset = without_unlabelled(dataset)
     if version is not DataVersion.AS_WRITTEN:
@@ -284,19 +286,20 @@ def _open_inputs(
         dataset = open_dataset(
             location,
             options,
+            min_gap,
             needs_test=needs_test,
             needs_labels=needs_labels or is_target,
             version=version,
         )
         is_worth_testing = location == first and len(identities(dataset.query)) >= (fewest_tested or 0)
         if fewest_tested and dataset.needs_split and not (is_target or is_worth_testing):
-            dataset = open_dataset(location, options, needs_test=False, needs_labels=False)
+            dataset = open_dataset(location, options, min_gap, needs_test=False, needs_labels=False)
         place = os.path.realpath(dataset.root)
         if place not in opened:
             dataset = dataset if dataset.labelled else with_lone_crops(dataset, not of_a_site)
             taken = [other.name for other in opened.values()]
             name = f"{dataset.name}-{len(taken) + 1}" if dataset.name in taken else dataset.name
-            dataset = replace(dataset, name=name, min_gap=min_gap)
+            dataset = replace(dataset, name=name)
             opened[place] = without_unreadable(
                 dataset, options.skip_unreadable, _first_levels(opened.values()), version
             )

@@ -1,6 +1,5 @@
 """Join decoded training images with their labels, and hold out people from them."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,12 +9,13 @@ from reid_nas.data.dataset import (
     MIN_GAP,
     Crop,
     Dataset,
-    Footage,
     Labels,
     dominant_person,
     encode,
     identities,
-    seconds_of,
+    image_key,
+    labels_of,
+    matchable_people,
 )
 from reid_nas.data.store import Images, decoded
 from reid_nas.data.tracks import track_spans
@@ -50,7 +50,8 @@ def draw_identities(
     A share stays empty if fewer than two people would be left on either side. Unlabelled crops have no
     matches, so they are held out only for validation against a teacher.
     """
-    images = Counter(_person_names(sources))
+    everyone = list(dict.fromkeys(_person_names(sources)))
+    matchable = {person_name(n, pid) for n, one in enumerate(sources) for pid in matchable_people(one.train)}
     # A person with most of the images stays in training, since their queries would decide every score.
     dominant = {
         person_name(n, found[0]) for n, one in enumerate(sources) if (found := dominant_person(one.train))
@@ -62,24 +63,24 @@ def draw_identities(
         eligible = [
             number
             for number, name in enumerate(among)
-            if (images[name] > 1 or by_teacher) and name not in dominant
+            if (name in matchable or by_teacher) and name not in dominant
         ]
-        count = min(max(fewest, round(share * len(images))), len(eligible), len(among) - 2)
+        count = min(max(fewest, round(share * len(everyone))), len(eligible), len(among) - 2)
         if share == 0 or count < fewest:
             return ()
         chosen = np.random.default_rng(seed).permutation(eligible)[:count]
         return tuple(among[number] for number in sorted(chosen))
 
     given = {person_name(index, pid) for index, source in enumerate(sources) for pid in source.validation}
-    if validation and sum(images[name] > 1 for name in given) >= 2:
-        validated = tuple(name for name in images if name in given)
+    if validation and len(given & matchable) >= 2:
+        validated = tuple(name for name in everyone if name in given)
     else:
         if validation and given:
             log.warning("The validation split lacks two people with two images each, so others are drawn.")
-        validated = drawn(validation, list(images))
+        validated = drawn(validation, everyone)
     taken = set(validated)
     return Identities(
-        logits=drawn(0 if by_teacher else logits, [name for name in images if name not in taken]),
+        logits=drawn(0 if by_teacher else logits, [name for name in everyone if name not in taken]),
         validation=validated,
     )
 
@@ -184,16 +185,16 @@ class TrainingSet:
 
         The matches are those that the test would count. If only one camera saw a person, its images count.
         """
-        alone = ~Labels(self.pids, self.camids, self.pids, self.camids).matched()
-        cameras = np.where(alone | self.same_camera, -1 - self.rows, self.camids)
-        labels = Labels(self.pids, cameras, self.pids, cameras)
-        seconds = seconds_of(self.crops[row] for row in self.rows)
+        # The sources may use the same names, so people and cameras go by their numbers.
+        crops = [
+            self.crops[row]._replace(pid=str(pid), camid=self.crops[row].camid and str(camera))
+            for row, pid, camera in zip(self.rows, self.pids, self.camids, strict=True)
+        ]
         of_tracks = self.spans is not None and not np.isnan(self.spans).any()
-        if np.isnan(seconds).all() and not of_tracks:
-            return labels
-        # As in a test on footage. Tracks that are all too short for the gap are scored without one.
-        gapped, plain = (
-            labels._replace(footage=Footage(self.camids, seconds, self.camids, seconds, gap, of_tracks))
-            for gap in (self.min_gap, 0.0)
-        )
-        return gapped if gapped.matched().any() else plain
+        labels = labels_of(crops, crops, self.same_camera, self.min_gap, of_tracks)
+        alone = ~labels._replace(footage=None).matched()
+        cameras = np.where(alone, -1 - encode(map(image_key, crops)), labels.query_camids)
+        labels = labels._replace(query_camids=cameras, gallery_camids=cameras)
+        if labels.footage and not labels.matched().any():  # every track is too short for the gap
+            return labels._replace(footage=labels.footage._replace(min_gap=0.0))
+        return labels

@@ -24,9 +24,10 @@ def inspect_data(location: PathLike, *, overrides: Overrides | None = None) -> R
     """
     with model_settings("data", overrides) as settings:
         prune_cache()
+        min_gap = settings.evaluation.min_gap_seconds
         try:
-            dataset = open_dataset(location, settings.data)
+            dataset = open_dataset(location, settings.data, min_gap)
         except NoLabels:
-            dataset = open_dataset(location, settings.data, needs_labels=False)
+            dataset = open_dataset(location, settings.data, min_gap, needs_labels=False)
         check_unused_keys(dotted(overrides or {}), unused_in_data([dataset]))
         return inspect(dataset)

@@ -255,7 +255,7 @@ def _test_split(
     If the data has no split of its own, a run's stored split is used, unless the `given` keys ask for
     another.
     """
-    dataset = replace(open_dataset(location, config.data), min_gap=config.evaluation.min_gap_seconds)
+    dataset = open_dataset(location, config.data, config.evaluation.min_gap_seconds)
     runs = [RunFolder(model.path.parent) for model in models]
     splits = [[read_manifest(path) for path in run.split_files() if is_manifest(path)] for run in runs]
     check_unused_keys(given, unused_in_data([dataset]))

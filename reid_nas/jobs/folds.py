@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reid_nas.config import Config
-from reid_nas.data.dataset import Crop, Dataset, Labels, dominant_person
+from reid_nas.data.dataset import Crop, Dataset, Labels, dominant_person, labels_of, matchable_people
 from reid_nas.data.training_record import people_trained_on
 from reid_nas.data.training_set import FEWEST_COMPARED, TrainingSet, is_bare, person_name
 from reid_nas.jobs.context import Run
@@ -41,16 +40,14 @@ def draw_folds(site: Dataset, config: Config, training_hashes: str) -> tuple[tup
     A given model would flatter itself on the people that it was trained on, so others are taken if there
     are any. Bare crops have one fold.
     """
-    image_counts, dominant = Counter(crop.pid for crop in site.train), dominant_person(site.train)
-    people = [
-        pid for pid, count in image_counts.items() if count > 1 and not (dominant and pid == dominant[0])
-    ]
+    everyone, dominant = list(dict.fromkeys(crop.pid for crop in site.train)), dominant_person(site.train)
+    people = [pid for pid in matchable_people(site.train) if not (dominant and pid == dominant[0])]
     most_people = config.starts.people
-    fold_size = min(math.ceil(len(image_counts) / _FOLDS), most_people)
+    fold_size = min(math.ceil(len(everyone) / _FOLDS), most_people)
     if is_bare(site):
-        people = list(image_counts)
+        people = everyone
         most_people = fold_size = min(max(FEWEST_COMPARED, len(people) // 10), MOST_COMPARED)
-    elif len(people) < 2 or len(image_counts) < 4:
+    elif len(people) < 2 or len(everyone) < 4:
         raise InputError(
             f"{site.root}: comparing starts needs four people, two of them with two images each. Add some."
         )
@@ -83,8 +80,7 @@ def _fold_of_people(held_out: TrainingSet, site: Dataset) -> Fold:
     if query_cameras.isdisjoint(gallery_cameras):
         queries = np.flatnonzero([crop.camid in query_cameras for crop in crops])
         gallery = np.flatnonzero([crop.camid in gallery_cameras for crop in crops])
-        pids, camids = held_out.pids, held_out.camids
-        labels = Labels(pids[queries], camids[queries], pids[gallery], camids[gallery])
+        labels = labels_of([crops[row] for row in queries], [crops[row] for row in gallery], site.same_camera)
         if labels.matched().any():
             return Fold(crops, queries, gallery, labels)
     everyone = np.arange(len(crops))

@@ -35,7 +35,7 @@ KEYS_OF_COMMAND = {
     "link": (*_EMBEDDING, "data.labels"),
     "export": ("threads", *_INPUT_SIZE, *TIMING_KEYS),
     "export --int8": (*_READING_IMAGES, *_INPUT_SIZE, *_OPENING_DATA, *TIMING_KEYS),
-    "data": ("threads", *_OPENING_DATA),
+    "data": ("threads", *_OPENING_DATA, "evaluation.min_gap_seconds"),
 }
 """The keys that each command reads, for the commands that train nothing."""
 
