@@ -18,15 +18,22 @@ def cosines(points):
 def test_the_projection_solves_the_generalised_eigenproblem_of_lda():
     rng, pids = np.random.default_rng(0), np.repeat(np.arange(30), 6)
     inputs = rng.normal(size=(30, 12))[pids] + rng.normal(size=(180, 12)) * np.geomspace(0.1, 9, 12)
+    camids = np.tile(np.arange(3), 60)
+    inputs += 3 * rng.normal(size=(3, 12))[camids]
     inputs, learnt = inputs - inputs.mean(0), rng.normal(size=(4, 12))
     outputs = inputs @ learnt.T
-    joined = np.hstack([inputs, outputs * np.linalg.norm(inputs) / np.linalg.norm(outputs)])
+    joined = np.hstack([inputs, outputs * 0.5 * np.linalg.norm(inputs) / np.linalg.norm(outputs)])
     within = np.mean([np.cov(joined[pids == pid].T, bias=True) for pid in range(30)], axis=0)
-    shrunk = within + 7 * np.trace(within) / 16 * np.eye(16)
+    # Each person is seen equally often by each camera, so the cameras' plain means are their shifts.
+    shifts = np.cov([joined[camids == camid].mean(0) for camid in range(3)], rowvar=False, bias=True)
+    shrunk = within + 10 * shifts + 15 * np.trace(within) / 16 * np.eye(16)
     wanted = joined @ eigh(np.cov(joined.T), shrunk)[1][:, -4:]
 
     found = discriminant_projection(
-        torch.tensor(inputs + 5).float(), torch.tensor(pids), torch.tensor(learnt).float()
+        torch.tensor(inputs + 5).float(),
+        torch.tensor(pids),
+        torch.tensor(camids),
+        torch.tensor(learnt).float(),
     )
     torch.testing.assert_close(cosines(inputs @ found.numpy().T), cosines(wanted), atol=1e-3, rtol=0)
 
