@@ -2,4 +2,4 @@
 base: cpu
 augment: {erase: 0.75, erase_area: 0.4}
 search: {epochs: 4}
-train: {epochs: 80, lr: 0.02}
+train: {epochs: 100, lr: 0.02, frozen_stem: 0, fold_stem: false}

@@ -233,7 +233,7 @@ class SearchConfig(Length):
     max_cost: Annotated[float, Field(ge=1)] | Auto | None = _key(
         "auto",
         "Limit on its estimated work, as a multiple of the hand-cut network's, so that the training can "
-        "afford it. `auto` is 1.25 for ten minutes, 3.8 for 80 epochs and 4.6 for an hour.",
+        "afford it. `auto` is 1.25 for ten minutes, 4.4 for 100 epochs and 4.6 for an hour.",
     )
     latency_weight: float = _key(
         0.2, "What a candidate adds to the logits' loss, for each hand-cut network's worth of latency.", ge=0
