@@ -273,6 +273,9 @@ class StartsConfig(Frozen):
         "People on whom the short fits are scored. Where a drawn test split would have fewer, none is drawn.",
         ge=2,
     )
+    shared_keys: Names = _key(
+        (), "Keys that also hold for a fine-tuned start, in place of its own recipe. Those you set are added."
+    )
 
 
 class EvaluationConfig(Frozen):

@@ -40,8 +40,8 @@ class Request(NamedTuple):
 
     @property
     def is_complete(self) -> bool:
-        """Whether it has every key, as a run's own config file does."""
-        return self.values.keys() >= flattened(Config()).keys() - {"version"}
+        """Whether it has every setting, as a run's own config file does."""
+        return self.values.keys() >= flattened(Config()).keys() - {"version", "starts.shared_keys"}
 
     def config(self, default_preset: str = "cpu", source: str = "Config") -> Config:
         """Build the config. A complete request owes nothing to a preset."""

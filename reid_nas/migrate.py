@@ -105,6 +105,7 @@ _ADDED_KEYS: dict[int, Content] = {
         "starts.models": [],
         "starts.share": 0.4,
         "starts.people": 100,
+        "starts.shared_keys": [],
     },
 }
 """By version: the keys that came after it, at the values under which its files mean what they did."""

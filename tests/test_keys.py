@@ -68,7 +68,7 @@ IDLE = """train.frozen=0.5 train.frozen_stem=0 train.backbone_lr_ratio=1 train.l
 """These do nothing for a network from scratch on a CPU, and images in Market-1501's layout."""
 TESTED_APART = """version threads device compile checkpoint.seconds report.images train.recompute data.labels
     data.skip_unreadable loss.teacher search.speedup train.inherit train.start_from train.adapt
-    starts.models starts.share starts.people
+    starts.models starts.share starts.people starts.shared_keys
     loss.extra search.max_cost latency.batch latency.threads latency.runtime latency.int8"""
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,17 @@ import onnx
 import pytest
 import torch
 from sklearn.metrics import average_precision_score
-from support import BLOCKS, TINY, arch_of, cli, interrupted, network_of, read_json, same_weights
+from support import BLOCKS, CPU, TINY, arch_of, cli, interrupted, network_of, read_json, same_weights
 from test_input_kind import clothes, draw_site, exported
 
 import reid_nas
-from reid_nas.config_files import read_stored_config
+from reid_nas.config_files import load_config, read_stored_config
+from reid_nas.jobs.routes import route_config
 from reid_nas.models.file import save_model
 from reid_nas.models.torchreid_zoo import build_torchreid_model
 from reid_nas.retrieval.distances import unit
 from reid_nas.retrieval.metrics import Ranking
+from reid_nas.run_folder import RunFolder
 from reid_nas.training.teacher import Teacher
 from reid_nas.training.trainer import Trainer
 
@@ -209,6 +212,35 @@ def test_its_config_repeats_a_run_with_the_same_starts(untrained, site, tmp_path
     assert cli("run", "--config", tmp_path / "first/config.yaml", "--out", tmp_path / "again").status == 0
     first, again = (read_json(tmp_path / name / "plan.json")["routes"] for name in ("first", "again"))
     assert len(first) == 4 and first == again
+
+
+def test_its_config_keeps_the_keys_that_were_set_to_their_usual_values(
+    untrained, site, tmp_path, untimed, monkeypatch
+):
+    def fine_tuning(name):
+        run = RunFolder(tmp_path / name)
+        config, routes = read_stored_config(run.config_file), run.read_plan().routes
+        (route,) = (route for route in routes if route.kind == "fine-tuned")
+        recipe = route_config(config, route, routes, best=0, device=CPU.device).train
+        return recipe.lr, recipe.backbone_lr_ratio, recipe.instances, recipe.keep_start
+
+    def stop(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    def until_planned(*words):
+        assert cli("run", *words).status == 130
+
+    monkeypatch.setattr("reid_nas.jobs.short_fits._RouteScorer.fit_and_rank", stop)
+    lr = load_config("compress").train.lr
+    usual = (f"train.lr={lr}", "train.backbone_lr_ratio=0.5")  # the preset's, and what `auto` gives
+    words = ("--from", untrained, "--data", site, *BLOCKS, "starts.people=2")
+    until_planned(*words, *usual, "--out", tmp_path / "first")
+    repeat = ("--config", tmp_path / "first/config.yaml", "train.instances=8", "--out", tmp_path / "again")
+    until_planned(*repeat)
+    assert fine_tuning("first") == (lr, 0.5, 2, 0.4) and fine_tuning("again") == (lr, 0.5, 8, 0.4)
+    until_planned(*repeat)  # the same command continues it
+    assert cli("run", *repeat, "starts.shared_keys=train.keep_start").refused("other settings")
+    assert cli("run", *words, "starts.shared_keys=lr", "--out", tmp_path / "new").refused("'lr'", "train.lr")
 
 
 @pytest.mark.parametrize(("lead", "winner"), [(0.001, "new"), (0.3, "shrunk")])

@@ -27,7 +27,7 @@ from reid_nas.jobs.fitting import initial_weights_path, require_loadable_weights
 from reid_nas.jobs.folds import draw_folds
 from reid_nas.jobs.given_models import training_hashes_of
 from reid_nas.jobs.resolve import judging_sources, network_of, resolve_config, resolve_for_data
-from reid_nas.jobs.routes import plan_routes
+from reid_nas.jobs.routes import plan_routes, with_shared_keys
 from reid_nas.jobs.settings import check_unused_keys, unused_in_run, unused_in_splits
 from reid_nas.nas.limits import plan_limits
 from reid_nas.results import Identities, Plan
@@ -88,7 +88,7 @@ def begin_run(
     timer = Timer(config.latency, time_on).checked()
     if config.starts.models:
         user_keys = _chosen_keys(request, preset, asked, device) if request.is_complete else request.values
-        config, inputs, plan = _plan_routes(config, timer, device, user_keys)
+        config, inputs, plan = _plan_routes(with_shared_keys(config, user_keys), timer, device)
     else:
         config, inputs, plan = _plan_one_network(config, timer)
     plan = with_identities(plan, config, inputs, holds_out=config.search.objective != "train")
@@ -133,16 +133,14 @@ def _plan_one_network(config: Config, timer: Timer) -> tuple[Config, Inputs, Pla
     return config, inputs, plan
 
 
-def _plan_routes(
-    config: Config, timer: Timer, device: torch.device, user_keys: Collection[str]
-) -> tuple[Config, Inputs, Plan]:
+def _plan_routes(config: Config, timer: Timer, device: torch.device) -> tuple[Config, Inputs, Plan]:
     """Open the data of `run --from`, and settle the routes and the folds on which they are compared."""
     inputs = open_run_inputs(config, begun=None)
     site = inputs.sources[0]
     _require_enough_crops([site])
     config = resolve_for_data(config, inputs)
     folds = draw_folds(site, config, _inherited_training_hashes(config))
-    return config, inputs, Plan(routes=plan_routes(config, site, timer, device, user_keys), folds=folds)
+    return config, inputs, Plan(routes=plan_routes(config, site, timer, device), folds=folds)
 
 
 def _overridden_keys(request: Request, preset: str, asked: Config) -> list[str]:
@@ -152,7 +150,7 @@ def _overridden_keys(request: Request, preset: str, asked: Config) -> list[str]:
 
 
 def _chosen_keys(stored: Request, preset: str, asked: Config, device: torch.device) -> list[str]:
-    """Return the keys that a user chose in a run's `config.yaml`, where `auto` has given way to values."""
+    """Return the keys that a user changed in a run's `config.yaml`, where `auto` has given way to values."""
     of_preset = flattened(Request(preset, {}).config())
     automatic = {key: value for key, value in of_preset.items() if value == "auto"}
     values, resolved = flattened(asked), flattened(resolve_config(override(asked, automatic), device))

@@ -154,6 +154,9 @@ def resume_overrides(stored: Config, request: Request, record: Record) -> dict[s
     values = {key: value for key, value in values.items() if value != "auto" or key in _MAY_CHANGE}
     if not stored.report.images:  # pictures that were left out stay out, until `report --images`
         values.pop("report.images", None)
+    if "starts.shared_keys" in values:  # the run has added those that the command sets
+        asked = override(stored, {"starts.shared_keys": values["starts.shared_keys"]}).starts.shared_keys
+        values["starts.shared_keys"] = sorted({*asked, *stored.starts.shared_keys})
     if job_of(request) in ("train", "adapt"):  # nothing is searched, so any search's record stays
         values = {k: v for k, v in values.items() if not k.startswith(("search.", "model.space"))}
         return {"train.widen": 1} | values

@@ -34,14 +34,8 @@ _AREAS = (1.0, 1.3, 0.85, 0.7, 0.5, 0.3)
 """The input areas to search, as multiples of the model's own area divided by its `cost_ratio`."""
 
 
-def plan_routes(
-    config: Config, site: Dataset, timer: Timer, device: torch.device, user_keys: Collection[str]
-) -> tuple[Route, ...]:
-    """Return each given model as it is, in their order, and then the routes that can meet the limits.
-
-    Args:
-        user_keys: The keys that the user set. They hold for every route.
-    """
+def plan_routes(config: Config, site: Dataset, timer: Timer, device: torch.device) -> tuple[Route, ...]:
+    """Return each given model as it is, in their order, and then the routes that can meet the limits."""
     models = [open_model_spec(model) for model in config.starts.models]
     latencies = timer.latencies_ms([graph_of(model) for model in models])
     limits = config.search.limits
@@ -73,7 +67,7 @@ def plan_routes(
             kind="fine-tuned",
             model=number,
             latency_ms=latencies[number],
-            changes=_finetune_overrides(arch, device, user_keys),
+            changes=_finetune_overrides(arch, device, config.starts.shared_keys),
             arch=arch,
         )
         if routes[number].is_within_limits:
@@ -107,16 +101,30 @@ def _names(models: Sequence[str]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name} ({n})" for n, name in enumerate(names, 1)]
 
 
-def _finetune_overrides(
-    arch: Architecture, device: torch.device, user_keys: Collection[str]
-) -> dict[str, Any]:
+def with_shared_keys(config: Config, user_keys: Collection[str]) -> Config:
+    """Record the user's keys that hold for every route. Their values cannot show that they were set."""
+    recipe, shared = _finetune_recipe(), config.starts.shared_keys
+    for key in shared:
+        if key not in recipe:
+            raise InputError(f"starts.shared_keys: '{key}' is not one of {', '.join(recipe)}.")
+    return config.changed(starts={"shared_keys": tuple(sorted(recipe.keys() & {*shared, *user_keys}))})
+
+
+def _finetune_recipe() -> dict[str, Any]:
     """Return the keys by which a model's own weights train as `train --from` trains them."""
     compress, finetune = (flattened(load_config(preset)) for preset in ("compress", "finetune"))
     lengths = [f"{stage}.{key}" for stage in ("search", "train") for key in LENGTH_KEYS]
     recipe = {key: value for key, value in finetune.items() if value != compress[key] and key not in lengths}
-    recipe |= {"precision": precision_for(device, arch), "train.layer_decay": "auto"}
+    return recipe | {"precision": "auto", "train.layer_decay": "auto"}
+
+
+def _finetune_overrides(
+    arch: Architecture, device: torch.device, shared_keys: Collection[str]
+) -> dict[str, Any]:
+    """Return how a route that begins with a model's own weights departs from the run's config."""
+    recipe = _finetune_recipe() | {"precision": precision_for(device, arch)}
     shape: dict[str, Any] = {"data.height": None, "data.width": None, "train.widen": 1, "model.without": []}
-    return {key: value for key, value in recipe.items() if key not in user_keys} | shape
+    return {key: value for key, value in recipe.items() if key not in shared_keys} | shape
 
 
 def _shrunk_space(arch: Architecture, cost_ratio: float) -> dict[str, Any]:
